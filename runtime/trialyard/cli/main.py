@@ -1,0 +1,35 @@
+"""The `trialyard` command.
+
+Command modules import only click at their top and the rest inside each command, so that `--help` is quick.
+"""
+
+from typing import Any
+
+import click
+
+from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
+
+
+class _Group(click.Group):
+    """Turns our errors into a message on standard error and an exit status, with no traceback."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except TrialyardError as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2 if isinstance(error, InvalidRequestError | InfeasibleError) else 1)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+@click.version_option(package_name="trialyard", message="trialyard %(version)s")
+def main() -> None:
+    """Share one Ray cluster for sweeps and training.
+
+    \b
+    Examples:
+      trialyard start --head
+      trialyard run job.yaml -cfg priority=10
+      trialyard status
+      trialyard stop
+    """

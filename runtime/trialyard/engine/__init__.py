@@ -1,0 +1,1 @@
+"""Everything that touches Ray: node launch, placement groups and actors."""

@@ -1,0 +1,1 @@
+"""Values that every other part shares: quantities, requests, options, limits and errors."""

@@ -1,0 +1,33 @@
+"""The errors that users see. Each says what was asked, what is true, and what to do."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class TrialyardError(Exception):
+    """The base of every error that trialyard raises on purpose."""
+
+
+class InvalidRequestError(TrialyardError):
+    """Bad input: amounts, options, queues, priorities, arguments or files."""
+
+
+class InfeasibleError(TrialyardError):
+    """A well-formed request that this cluster could never grant."""
+
+
+def nearest(name: str, known: Iterable[str]) -> str | None:
+    """The known name that `name` is most likely a slip for."""
+    by_look = {_look(candidate): candidate for candidate in known}
+    matches = get_close_matches(_look(name), by_look, n=1)
+    return by_look[matches[0]] if matches else None
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, with its leading space; empty if nothing is near."""
+    match = nearest(name, known)
+    return f" Did you mean {match!r}?" if match else ""
+
+
+def _look(name: str) -> str:
+    return name.lower().translate(str.maketrans("ol-", "01_"))
