@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from trialyard.cli.release import release
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
 
 
@@ -33,3 +34,6 @@ def main() -> None:
       trialyard status
       trialyard stop
     """
+
+
+main.add_command(release)

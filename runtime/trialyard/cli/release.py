@@ -1,0 +1,89 @@
+"""`trialyard release`: validate, list and run release tests."""
+
+from pathlib import Path
+
+import click
+
+_TEST_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+
+
+@click.group()
+def release() -> None:
+    """Validate, list and run release tests written in Ray's format.
+
+    \b
+    Examples:
+      trialyard release validate release_tests.yaml
+      trialyard release run release_tests.yaml --smoke-test
+    """
+
+
+@release.command()
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=_TEST_FILE)
+@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+def validate(files: tuple[Path, ...], as_json: bool) -> None:
+    """Check tests and their compute files, without starting anything.
+
+    The exit status is 1 if there is an error.
+
+    \b
+    Example:
+      trialyard release validate release_tests.yaml release_data_tests.yaml
+    """
+    import json
+    from dataclasses import asdict
+
+    from trialyard.release.display import finding_lines
+    from trialyard.release.findings import counted
+    from trialyard.release.suite import load_suite
+
+    suite = load_suite(files)
+    errors = len(suite.errors)
+    if as_json:
+        findings = [asdict(finding) for finding in suite.findings]
+        click.echo(json.dumps({"tests": len(suite.tests), "findings": findings}, indent=2))
+    else:
+        _echo(finding_lines(suite.findings))
+        counts = {"test": len(suite.tests), "error": errors, "warning": len(suite.findings) - errors}
+        click.echo(", ".join(counted(count, noun) for noun, count in counts.items()))
+    raise SystemExit(1 if errors else 0)
+
+
+@release.command("list")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=_TEST_FILE)
+@click.option("--name", "names", multiple=True, help="A part of the name, or a pattern such as '*.gce'.")
+@click.option("--group", "groups", multiple=True, help="Only this group.")
+@click.option("--team", "teams", multiple=True, help="Only this team.")
+@click.option("--frequency", "frequencies", multiple=True, help="Only this frequency.")
+def list_tests(files: tuple[Path, ...], **filters: tuple[str, ...]) -> None:
+    """List the tests, with their variations and matrices expanded.
+
+    A filter may be given more than once, ignores letter case, and takes * and ?.
+
+    \b
+    Example:
+      trialyard release list release_tests.yaml --team rllib --frequency nightly
+    """
+    from trialyard.release.display import finding_lines, table_lines
+    from trialyard.release.findings import counted
+    from trialyard.release.selection import filtered
+    from trialyard.release.suite import load_suite
+
+    suite = load_suite(files)
+    tests = filtered(suite.tests, **filters)
+    rows = [["NAME", "GROUP", "TEAM", "FREQUENCY", "NODES", "SMOKE"]]
+    for test in tests:
+        bounds = sorted({test.full.compute.min_nodes, test.full.compute.max_nodes}) if test.full else ["?"]
+        labels = [label or "-" for label in (test.group, test.team, test.frequency)]
+        rows.append([test.name, *labels, "-".join(map(str, bounds)), "yes" if test.has_smoke_test else "-"])
+    _echo(table_lines(rows) if tests else [])
+    click.echo(f"{len(tests):,} of {counted(len(suite.tests), 'test')}", err=True)
+    # These errors may have kept tests out of the list.
+    if errors := suite.errors_for([]):
+        _echo(finding_lines(errors), err=True)
+        raise SystemExit(1)
+
+
+def _echo(lines: list[str], err: bool = False) -> None:
+    for line in lines:
+        click.echo(line, err=err)

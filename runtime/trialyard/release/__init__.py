@@ -1,0 +1,1 @@
+"""Release tests in Ray's format: expanding, validating and running them."""
