@@ -80,7 +80,6 @@ class _Expander:
                 defaults = _without(entry, "name")
             else:
                 for variation in self._variations(merge(defaults, entry)):
-                    self._charge(values=len(variation.value))
                     for combination in self._combinations(variation):
                         node = self._substitute(_without(variation, "matrix"), combination)
                         yield Expanded(_name(node), node)
@@ -161,6 +160,7 @@ class _Expander:
             raise _LimitError(f"{MAX_VALUES:,} values or {MAX_CHARACTERS:,} characters")
 
     def _report(self, test: Node, code: str, line: int, message: str) -> None:
+        self._substitute(test, {})  # A test that fails to expand counts towards the limits too.
         self.findings.append(Finding(_name(test), "error", code, str(self._path), line, message))
 
 

@@ -26,7 +26,7 @@ def _variable(entry: str) -> str:
     return entry
 
 
-Count = Annotated[int, Field(ge=0), BeforeValidator(_not_a_boolean)]
+Count = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(_not_a_boolean)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_boolean)]
 Text = Annotated[str, AfterValidator(_usable_text)]
 

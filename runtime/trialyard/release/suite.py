@@ -14,6 +14,8 @@ from trialyard.release.templates import Renderer
 from trialyard.userfiles.mistakes import check
 from trialyard.userfiles.yaml_tree import Node, YamlError, parse, read_bytes
 
+MAX_FINDINGS = 10_000
+
 
 @dataclass(frozen=True)
 class Form:
@@ -83,6 +85,10 @@ class _Loader:
         tests, expansion_findings = expand(document.root, path)
         findings += expansion_findings
         for test in tests:
+            if len(findings) > MAX_FINDINGS:
+                message = f"checking stopped at the limit of {MAX_FINDINGS:,} findings. Fix those first."
+                findings.append(Finding(None, "error", "too-large", str(path), test.node.line, message))
+                break
             self._add_test(test, path)
 
     def _add_test(self, test: Expanded, path: Path) -> None:

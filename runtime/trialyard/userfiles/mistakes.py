@@ -17,6 +17,8 @@ from trialyard.userfiles.yaml_tree import Node
 M = TypeVar("M", bound=BaseModel)
 Kind = Literal["unknown-key", "missing-key", "wrong-type", "invalid-value"]
 
+MAX_MISTAKES = 200
+
 _EXPECTED = {
     "bool_parsing": "true or false",
     "bool_type": "true or false",
@@ -57,8 +59,12 @@ def check(model: type[M], node: Node) -> M | list[Mistake]:
             by_path.setdefault(_path_in_file(details, node), []).append(details)
     # A union fails once for each member. The member that got furthest is the one that was meant.
     above = {path[:length] for path in by_path for length in range(len(path))}
-    mistakes = [_mistake(model, node, path, errors) for path, errors in by_path.items() if path not in above]
-    return sorted(mistakes, key=lambda mistake: mistake.line)
+    paths = sorted((path for path in by_path if path not in above), key=lambda path: node.line_of(*path))
+    mistakes = [_mistake(model, node, path, by_path[path]) for path in paths[:MAX_MISTAKES]]
+    if len(paths) > MAX_MISTAKES:
+        message = f"{len(paths) - MAX_MISTAKES:,} more mistakes are past the limit of {MAX_MISTAKES} shown."
+        mistakes.append(Mistake("invalid-value", (), node.line_of(*paths[MAX_MISTAKES]), message))
+    return mistakes
 
 
 def describe(value: Any) -> str:

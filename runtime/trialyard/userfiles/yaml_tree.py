@@ -135,11 +135,14 @@ def _syntax_error(error: yaml.MarkedYAMLError, content: bytes, path: Path) -> Ya
     problem = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark:
         problem += f" ({error.context} that starts on line {error.context_mark.line + 1})"
-    text = b"".join(content.splitlines()[line - 1 : line])
-    if re.match(rb" *\t", text):
-        problem += ". Indent with spaces, not tabs"
-    elif "\N{NO-BREAK SPACE}".encode() in text:
-        problem += ". The line holds a no-break space; type a plain one"
+    # The parser often notices a line after the cause.
+    for number, text in enumerate(content.splitlines()[max(line - 2, 0) : line], start=max(line - 1, 1)):
+        if re.match(rb" *\t", text):
+            return YamlError(path, number, "not valid YAML: a tab indents this line. Indent with spaces.")
+        if re.search(rb"(^ *|[:-])\xc2\xa0", text):
+            return YamlError(
+                path, number, "not valid YAML: this line has a no-break space. Type a plain one."
+            )
     return YamlError(path, line, problem + ".")
 
 

@@ -103,6 +103,13 @@ def test_names_must_differ_across_files_but_a_file_may_be_given_twice(write):
     assert brief(load_suite([one, two])) == [("t", "error", "duplicate-name", 2)]
 
 
+def test_checking_stops_at_the_limit_of_findings(suite_of, write):
+    write("compute.yaml", "worker_nodes:\n" + "- min_nodes: x\n" * 150)
+    suite = suite_of(DEFAULTS + "".join(f"- name: t{number}\n" for number in range(100)))
+    assert len(suite.tests) < 100
+    assert "limit of 10,000 findings" in suite.findings[-1].message
+
+
 CLEAN = """\
 - name: größe
   cluster: {cluster_compute: compute.yaml}

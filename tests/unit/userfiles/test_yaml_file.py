@@ -161,7 +161,8 @@ def test_a_missing_key_is_named(refusal):
         ("name: 12", "f.yaml:1: name: expected text, but it is 12. Put it in quotes."),
         ("replicas: x", "f.yaml:1: replicas: expected a whole number or a list, but it is 'x'."),
         ("- a", "f.yaml:1: expected a mapping, but it is a list."),
-        ("queues:\n\ta: {}\n", "Indent with spaces, not tabs."),
+        ("queues:\n\ta: {}\n", "f.yaml:2: not valid YAML: a tab indents this line."),
+        ("name:\xa0a\nmode: min\n", "f.yaml:1: not valid YAML: this line has a no-break space."),
         ("name: a\nfree: [1\n", "that starts on line 2"),
         ("mode: min\nname: größe\n".encode("cp1252"), "f.yaml:2: this is not UTF-8 text"),
         ("name: a\n---\nname: b\n", "f.yaml:2: a second YAML document"),
@@ -191,8 +192,9 @@ def chained_anchors(first, link, count):
         (chained_anchors("x", "[*]", 2000), "limit of 50 levels"),
         (chained_anchors("x", "[*, *, *, *, *, *, *, *]", 30), "limit of 200,000 values"),
         (chained_anchors("x" * 1_000_000, "[*, *]", 10), "10,000,000 characters"),
+        ("".join(f"k{n}: 1\n" for n in range(250)), "50 more mistakes are past the limit of 200"),
     ],
-    ids=["size", "nesting", "nesting-by-alias", "alias-bomb", "long-text-by-alias"],
+    ids=["size", "nesting", "nesting-by-alias", "alias-bomb", "long-text-by-alias", "mistakes"],
 )
 def test_a_file_past_a_limit_is_refused_with_the_limit(refusal, content, limit):
     assert limit in refusal(content)
