@@ -1,0 +1,35 @@
+"""Every bound on what a caller may send. docs/faults-and-security.md lists them for users."""
+
+from trialyard.model.errors import InvalidRequestError
+
+MESSAGE_BYTES = 4 * 2**20
+NAME_LENGTH = 128
+TEXT_LENGTH = 4096
+BUNDLES_PER_REQUEST = 1024
+NAMES_PER_MAPPING = 64
+SHAPES_PER_JOB = 256
+GPUS_PER_NODE = 256
+ACTIVE_JOBS = 20_000
+NODES = 20_000
+NESTING = 16
+REPORT_BYTES = 2**20
+SHIPPED_BYTES = 100 * 2**20
+SHIPPED_FILES = 10_000
+TRIALS = 10**9
+AMOUNT = 9 * 10**14  # Its units still fit the wire's 64 bits.
+
+
+def check_name(name: object, what: str) -> str:
+    """Returns `name` if it is short, printable text."""
+    if not isinstance(name, str) or not name.strip():
+        raise InvalidRequestError(f"{what} must be text that is not empty, but is {name!r}.")
+    if len(name) > NAME_LENGTH:
+        raise InvalidRequestError(f"{what} has {len(name)} characters; the limit is {NAME_LENGTH}.")
+    if not name.isprintable():
+        raise InvalidRequestError(f"{what} holds a control character: {name!r}.")
+    return name
+
+
+def check_count(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise InvalidRequestError(f"{count:,} {what} are too many; the limit is {limit:,}.")

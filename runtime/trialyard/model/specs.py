@@ -1,0 +1,41 @@
+"""What a node and a job say about themselves when they meet the manager."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from trialyard.model.options import Options
+from trialyard.model.quantities import Amounts
+
+
+@dataclass(frozen=True)
+class NodeSpec:
+    name: str
+    ray_id: str
+    """New each time that the node's Ray processes start, which is how a node that came back is told apart."""
+    total: Amounts
+    labels: Mapping[str, str] = field(default_factory=dict)
+    ip: str = ""
+    agent_pid: int = 0
+    head_id: str = ""
+    """The `ray_id` of the head whose Ray cluster this node joined; its own, for the head."""
+    ray_address: str = ""
+    gpu_ids: tuple[str, ...] = ()
+    """What CUDA calls each device, in Ray's order."""
+
+    @property
+    def is_head(self) -> bool:
+        return self.ray_id == self.head_id
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    key: str
+    """Chosen by the driver, so that a repeated submit finds the same job."""
+    name: str
+    options: Options = field(default_factory=Options)
+    adaptive: bool = False
+    pinned: bool = False
+    """A `reserve` call: its lease has no trials to end, so it is never asked back."""
+    driver_node: str = ""
+    """The `ray_id` of the node that the driver is attached to. Ray ends a driver with its node."""
+    path: str = ""

@@ -1,0 +1,128 @@
+"""Finding a node for every bundle of a request, or none at all."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+from trialyard.model.quantities import Bundle
+from trialyard.model.request import PACK, SPREAD, STRICT_PACK, STRICT_SPREAD, Request
+from trialyard.scheduler.pool import Pool
+from trialyard.scheduler.room import Piece, Room
+
+Placement = tuple[Piece, ...]
+
+_DEAD_ENDS = 2000
+"""Packing unlike bundles is NP-hard, so the search gives up after this many."""
+
+
+def place(pool: Pool, request: Request) -> Placement | None:
+    """Where the request would go. Books nothing."""
+    bundles = request.bundles
+    if len(bundles) == 1:
+        node = pool.best(bundles[0], request.selector)
+        return None if node is None else pieces_on(pool.rooms, bundles, [node])
+    if any(pool.best(bundle, request.selector) is None for bundle in set(bundles)):
+        return None
+    if request.strategy in (PACK, STRICT_PACK):
+        whole = [kind for kind in pool.kinds(request.selector) if kind.room.take_all(bundles)]
+        if whole:
+            node = next(iter(min(whole, key=lambda kind: (kind.room.size(), kind.number)).nodes))
+            return pieces_on(pool.rooms, bundles, [node] * len(bundles))
+    return None if request.strategy == STRICT_PACK else _Search(pool, request).run()
+
+
+def pieces_on(rooms: Mapping[str, Room], bundles: Sequence[Bundle], nodes: Sequence[str]) -> Placement | None:
+    """The bundles on these nodes with the devices that Ray would pick, if they fit."""
+    left: dict[str, Room] = {}
+    pieces = []
+    for bundle, node in zip(bundles, nodes, strict=True):
+        room = left.get(node) or rooms.get(node)
+        if room is None or room.short(bundle):
+            return None
+        pieces.append(Piece(node, bundle, room.pick_devices(bundle)))
+        if len(pieces) < len(bundles):
+            left[node] = room.take(bundle, pieces[-1].devices)
+    return tuple(pieces)
+
+
+class _Search:
+    """Depth first over several nodes: the gang, then the bundles with the fewest places to go."""
+
+    def __init__(self, pool: Pool, request: Request) -> None:
+        self._pool, self._request = pool, request
+        self._kinds = list(pool.kinds(request.selector))
+        self._first_rank = len(request.bundles) - request.gang
+        self._places = {bundle: self._count_places(bundle) for bundle in set(request.bundles)}
+
+    def run(self) -> Placement | None:
+        if any(self._places[bundle] < count for bundle, count in Counter(self._request.bundles).items()):
+            return None
+        steps = self._steps()
+        chosen: list[str] = []
+        stack = [self._choices(steps, 0, {}, chosen)]
+        visited: set[Hashable] = set()
+        dead_ends = 0
+        while stack and dead_ends < _DEAD_ENDS:
+            del chosen[len(stack) - 1 :]
+            choice = next(stack[-1], None)
+            if choice is None:
+                stack.pop()
+                dead_ends += 1
+                continue
+            node, used = choice
+            chosen.append(node)
+            if len(chosen) == len(steps):
+                if placement := self._finish(steps, chosen):
+                    return placement
+                dead_ends += 1
+            elif (state := (len(chosen), frozenset((n, r.key) for n, r in used.items()))) not in visited:
+                visited.add(state)
+                stack.append(self._choices(steps, len(chosen), used, list(chosen)))
+        return None
+
+    def _count_places(self, bundle: Bundle) -> int:
+        most = 1 if self._request.strategy == STRICT_SPREAD else len(self._request.bundles)
+        return sum(min(most, kind.room.copies(bundle)) * len(kind.nodes) for kind in self._kinds)
+
+    def _steps(self) -> list[list[int]]:
+        """Each step puts these bundles, which are alike, on one node."""
+        bundles = self._request.bundles
+        ranks = list(range(self._first_rank, len(bundles)))
+        gang = [ranks] if self._request.colocate and ranks else [[index] for index in ranks]
+        rest = sorted(range(self._first_rank), key=lambda i: (self._places[bundles[i]], bundles[i]))
+        return gang + [[index] for index in rest]
+
+    def _choices(
+        self, steps: list[list[int]], depth: int, used: dict[str, Room], chosen: list[str]
+    ) -> Iterator[tuple[str, dict[str, Room]]]:
+        """Each node that could take this step, best first, with the rooms that it would leave."""
+        bundles, step = self._request.bundles, steps[depth]
+        for node in self._preferred(steps, depth, used, chosen):
+            if after := (used.get(node) or self._pool.rooms[node]).take_all(bundles[i] for i in step):
+                yield node, used | {node: after}
+
+    def _preferred(
+        self, steps: list[list[int]], depth: int, used: dict[str, Room], chosen: list[str]
+    ) -> Iterator[str]:
+        bundles, strategy = self._request.bundles, self._request.strategy
+        bundle = bundles[steps[depth][0]]
+        if strategy == PACK:
+            yield from used
+        if steps[depth][0] >= self._first_rank:
+            together = self._request.gang - depth
+        else:
+            together = sum(bundles[step[0]] == bundle for step in steps[depth:]) if strategy == PACK else 1
+        unused = [
+            (-min(together, copies), kind.room.size(), kind.number, node)
+            for kind in self._kinds
+            if (copies := kind.room.copies(bundle))
+            and (node := next((name for name in kind.nodes if name not in used), None)) is not None
+        ]
+        yield from (entry[-1] for entry in sorted(unused))
+        if strategy == SPREAD:
+            yield from sorted(used, key=chosen.count)
+
+    def _finish(self, steps: list[list[int]], chosen: list[str]) -> Placement | None:
+        by_index = {index: node for step, node in zip(steps, chosen, strict=True) for index in step}
+        nodes = [by_index[index] for index in range(len(by_index))]
+        nodes[self._first_rank :] = Counter(nodes[self._first_rank :]).elements()
+        return pieces_on(self._pool.rooms, self._request.bundles, nodes)

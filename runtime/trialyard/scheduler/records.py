@@ -1,0 +1,127 @@
+"""The core's state as plain data, which is what the manager stores and a restart reads back."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from trialyard.model.options import Options
+from trialyard.model.quantities import make_bundle
+from trialyard.model.queues import QueueConfig
+from trialyard.model.request import Request
+from trialyard.model.slots import Order, SlotState
+from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.scheduler.core import Core
+from trialyard.scheduler.ledger import Decisions, Ledger
+from trialyard.scheduler.room import Piece
+from trialyard.scheduler.state import Ask, Ending, Job, Lease, Node, NodeState, Queue
+
+Record = dict[str, Any]
+Row = tuple[str, str, Record | None]
+"""A kind, a key, and the record to put there; None deletes."""
+
+
+def rows_for(core: Core, decisions: Decisions, now: float) -> list[Row]:
+    """To be applied in order, in one transaction."""
+    rows: list[Row] = [
+        ("node", each.spec.name, None) if isinstance(each, Node) else ("job", str(each.number), None)
+        for each in decisions.forgotten
+    ]
+    rows += [
+        ("node", node.spec.name, {"spec": asdict(node.spec), "state": node.state}) for node in decisions.nodes
+    ]
+    rows += [("job", str(job.number), _job_record(job)) for job in decisions.jobs]
+    rows += [("lease", str(lease.id), _lease_record(lease)) for lease in decisions.leases]
+    rows += [("lease", str(lease.id), None) for lease in decisions.freed]
+    counters = {"next_lease": core.ledger.next_lease, "next_job": core.ledger.next_job, "now": now}
+    return [*rows, ("counters", "", counters)]
+
+
+def restore(queues: Mapping[str, QueueConfig], stored: Iterable[tuple[str, Record]]) -> tuple[Core, float]:
+    """The core as it was, from (kind, record) pairs, and the time at which its clock goes on."""
+    records: dict[str, list[Record]] = {"node": [], "job": [], "lease": [], "counters": []}
+    for kind, record in stored:
+        records[kind].append(record)
+    core = Core(queues)
+    ledger, now = core.ledger, 0.0
+    for record in records["counters"]:
+        ledger.next_lease, ledger.next_job, now = record["next_lease"], record["next_job"], record["now"]
+    for record in records["node"]:
+        spec = NodeSpec(**record["spec"] | {"gpu_ids": tuple(record["spec"]["gpu_ids"])})
+        ledger.set_state(ledger.add_node(spec), NodeState(record["state"]))
+    for record in sorted(records["job"], key=lambda record: record["number"]):
+        _restore_job(ledger, record)
+    for record in sorted(records["lease"], key=lambda record: record["id"]):
+        _restore_lease(ledger, record)
+    core.resume(now)
+    return core, now
+
+
+_JOB_FIELDS = (
+    "number",
+    "submitted_at",
+    "outcome",
+    "outcome_reason",
+    "abandoned",
+    "revision",
+    "running",
+    "pending",
+)
+_LEASE_FIELDS = ("id", "granted_at", "since", "owed", "deadline")
+
+
+def _job_record(job: Job) -> Record:
+    asks = [
+        {"shape": ask.shape, "request": vars(ask.request), "wanted": ask.wanted, "refusal": ask.refusal}
+        for ask in job.asks.values()
+    ]
+    spec = vars(job.spec) | {"options": vars(job.spec.options)}
+    record = {name: getattr(job, name) for name in _JOB_FIELDS}
+    return record | {"spec": spec, "asks": asks, "feasible": sorted(job.feasible)}
+
+
+def _restore_job(ledger: Ledger, record: Record) -> None:
+    spec = JobSpec(**record["spec"] | {"options": Options(**record["spec"]["options"])})
+    # A queue that has left the configuration lives on for its old jobs, but takes no new ones.
+    name = spec.options.queue
+    queue = ledger.queues.get(name) or Queue(name, QueueConfig(), retired=True)
+    ledger.queues[name] = queue
+    job = Job(spec=spec, queue=queue, feasible=set(record["feasible"]), **{k: record[k] for k in _JOB_FIELDS})
+    for each in record["asks"]:
+        bundles = tuple(make_bundle(dict(bundle)) for bundle in each["request"]["bundles"])
+        selector = tuple((key, value) for key, value in each["request"]["selector"])
+        request = Request(**each["request"] | {"bundles": bundles, "selector": selector})
+        job.asks[each["shape"]] = Ask(job, each["shape"], request, each["wanted"], refusal=each["refusal"])
+    ledger.jobs[job.number] = job
+
+
+def _lease_record(lease: Lease) -> Record:
+    return {name: getattr(lease, name) for name in _LEASE_FIELDS} | {
+        "job": lease.job.number,
+        "shape": lease.ask.shape,
+        "pieces": [(piece.node, piece.devices) for piece in lease.pieces],
+        "confirmed": sorted(lease.confirmed),
+        "order": lease.order,
+        "keep": lease.keep,
+        "ending": lease.ending,
+        "lost": sorted(lease.lost),
+    }
+
+
+def _restore_lease(ledger: Ledger, record: Record) -> None:
+    ask = ledger.jobs[record["job"]].asks[record["shape"]]
+    bundles = ask.request.sized(len(record["pieces"])).bundles
+    places = zip(bundles, record["pieces"], strict=True)
+    lease = Lease(
+        ask=ask,
+        pieces=tuple(Piece(node, bundle, tuple(devices)) for bundle, (node, devices) in places),
+        slot=SlotState.RUNNING,  # The safe guess, until its executor says.
+        confirmed=frozenset(record["confirmed"]),
+        order=Order(record["order"]),
+        keep=tuple(record["keep"]),
+        ending=Ending(record["ending"]) if record["ending"] else None,
+        lost=set(record["lost"]),
+        **{name: record[name] for name in _LEASE_FIELDS},
+    )
+    if lease.ending:
+        lease.uncleaned = set(lease.nodes) - lease.lost
+    ledger.enter(lease)

@@ -1,0 +1,116 @@
+"""What is free on one node, with GPUs by device."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from trialyard.model.quantities import CPU, GPU, STEP, Amounts, Bundle
+
+Devices = tuple[int, ...]
+
+
+class Piece(NamedTuple):
+    """One bundle where it sits."""
+
+    node: str
+    bundle: Bundle
+    devices: Devices
+
+
+class Room:
+    """Immutable. Rooms with the same `key` are interchangeable for placement."""
+
+    __slots__ = ("devices", "free", "key", "labels")
+
+    def __init__(self, free: dict[str, int], devices: tuple[int, ...], labels: Mapping[str, str]) -> None:
+        self.free = free
+        """Everything but GPUs. Negative where plain Ray jobs took room that we had granted."""
+        self.devices = devices
+        """The free units of each GPU."""
+        self.labels = labels
+        self.key = (tuple(free.items()), tuple(sorted(devices)), tuple(labels.items()))
+
+    @classmethod
+    def of(cls, total: Amounts, labels: Mapping[str, str]) -> "Room":
+        free = {name: units for name, units in sorted(total.items()) if name != GPU}
+        return cls(free, (STEP,) * (total.get(GPU, 0) // STEP), dict(sorted(labels.items())))
+
+    def amount(self, name: str) -> int:
+        return sum(self.devices) if name == GPU else self.free.get(name, 0)
+
+    def size(self) -> tuple[int, int]:
+        """For ranking rooms where no policy applies."""
+        return sum(self.devices), self.free.get(CPU, 0)
+
+    def short(self, bundle: Bundle) -> str | None:
+        """A resource of the bundle that does not fit, or None if all do."""
+        for name, units in bundle:
+            if name != GPU:
+                if self.free.get(name, 0) < units:
+                    return name
+            elif units >= STEP:
+                if self.devices.count(STEP) * STEP < units:
+                    return name
+            elif not self.devices or max(self.devices) < units:
+                return name
+        return None
+
+    def copies(self, bundle: Bundle) -> int:
+        """How many of the bundle fit."""
+        return max(0, min(self._copies(name, units) for name, units in bundle))
+
+    def _copies(self, name: str, units: int) -> int:
+        if name != GPU:
+            return self.free.get(name, 0) // units
+        if units >= STEP:
+            return self.devices.count(STEP) * STEP // units
+        return sum(max(0, free) // units for free in self.devices)
+
+    def pick_devices(self, bundle: Bundle) -> Devices:
+        """Ray's rule: whole GPUs from the lowest free devices, a fraction from the tightest that fits."""
+        units = dict(bundle).get(GPU, 0)
+        if units >= STEP:
+            return tuple(index for index, free in enumerate(self.devices) if free == STEP)[: units // STEP]
+        fitting = [(free, index) for index, free in enumerate(self.devices) if free >= units] if units else []
+        return (min(fitting)[1],) if fitting else ()
+
+    def take(self, bundle: Bundle, devices: Devices | None = None) -> "Room":
+        return self._moved(bundle, self.pick_devices(bundle) if devices is None else devices, -1)
+
+    def give(self, bundle: Bundle, devices: Devices) -> "Room":
+        return self._moved(bundle, devices, 1)
+
+    def take_all(self, bundles: Iterable[Bundle]) -> "Room | None":
+        """What is left after the bundles are booked in turn, or None if one does not fit."""
+        room = self
+        for bundle in bundles:
+            if room.short(bundle):
+                return None
+            room = room.take(bundle)
+        return room
+
+    def without(self, outside: Amounts) -> "Room":
+        """Less what plain Ray jobs hold. Ray gives their GPUs only as a sum, so the devices are a guess."""
+        if not outside:
+            return self
+        devices, left = list(self.devices), outside.get(GPU, 0)
+        for index in sorted(range(len(devices)), key=lambda index: -devices[index]):
+            taken = min(left, devices[index])
+            devices[index] -= taken
+            left -= taken
+        free = {name: units - outside.get(name, 0) for name, units in self.free.items()}
+        return Room(free, tuple(devices), self.labels)
+
+    def meet(self, other: "Room") -> "Room":
+        """What is free in both."""
+        free = {name: min(units, other.free[name]) for name, units in self.free.items()}
+        return Room(free, tuple(map(min, self.devices, other.devices)), self.labels)
+
+    def _moved(self, bundle: Bundle, chosen: Devices, sign: int) -> "Room":
+        free, devices = dict(self.free), list(self.devices)
+        for name, units in bundle:
+            if name != GPU:
+                free[name] += sign * units
+            else:
+                for index in chosen:
+                    devices[index] = min(STEP, devices[index] + sign * min(units, STEP))
+        return Room(free, tuple(devices), self.labels)

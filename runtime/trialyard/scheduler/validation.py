@@ -1,0 +1,188 @@
+"""Whether a request could ever be granted, and the dry run built on that."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from trialyard.model.errors import InfeasibleError, InvalidRequestError, did_you_mean
+from trialyard.model.labels import mismatch
+from trialyard.model.options import Options
+from trialyard.model.quantities import BUILT_IN, Amounts, Bundle, describe, total_of
+from trialyard.model.request import STRICT_PACK, STRICT_SPREAD, Request
+from trialyard.model.resources import ARGUMENT_NAMES
+from trialyard.scheduler.ledger import Ledger
+from trialyard.scheduler.placement import place
+from trialyard.scheduler.policy import BestFit
+from trialyard.scheduler.pool import Pool
+from trialyard.scheduler.quota import unguaranteed
+from trialyard.scheduler.room import Room
+from trialyard.scheduler.state import Queue
+
+_WAIT = "set node_wait_timeout if {} on its way."
+
+
+@dataclass(frozen=True)
+class DryRun:
+    max_concurrent: int
+    nodes: list[str] | None
+    missing: str = ""
+    """Why the nodes that have joined could never hold it, if they could not."""
+
+
+def queue_for(ledger: Ledger, options: Options) -> Queue:
+    queues = {name: queue for name, queue in ledger.queues.items() if not queue.retired}
+    queue = queues.get(options.queue)
+    if queue is None:
+        raise InvalidRequestError(
+            f"There is no queue {options.queue!r}.{did_you_mean(options.queue, queues)} "
+            f"This cluster has: {', '.join(queues)}."
+        )
+    ceiling = queue.config.max_priority
+    if ceiling is not None and options.priority > ceiling:
+        raise InvalidRequestError(
+            f"Priority {options.priority} is above the maximum of queue {queue.name!r}, which is {ceiling}. "
+            "Lower it, or use another queue."
+        )
+    return queue
+
+
+def check_for_good(queue: Queue, request: Request, adaptive: bool) -> None:
+    """Raises for what no new node could cure."""
+    if request.spare and not adaptive:
+        raise InvalidRequestError(
+            "A range of learners or replicas is resized by checkpoint and restart, so it needs adaptive=True. "
+            "Set that, or give one number."
+        )
+    for name, units in total_of(request.bundles).items():
+        if units > (limit := queue.config.limit.get(name, units)):
+            raise InfeasibleError(
+                f"each trial needs {describe({name: units})}, but queue {queue.name!r} is limited to "
+                f"{describe({name: limit})}.\nAsk for less, or use another queue."
+            )
+
+
+def missing_nodes(ledger: Ledger, queue: Queue, request: Request, adaptive: bool) -> str:
+    """Why the living nodes could never hold the request, with the fix; empty if they could."""
+    if place(ledger.empty, request) is None:
+        return _why_no_placement(ledger, request)
+    for name, units in total_of(request.bundles).items():
+        if not adaptive and units > (most := _firm_ceiling(ledger, queue, name, units)):
+            return (
+                f"each trial needs {describe({name: units})}, but non-adaptive work in queue {queue.name!r} may "
+                f"hold {describe({name: most})}: the rest is guaranteed to other queues.\n"
+                "Set adaptive=True to borrow it, ask for less, or use a queue with a guarantee."
+            )
+    return ""
+
+
+def dry_run(ledger: Ledger, request: Request | None, adaptive: bool, options: Options) -> DryRun:
+    """With no request, as for a sweep whose requests depend on its configs, only the options are judged."""
+    queue = queue_for(ledger, options)
+    if request is None:
+        return DryRun(0, None)
+    check_for_good(queue, request, adaptive)
+    if missing := missing_nodes(ledger, queue, request, adaptive):
+        return DryRun(0, None, missing)
+    amounts = total_of(request.bundles)
+    placement = None if ledger.excess(queue, adaptive, amounts) else place(ledger.pool, request)
+    most = _count_in_empty_cluster(ledger, request)
+    for name, units in amounts.items():
+        most = min(most, queue.config.limit.get(name, most * units) // units)
+        if not adaptive:
+            most = min(most, _firm_ceiling(ledger, queue, name, most * units) // units)
+    return DryRun(most, [piece.node for piece in placement] if placement else None)
+
+
+def _firm_ceiling(ledger: Ledger, queue: Queue, name: str, otherwise: int) -> int:
+    common = unguaranteed(ledger.queues.values(), ledger.line.capacity, name)
+    return otherwise if common is None else common + queue.config.guarantee.get(name, 0)
+
+
+def _count_in_empty_cluster(ledger: Ledger, request: Request) -> int:
+    kinds = list(ledger.empty.kinds(request.selector))
+    if len(request.bundles) == 1:
+        return sum(kind.room.copies(request.bundles[0]) * len(kind.nodes) for kind in kinds)
+    pool = Pool(BestFit())
+    for kind in kinds:
+        for name in kind.nodes:
+            pool.set(name, kind.room)
+    held = 0
+    while placement := place(pool, request):
+        by_node = {piece.node: [p.bundle for p in placement if p.node == piece.node] for piece in placement}
+        # Tiny requests are booked many at a time, or counting them would take a step each.
+        times = max(1, min(_plain_copies(pool.rooms[name], total_of(each)) for name, each in by_node.items()))
+        for name, bundle, devices in placement:
+            pool.set(name, pool.rooms[name].take(tuple((k, v * times) for k, v in bundle), devices))
+        held += times
+    return held
+
+
+def _plain_copies(room: Room, amounts: Amounts) -> int:
+    """Zero if GPUs are asked for, since those are booked device by device."""
+    return min(room.free.get(name, 0) // units for name, units in amounts.items()) // 2
+
+
+def _why_no_placement(ledger: Ledger, request: Request) -> str:
+    rooms = ledger.empty.rooms
+    if not rooms:
+        return "the cluster has no living node.\nStart one, or " + _WAIT.format("one is")
+    needed = total_of(request.bundles)
+    for name in needed:
+        if name not in ledger.line.capacity:
+            hint = "" if name in BUILT_IN else did_you_mean(name, [*ledger.line.capacity, *ARGUMENT_NAMES])
+            return (
+                f"each trial needs {describe({name: needed[name]})}, but no node has any {name!r}.{hint}\n"
+                f"The cluster has {describe(ledger.line.capacity)}. Ask for those, or "
+                + _WAIT.format("a node with it is")
+            )
+    matching = {name: room for name, room in rooms.items() if not mismatch(request.selector, room.labels)}
+    if not matching:
+        wanted = ", ".join(f"{key}={value}" for key, value in request.selector)
+        present = sorted({f"{key}={value}" for room in rooms.values() for key, value in room.labels.items()})
+        return (
+            f"each trial needs a node with the labels {wanted}, but none matches. The labels here are: "
+            f"{', '.join(present[:20]) or 'none'}.\nChange label_selector, or "
+            + _WAIT.format("such a node is")
+        )
+    which = "matching node" if request.selector else "node"
+    for bundle in dict.fromkeys(request.bundles):
+        if all(room.short(bundle) for room in matching.values()):
+            return _too_large(bundle, matching, which, "split it with ty.Bundles")
+    if request.strategy == STRICT_PACK:
+        return _too_large(tuple(needed.items()), matching, which, "use the PACK strategy")
+    gang = request.bundles[len(request.bundles) - request.gang :]
+    if request.colocate and not any(room.take_all(gang) for room in matching.values()):
+        return _too_large(tuple(total_of(gang).items()), matching, which, "drop colocate=True")
+    return _too_many(request, matching, which) + "\nAsk for less, or " + _WAIT.format("another node is")
+
+
+def _too_large(bundle: Bundle, rooms: dict[str, Room], which: str, fix: str) -> str:
+    def coverage(name: str) -> list[float]:
+        return sorted(min(1.0, rooms[name].amount(key) / units) for key, units in bundle)
+
+    largest = max(rooms, key=coverage)
+    has = describe({key: rooms[largest].amount(key) for key, _ in bundle})
+    return (
+        f"each trial needs {describe(bundle)} on one node, but the largest {which} ({largest}) has {has}.\n"
+        f"Ask for less, {fix}, or " + _WAIT.format("a larger node is")
+    )
+
+
+def _too_many(request: Request, rooms: dict[str, Room], which: str) -> str:
+    for name, units in total_of(request.bundles).items():
+        if units > (there := sum(room.amount(name) for room in rooms.values())):
+            return (
+                f"each trial needs {describe({name: units})} in all, but the {which}s have "
+                f"{describe({name: there})} between them."
+            )
+    if request.strategy == STRICT_SPREAD:
+        able = sum(any(not room.short(bundle) for bundle in request.bundles) for room in rooms.values())
+        return (
+            f"STRICT_SPREAD needs a node of its own for each of {request}, "
+            f"and the {able} {which}(s) that can hold any of them are not enough."
+        )
+    for bundle, count in Counter(request.bundles).items():
+        if count > (places := sum(room.copies(bundle) for room in rooms.values())):
+            return (
+                f"each trial needs {count} bundles of {describe(bundle)}, but the {which}s can hold {places}."
+            )
+    return f"each trial needs {request}, and these bundles do not fit on the {which}s together."
