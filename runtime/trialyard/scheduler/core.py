@@ -4,7 +4,6 @@ from collections.abc import Mapping
 
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, TrialyardError, did_you_mean
-from trialyard.model.quantities import GPU, STEP
 from trialyard.model.queues import QueueConfig
 from trialyard.model.slots import Order, SlotState
 from trialyard.model.specs import JobSpec, NodeSpec
@@ -46,6 +45,7 @@ class Core:
         self._absent_nodes: dict[Node, float] = {}
         self._absent_jobs: dict[Job, float] = {}
         self._awaiting_nodes: dict[Ask, float] = {}
+        self._to_rebook: dict[Node, None] = {}
         self._with_outside_use: set[str] = set()
         self._ended: dict[Job, None] = {}
         self._dead: dict[Node, None] = {}
@@ -84,6 +84,7 @@ class Core:
     def tick(self, now: float) -> Decisions:
         self._now = now
         self._expire()
+        self._rebook()
         if self._resized:
             self.ledger.line.rescale()
         if self._stale or now >= self._memory.wake_at:
@@ -129,7 +130,7 @@ class Core:
             else:
                 self._absent_jobs[job] = now + DRIVER_PATIENCE
                 for ask in job.asks.values():
-                    if not ask.held and not ask.refusal and job.spec.options.node_wait_timeout:
+                    if ask.unmet and not ask.held and job.spec.options.node_wait_timeout:
                         self._judge(ask)
                 self.ledger.line.update(job)
         self._memory.marked = [lease for lease in self.ledger.leases.values() if lease.order]
@@ -170,6 +171,7 @@ class Core:
         self._stale = self._resized = True
         for ask in [ask for ask in self._awaiting_nodes if not self._missing(ask)]:
             del self._awaiting_nodes[ask]
+            self.ledger.decisions.jobs[ask.job] = None
 
     def _lose(self, node: Node) -> None:
         if node.state == NodeState.DEAD:
@@ -227,6 +229,9 @@ class Core:
             return
         self.ledger.free(lease)
         self._stale = True
+        for left in filter(None, map(self.ledger.nodes.get, lease.nodes)):
+            if left.room.devices and any(other.reported for other in left.leases.values()):
+                self._to_rebook[left] = None
         if lease.keep:
             self._pass_on(lease)
 
@@ -249,22 +254,25 @@ class Core:
             lease.since = self._now
         self._stale |= report.state != lease.slot
         lease.slot, lease.runs = report.state, report.runs
-        real = {}
         for index, ids in report.devices.items():
             if index not in lease.confirmed and 0 <= index < len(lease.pieces):
                 piece = lease.pieces[index]
-                known = self.ledger.nodes[piece.node].spec.gpu_ids
+                node = self.ledger.nodes[piece.node]
+                known = node.spec.gpu_ids
                 devices = tuple(sorted({known.index(each) for each in ids if each in known}))
-                if (
-                    devices
-                    and len(devices) * STEP >= dict(piece.bundle).get(GPU, 0) > (len(devices) - 1) * STEP
-                ):
-                    real[index] = devices
-        if real:
-            self._stale = True
-            for misfit in self.ledger.rebook(lease, real):
-                if misfit.slot == SlotState.STARTING and not misfit.confirmed and misfit is not lease:
+                if devices and len(devices) == len(piece.devices) and devices[-1] < len(node.room.devices):
+                    lease.reported[index] = devices
+                    self._to_rebook[node] = None
+
+    def _rebook(self) -> None:
+        for node in self._to_rebook:
+            before = node.room
+            for misfit in self.ledger.rebook(node):
+                if misfit.slot == SlotState.STARTING and not (misfit.confirmed or misfit.reported):
                     self.ledger.end(misfit, Ending.REBOOKED)
+                    self._stale = True
+            self._stale |= node.room is not before
+        self._to_rebook = {}
 
     # Jobs
 

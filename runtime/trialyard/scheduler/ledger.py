@@ -105,6 +105,7 @@ class Ledger:
         if why not in (Ending.RESIZED, Ending.KILLED):
             lease.keep = ()
         lease.ending, lease.order, lease.deadline = why, Order.ENDED, None
+        lease.reported = {}
         lease.uncleaned = {node.spec.name for node in self._nodes_of(lease)}
         self._count(lease, 1)
         self.decisions.leases[lease] = None
@@ -123,48 +124,53 @@ class Ledger:
         self.decisions.leases.pop(lease, None)
         self.decisions.freed[lease] = None
 
-    def rebook(self, lease: Lease, real: Mapping[int, Devices]) -> list[Lease]:
-        """Moves pieces to the devices that Ray chose. Returns the leases whose guess no longer fits."""
-        lease.confirmed |= real.keys()
-        wrong = {index: devices for index, devices in real.items() if lease.pieces[index].devices != devices}
-        self.decisions.leases[lease] = None
-        misfits = []
-        for name in dict.fromkeys(lease.pieces[index].node for index in wrong):
-            misfits += self._rebook_node(self.nodes[name], lease, wrong)
-        return misfits
+    def rebook(self, node: Node) -> list[Lease]:
+        """Books the node's GPUs as Ray reported them, and guesses the rest anew.
 
-    def _rebook_node(self, node: Node, reporter: Lease, real: Mapping[int, Devices]) -> list[Lease]:
-        name = node.spec.name
-        room = Room.of(node.spec.total, node.spec.labels)
+        Returns the leases that would no longer fit. Until they are gone the old guess stands, since it is
+        at least consistent.
+        """
         here = [
-            (lease, i) for lease in node.leases.values() for i, p in enumerate(lease.pieces) if p.node == name
+            (lease, index)
+            for lease in node.leases.values()
+            for index, piece in enumerate(lease.pieces)
+            if piece.node == node.spec.name
         ]
-        here.sort(key=lambda pair: (pair[1] not in pair[0].confirmed or bool(pair[0].ending), pair[0].id))
+        told = {(lease, i): lease.reported[i] for lease, i in here if i in lease.reported}
+        if any(devices != lease.pieces[i].devices for (lease, i), devices in told.items()):
+            sure = {(x, i): x.pieces[i].devices for x, i in here if i in x.confirmed and not x.ending}
+            if misfits := self._move_devices(node, here, sure | told):
+                return misfits
+        for lease, index in told:
+            del lease.reported[index]
+            lease.confirmed |= {index}
+            self.decisions.leases[lease] = None
+        return []
+
+    def _move_devices(
+        self, node: Node, here: list[tuple[Lease, int]], real: dict[tuple[Lease, int], Devices]
+    ) -> list[Lease]:
+        room = Room.of(node.spec.total, node.spec.labels)
         moves: dict[tuple[Lease, int], Devices] = {}
         misfits = []
-        for lease, index in here:
-            piece = lease.pieces[index]
-            if index in lease.confirmed and not lease.ending:
-                devices = real.get(index, piece.devices) if lease is reporter else piece.devices
-                fits = all(room.devices[each] >= min(STEP, dict(piece.bundle)[GPU]) for each in devices)
+        for lease, index in sorted(here, key=lambda pair: (pair not in real, pair[0].id)):
+            bundle = lease.pieces[index].bundle
+            if devices := real.get((lease, index)):
+                fits = all(room.devices[each] >= min(STEP, dict(bundle)[GPU]) for each in devices)
             else:
-                devices, fits = room.pick_devices(piece.bundle), not room.short(piece.bundle)
+                devices, fits = room.pick_devices(bundle), not room.short(bundle)
             if fits:
                 moves[lease, index] = devices
-                room = room.take(piece.bundle, devices)
+                room = room.take(bundle, devices)
             else:
                 misfits.append(lease)
         if misfits:
-            # The old guess is at least consistent. It stands until the misfits are gone.
-            reporter.confirmed -= real.keys()
             return misfits
         for (lease, index), devices in moves.items():
-            if devices != (piece := lease.pieces[index]).devices:
-                lease.pieces = (
-                    *lease.pieces[:index],
-                    piece._replace(devices=devices),
-                    *lease.pieces[index + 1 :],
-                )
+            if devices != lease.pieces[index].devices:
+                pieces = list(lease.pieces)
+                pieces[index] = pieces[index]._replace(devices=devices)
+                lease.pieces = tuple(pieces)
                 self.decisions.leases[lease] = None
         node.room = room
         self.offer(node)

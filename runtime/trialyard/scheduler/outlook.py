@@ -87,7 +87,7 @@ class Outlook:
 
     @contextmanager
     def showing(self, rooms: dict[str, Room] | None = None) -> Iterator[set[str]]:
-        """Puts other rooms in the pool for a moment, by default the future's. Add to the set what you alter."""
+        """Puts other rooms in the pool for a moment, by default the future's. Yields the nodes to reset."""
         rooms = self._future if rooms is None else rooms
         altered = set(rooms)
         for name, room in rooms.items():

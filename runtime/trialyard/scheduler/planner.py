@@ -27,6 +27,7 @@ _STARVING_TRIES = 8
 _NODES_TO_WAIT_ON = 32
 _CHEAP_SEARCH = 200
 _SECONDS_PER_CANDIDATE = 0.001
+_SECOND_LOOK = 0.25
 
 
 @dataclass
@@ -73,7 +74,7 @@ class Pass:
                     self._outlook.mark(lease, Mark(Order.EVICT, True) if adaptive else Mark(Order.RETURN))
 
     def _serve_line(self) -> None:
-        """A source is a lane, or an ask that is owed room. Ranks move as we grant, so each is checked when drawn."""
+        """A source is a lane, or an ask that is owed room. Ranks move, so each is checked when drawn."""
         tie = count()
         sources: list[Lane | tuple[Ask, bool]] = [*self._last.owed, *self._ledger.line.lanes]
         heap = [(turn[0], next(tie), source) for source in sources if (turn := self._turn(source))]
@@ -111,7 +112,7 @@ class Pass:
         allowed = not ledger.excess(job.queue, job.spec.adaptive, ask.amounts)
         if allowed and (placement := place(ledger.pool, ask.request) or self._borrow(ask)):
             lease = ledger.grant(ask, placement, self._now)
-            lease.owed = owed
+            lease.owed = owed or ask.held == 1
             self._outlook.booked(placement, -1)
             self._fresh.add(lease)
             return True
@@ -164,6 +165,8 @@ class Pass:
         """The first blocked request that holds nothing keeps what frees up on the nodes that it waits for."""
         if ask.held or ask.promised or self._starving_tries >= _STARVING_TRIES:
             return False
+        if not any(self._ledger.line.holders()):
+            return False
         self._starving_tries += 1
         way = self._wait_on(self._last.waits_on.get(ask, []), ask, claim, allowed)
         way = way or self._wait_on(self._nodes_to_wait_on(ask), ask, claim, allowed)
@@ -192,7 +195,10 @@ class Pass:
         return list(islice(able, _NODES_TO_WAIT_ON + len(ask.request.bundles)))
 
     def _victims(self, claim: Claim, leases: list[Lease], starving_at: float | None = None) -> list[Victim]:
-        older = (lease for lease in leases if lease not in self._fresh)
+        older = [lease for lease in leases if lease not in self._fresh]
+        if len(older) < len(leases):
+            # A lease is not asked back in the tick that grants it, and its driver may never report.
+            self._wake_at(self._now + _SECOND_LOOK)
         return claim.victims(older, self._outlook.taken, starving_at)
 
     def _room_maker(self, ask: Ask, claim: Claim) -> RoomMaker:

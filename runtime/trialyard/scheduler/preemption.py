@@ -123,7 +123,7 @@ def _node_by_node(candidates: list[Victim]) -> Iterator[list[Victim]]:
 
 
 def commit(outlook: Outlook, ask: Ask, claim: Claim, way: Way) -> bool:
-    """Keeps the way's room for the ask and marks its victims. Returns whether the room will be slow to come."""
+    """Keeps the way's room for the ask and marks its victims. Returns whether it will be slow to come."""
     nodes = dict.fromkeys(piece.node for piece in way.placement)
     slow = way.harm >= Harm.RECALL or any(hold.slow for name in nodes for hold in outlook.holds.get(name, ()))
     for name in nodes:

@@ -8,7 +8,7 @@ from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
 from trialyard.model.slots import Order, SlotState
 from trialyard.model.specs import JobSpec, NodeSpec
-from trialyard.scheduler.room import Piece, Room
+from trialyard.scheduler.room import Devices, Piece, Room
 
 
 class NodeState(StrEnum):
@@ -132,9 +132,11 @@ class Lease:
     slot: SlotState = SlotState.STARTING
     runs: int = 0
     confirmed: frozenset[int] = frozenset()
-    """The pieces whose devices Ray has told us."""
+    """The pieces that are booked on the devices that Ray really gave."""
+    reported: dict[int, Devices] = field(default_factory=dict)
+    """The devices that Ray gave to other pieces, until the node can be rebooked to match."""
     owed: bool = False
-    """Others gave way for it, so no equal takes it back before it has run a trial."""
+    """It is its ask's first, or others gave way for it, so no equal takes it before it has run a trial."""
     order: Order = Order.KEEP
     deadline: float | None = None
     keep: tuple[int, ...] = ()

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, did_you_mean
 from trialyard.model.labels import mismatch
 from trialyard.model.options import Options
-from trialyard.model.quantities import BUILT_IN, Amounts, Bundle, describe, total_of
+from trialyard.model.quantities import BUILT_IN, GPU, STEP, Bundle, describe, total_of
 from trialyard.model.request import STRICT_PACK, STRICT_SPREAD, Request
 from trialyard.model.resources import ARGUMENT_NAMES
 from trialyard.scheduler.ledger import Ledger
-from trialyard.scheduler.placement import place
+from trialyard.scheduler.placement import Placement, place
 from trialyard.scheduler.policy import BestFit
 from trialyard.scheduler.pool import Pool
 from trialyard.scheduler.quota import unguaranteed
@@ -49,8 +49,8 @@ def check_for_good(queue: Queue, request: Request, adaptive: bool) -> None:
     """Raises for what no new node could cure."""
     if request.spare and not adaptive:
         raise InvalidRequestError(
-            "A range of learners or replicas is resized by checkpoint and restart, so it needs adaptive=True. "
-            "Set that, or give one number."
+            "A range of learners or replicas is resized by checkpoint and restart, so it needs "
+            "adaptive=True. Set that, or give one number."
         )
     for name, units in total_of(request.bundles).items():
         if units > (limit := queue.config.limit.get(name, units)):
@@ -67,8 +67,8 @@ def missing_nodes(ledger: Ledger, queue: Queue, request: Request, adaptive: bool
     for name, units in total_of(request.bundles).items():
         if not adaptive and units > (most := _firm_ceiling(ledger, queue, name, units)):
             return (
-                f"each trial needs {describe({name: units})}, but non-adaptive work in queue {queue.name!r} may "
-                f"hold {describe({name: most})}: the rest is guaranteed to other queues.\n"
+                f"each trial needs {describe({name: units})}, but non-adaptive work in queue {queue.name!r} "
+                f"may hold {describe({name: most})}: the rest is guaranteed to other queues.\n"
                 "Set adaptive=True to borrow it, ask for less, or use a queue with a guarantee."
             )
     return ""
@@ -101,24 +101,42 @@ def _count_in_empty_cluster(ledger: Ledger, request: Request) -> int:
     kinds = list(ledger.empty.kinds(request.selector))
     if len(request.bundles) == 1:
         return sum(kind.room.copies(request.bundles[0]) * len(kind.nodes) for kind in kinds)
-    pool = Pool(BestFit())
+    # Nodes of one kind fill up alike, so only what is left over needs a search across nodes.
+    held, left_over = 0, Pool(BestFit())
     for kind in kinds:
+        alone = Pool(BestFit())
+        alone.set("", kind.room)
+        held += _fill(alone, request) * len(kind.nodes)
         for name in kind.nodes:
-            pool.set(name, kind.room)
+            left_over.set(name, alone.rooms[""])
+    return held + _fill(left_over, request)
+
+
+def _fill(pool: Pool, request: Request) -> int:
     held = 0
     while placement := place(pool, request):
-        by_node = {piece.node: [p.bundle for p in placement if p.node == piece.node] for piece in placement}
         # Tiny requests are booked many at a time, or counting them would take a step each.
-        times = max(1, min(_plain_copies(pool.rooms[name], total_of(each)) for name, each in by_node.items()))
+        times = max(1, _repeats(pool, placement) // 2)
         for name, bundle, devices in placement:
             pool.set(name, pool.rooms[name].take(tuple((k, v * times) for k, v in bundle), devices))
         held += times
     return held
 
 
-def _plain_copies(room: Room, amounts: Amounts) -> int:
-    """Zero if GPUs are asked for, since those are booked device by device."""
-    return min(room.free.get(name, 0) // units for name, units in amounts.items()) // 2
+def _repeats(pool: Pool, placement: Placement) -> int:
+    """How often the placement fits on the very same nodes and devices."""
+    plain: Counter[tuple[str, str]] = Counter()
+    on_device: Counter[tuple[str, int]] = Counter()
+    for node, bundle, devices in placement:
+        for name, units in bundle:
+            if name == GPU:
+                on_device.update({(node, device): min(units, STEP) for device in devices})
+            else:
+                plain[node, name] += units
+    return min(
+        [pool.rooms[node].amount(name) // units for (node, name), units in plain.items()]
+        + [pool.rooms[node].devices[device] // units for (node, device), units in on_device.items()]
+    )
 
 
 def _why_no_placement(ledger: Ledger, request: Request) -> str:
