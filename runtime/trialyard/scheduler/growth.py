@@ -7,6 +7,7 @@ from trialyard.model.request import Request
 from trialyard.model.slots import Order, SlotState
 from trialyard.scheduler.claims import Claim
 from trialyard.scheduler.ledger import Ledger
+from trialyard.scheduler.line import Rank
 from trialyard.scheduler.outlook import Mark, Outlook
 from trialyard.scheduler.placement import Placement, pieces_on, place
 from trialyard.scheduler.preemption import RoomMaker, commit
@@ -34,7 +35,12 @@ class Growth:
         heap = [self._entry(lease) for lease in leases if self._may_grow(lease)]
         heapq.heapify(heap)
         while heap:
-            lease = heapq.heappop(heap)[-1]
+            drawn = heapq.heappop(heap)
+            lease = drawn[-1]
+            # Its queue's share moves with what others gain.
+            if (entry := self._entry(lease)) > drawn:
+                heapq.heappush(heap, entry)
+                continue
             size = len(lease.pieces) + self._gained.get(lease, 0)
             step = self._enlarge if lease in self._fresh else self._find_room
             if size < lease.ask.request.largest and lease not in self._outlook.taken and step(lease):
@@ -42,7 +48,7 @@ class Growth:
         for lease in leases:
             self._restart_if_due(lease)
 
-    def _entry(self, lease: Lease) -> tuple[object, int, int, Lease]:
+    def _entry(self, lease: Lease) -> tuple[Rank, int, int, Lease]:
         rank = self._ledger.line.rank(lease.ask, dict(lease.pieces[-1].bundle))
         return rank, len(lease.pieces) + self._gained.get(lease, 0), lease.id, lease
 

@@ -50,6 +50,12 @@ class Pass:
         self._outlook = Outlook(ledger)
         self._next = Memory(retry_at={lane: at for lane, at in last.retry_at.items() if at > now})
         self._owed_asks = {ask for ask, _ in last.owed}
+        self._owed_beyond = {
+            ask.job.queue: ask.job.priority
+            for ask in sorted(self._owed_asks, key=lambda ask: ask.job.priority)
+            if ask.unmet and ledger.line.rank(ask).beyond_guarantee
+        }
+        """By queue, the highest priority that is owed room which its guarantee does not cover."""
         self._promises = 0
         self._slow_promises: Counter[Ask] = Counter()
         self._starving_tries = 0
@@ -104,7 +110,9 @@ class Pass:
         if ask is None or not ask.unmet:
             return None
         rank = self._ledger.line.rank(ask)
-        return (slow, *rank[:2], not owed, *rank[2:]), ask
+        # Or the queue's lesser work would be granted each slot that is recalled from it, over and over.
+        spoken_for = not owed and ask.job.priority <= self._owed_beyond.get(ask.job.queue, -math.inf)
+        return (slow, rank.beyond_guarantee or spoken_for, rank.minus_priority, not owed, *rank[2:]), ask
 
     def _serve(self, ask: Ask, owed: bool) -> bool:
         """Grants or promises one lease. Returns whether it is worth asking for another."""
