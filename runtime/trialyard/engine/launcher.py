@@ -1,0 +1,88 @@
+"""The process under which a Ray node runs. It ends, with all that it started, when Ray or the agent does.
+
+On the head it is also the Ray driver that reads Ray's books for the manager.
+"""
+
+import logging
+import os
+import queue
+import signal
+import threading
+import time
+import traceback
+from contextlib import suppress
+from typing import NoReturn
+
+from trialyard import processes
+from trialyard.children import Parent
+from trialyard.engine import ray_private
+from trialyard.engine.books import Books
+from trialyard.model.errors import TrialyardError
+
+_READ_SECONDS = 0.2
+
+
+def main() -> None:
+    parent = Parent()
+    family, parameters = parent.settings["family"], parent.settings["ray"]
+    head = "gcs_address" not in parameters
+
+    def end(*_: object) -> NoReturn:
+        processes.kill_until_gone(lambda mark: mark.family == family)
+        with suppress(ChildProcessError):
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
+        os._exit(0)
+
+    processes.set_mark(processes.Mark(family))
+    processes.become_subreaper()
+    processes.on_parent_death(parent.pid, end)
+    signal.signal(signal.SIGTERM, end)
+    try:
+        with parent.told_of_errors():
+            try:
+                ray_id, address, vital = ray_private.start_node(head, **parameters)
+            except Exception as error:
+                traceback.print_exc()
+                raise TrialyardError(f"Ray did not start: {error}") from None
+        parent.send({"ray_id": ray_id, "ray_address": address})
+        if head:
+            threading.Thread(target=_keep_books, args=(parent, address), daemon=True).start()
+        # Reaping matters: a raylet that is a zombie keeps its actors alive.
+        while os.wait()[0] not in vital:
+            pass
+    finally:
+        end()
+
+
+def _keep_books(parent: Parent, address: str) -> None:
+    orders: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
+    threading.Thread(target=lambda: [orders.put(each["remove_groups"]) for each in parent], daemon=True).start()
+    books, last, told, pause = Books(), None, None, _READ_SECONDS
+    try:
+        node = parent.settings["ray"]
+        ray_private.connect(
+            address,
+            node["node_ip_address"],
+            node["node_name"],
+            parent.settings["loopback"],
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+        while True:
+            with suppress(queue.Empty):
+                books.remove_groups(set(orders.get(timeout=pause)))
+            started = time.monotonic()
+            reading = books.read()
+            pause = _READ_SECONDS + 10 * (time.monotonic() - started)
+            # A reading taken while a group comes or goes is wrong, so only one that repeats is believed.
+            if last and reading["outside"] == last["outside"] and reading != told:
+                parent.send(told := reading)
+            last = reading
+    except Exception:
+        traceback.print_exc()
+        os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    main()

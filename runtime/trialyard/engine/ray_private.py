@@ -1,0 +1,86 @@
+"""Every use of a name that Ray does not promise to keep. tests/cluster/test_ray_private.py covers each."""
+
+import importlib
+from collections.abc import Callable, Mapping
+from typing import Any, NoReturn
+
+import ray
+from ray._private import auto_init_hook, client_mode_hook, ray_constants, state, worker
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+from ray._private.runtime_env import packaging
+from ray._raylet import AuthenticationTokenLoader
+
+SETUP_HOOK_VARIABLE: str = ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR
+"""Names a function that each worker runs as it starts. Unlike the public setting, one actor can set it."""
+
+SYSTEM_CONFIG = {
+    # With Ray's defaults, a placement group on capacity that was freed a moment ago waits up to a second.
+    "raylet_report_resources_period_milliseconds": 20,
+    "gcs_create_placement_group_retry_min_interval_ms": 10,
+    "gcs_create_placement_group_retry_max_interval_ms": 50,
+    # A worker for each declared CPU would be wasted, since ours have runtime environments of their own.
+    "enable_worker_prestart": False,
+    "prestart_worker_first_driver": False,
+    # Only Ray's dashboard reads these, and it does not run.
+    "task_events_report_interval_ms": 0,
+    "enable_metrics_collection": False,
+}
+
+
+class _QuietNode(Node):  # type: ignore[misc]
+    def start_api_server(self, **_: Any) -> None:
+        """Ray's API server asks cloud metadata addresses where it runs, and no setting stops it."""
+
+
+def start_node(head: bool, **parameters: Any) -> tuple[str, str, set[int]]:
+    """Call it in the main thread. Returns the node's id, the head's address, and the pids that it needs alive."""
+    params = RayParams(
+        no_monitor=True,
+        include_dashboard=False,
+        dashboard_agent_listen_port=0,
+        _system_config=SYSTEM_CONFIG if head else {},
+        **parameters,
+    )
+    node = _QuietNode(params, head=head, shutdown_at_exit=False, spawn_reaper=True)
+    vital = (ray_constants.PROCESS_TYPE_RAYLET, ray_constants.PROCESS_TYPE_GCS_SERVER)
+    pids = {each.process.pid for kind in vital for each in node.all_processes.get(kind, [])}
+    return node.node_id, node.gcs_address, pids
+
+
+def connect(address: str, node_ip: str, node_name: str, loopback: bool, **arguments: Any) -> None:
+    """Attaches this process as a driver, with the token that is in the environment now."""
+    AuthenticationTokenLoader.instance().reset_cache()
+    # Otherwise Ray swaps a loopback address for the machine's LAN address.
+    ray_constants.ENABLE_RAY_CLUSTER = not loopback
+    ray.init(address, _node_ip_address=node_ip, _node_name=node_name, **arguments)
+
+
+def resources_by_node() -> tuple[dict[str, dict[str, float]], dict[str, dict[str, float]]]:
+    """Total and available, the names of placement groups' shares included. The two reads are not atomic."""
+    return state.total_resources_per_node(), state.available_resources_per_node()
+
+
+def publish_package(uri: str, archive: bytes) -> None:
+    """Ray drops a package that nothing uses, so call this before each use."""
+    packaging.pin_runtime_env_uri(uri)
+    if not packaging.package_exists(uri):
+        packaging.upload_package_to_gcs(uri, archive)
+
+
+def before_scheduling_in_group(check: Callable[[Any, Mapping[str, float]], None]) -> None:
+    """Has `check` see the group and the resources of every task and actor that this process starts in one."""
+    module: Any = importlib.import_module("ray.util.placement_group")
+    validate = module._validate_resource_shape
+
+    def checked(group: Any, resources: Any, placement_resources: Any, what: str) -> None:
+        check(group, placement_resources or resources)
+        validate(group, resources, placement_resources, what)
+
+    module._validate_resource_shape = checked
+
+
+def instead_of_connecting(leave: Callable[..., NoReturn]) -> None:
+    """Has every call that would connect to Ray, start it, or ask whether it is there, call `leave`."""
+    auto_init_hook.auto_init_ray = client_mode_hook.auto_init_ray = leave
+    ray.init = worker.init = ray.is_initialized = worker.Worker.check_connected = leave

@@ -1,0 +1,95 @@
+"""What each connected agent and driver has yet to be told.
+
+News is merged, never queued, so a peer that reads slowly or not at all costs bounded memory.
+"""
+
+import asyncio
+
+from trialyard.model.errors import TrialyardError
+from trialyard.model.slots import Order
+from trialyard.rpc import manager_pb2 as pb
+from trialyard.scheduler.core import Core
+from trialyard.scheduler.state import Job, Lease, Node
+
+_BACKLOG = 10_000
+
+
+class Peer:
+    def __init__(self) -> None:
+        self.error: TrialyardError | None = None
+        self.closed = False
+        self._has_news = asyncio.Event()
+        self._has_news.set()
+
+    def wake(self) -> None:
+        self._has_news.set()
+
+    def close(self, error: TrialyardError | None = None) -> None:
+        self.closed, self.error = True, self.error or error
+        self.wake()
+
+    async def wait(self) -> bool:
+        """Until there is news. False once the stream is over."""
+        await self._has_news.wait()
+        self._has_news.clear()
+        return not self.closed
+
+
+class AgentPeer(Peer):
+    def __init__(self, node: Node, now: float) -> None:
+        super().__init__()
+        self.node, self.heard_at = node, now
+        self.usage = pb.Usage()
+        self._told: set[int] = set()
+        self._groups: set[int] = set()
+
+    def remove_groups(self, leases: list[int]) -> None:
+        # Any that do not fit come up again, since the head reports the groups that exist.
+        if leases and len(self._groups) < _BACKLOG:
+            self._groups.update(leases)
+            self.wake()
+
+    def news(self) -> pb.AgentOrders:
+        name = self.node.spec.name
+        ending = {lease.id for lease in self.node.leases.values() if name in lease.uncleaned}
+        orders = pb.AgentOrders(clean=ending - self._told, remove_groups=self._groups)
+        self._told, self._groups = ending, set()
+        return orders
+
+
+class JobPeer(Peer):
+    def __init__(self, job: Job) -> None:
+        super().__init__()
+        self.job = job
+        self._changed: dict[Lease, None] | None = None
+        """None when it is to be told everything."""
+
+    def changed(self, lease: Lease) -> None:
+        if self._changed is not None:
+            self._changed[lease] = None
+            if len(self._changed) > _BACKLOG:
+                self._changed = None
+        self.wake()
+
+    def news(self, core: Core, version: int) -> pb.JobNews:
+        job, changed = self.job, self._changed
+        self._changed = {}
+        return pb.JobNews(
+            job_id=job.id,
+            leases=[_view(core, lease) for lease in (job.leases.values() if changed is None else changed)],
+            complete=changed is None,
+            refusals={ask.shape: ask.refusal for ask in job.asks.values() if ask.refusal},
+            outcome=job.outcome,
+            reason=job.outcome_reason,
+            released=not job.leases,
+            version=version,
+        )
+
+
+def _view(core: Core, lease: Lease) -> pb.Lease:
+    if lease.ending:
+        return pb.Lease(id=lease.id, shape=lease.ask.shape, order=pb.ORDER_ENDED, ending=lease.ending)
+    nodes = core.ledger.nodes
+    places = [pb.Place(node=piece.node, ray_id=nodes[piece.node].spec.ray_id) for piece in lease.pieces]
+    order = pb.Order.ValueType(Order(lease.order))
+    return pb.Lease(id=lease.id, shape=lease.ask.shape, places=places, order=order)

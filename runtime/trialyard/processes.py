@@ -1,0 +1,107 @@
+"""Finding and killing the processes of a node, a lease or a trial, wherever they have hidden.
+
+A daemon can leave its parent, its session and its environment behind, but it keeps its resource limits. So
+the mark is the value of RLIMIT_LOCKS, which Linux has not enforced since 2.4 and which needs no privilege.
+"""
+
+import ctypes
+import os
+import resource
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+_RLIMIT_LOCKS = 10
+_PR_SET_CHILD_SUBREAPER = 36
+_OURS = 1 << 62
+_TAGS = 2**24 - 1
+
+
+class Mark(NamedTuple):
+    family: int
+    """Random for each node."""
+    lease: int = 0
+    """A `lease_tag`, or 0 for the node's own processes."""
+    part: int = 0
+    """0 for the slot's own processes; one more than its rank for a trial's."""
+
+
+def new_family() -> int:
+    """Even, which leaves the next number for a second family with the same owner."""
+    return secrets.randbits(25) << 1
+
+
+def lease_tag(lease: int) -> int:
+    return lease % _TAGS + 1
+
+
+def mark_of(pid: int = 0) -> Mark | None:
+    try:
+        value = resource.prlimit(pid, _RLIMIT_LOCKS)[0]
+    except (ProcessLookupError, PermissionError):
+        return None
+    return Mark((value ^ _OURS) >> 36, value >> 12 & _TAGS, value & 0xFFF) if value >= _OURS else None
+
+
+def set_mark(mark: Mark, pid: int = 0) -> None:
+    """What the process starts from now on inherits it."""
+    value = _OURS | mark.family << 36 | mark.lease << 12 | mark.part
+    resource.prlimit(pid, _RLIMIT_LOCKS, (value, resource.RLIM_INFINITY))
+
+
+def join_lease(lease: int, part: int = 0) -> Mark:
+    """Marks this process, which one of our nodes started, as the lease's."""
+    inherited = mark_of()
+    mark = Mark(inherited.family if inherited else 0, lease_tag(lease), part)
+    set_mark(mark)
+    return mark
+
+
+def kill_marked(doomed: Callable[[Mark], bool]) -> set[Mark]:
+    """One sweep, which spares the caller. Returns the marks of the processes that were not yet gone."""
+    found = set()
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        if (mark := mark_of(pid)) and doomed(mark) and pid != os.getpid() and is_running(pid):
+            found.add(mark)
+            with suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal.SIGKILL)
+    return found
+
+
+def kill_until_gone(doomed: Callable[[Mark], bool], timeout: float = 10) -> bool:
+    deadline = time.monotonic() + timeout
+    while kill_marked(doomed):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.005)
+    return True
+
+
+def is_running(pid: int) -> bool:
+    """A zombie holds nothing, once its last thread has ended."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+    return bool(fields) and (fields[0] not in b"ZX" or int(fields[17]) > 1)
+
+
+def become_subreaper() -> None:
+    """Orphans among our descendants become our children, for us to reap."""
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def on_parent_death(parent: int, action: Callable[[], object]) -> None:
+    """The kernel's own signal for this comes when the parent's thread ends, which is too early."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.1)
+        action()
+
+    threading.Thread(target=watch, name="parent-watch", daemon=True).start()

@@ -1,0 +1,123 @@
+"""A blocking client of the manager, safe to share between threads."""
+
+import queue
+from collections.abc import Iterator
+from typing import Any, Generic, Self, TypeVar
+
+import grpc
+
+from trialyard.model.options import Options
+from trialyard.model.request import Request
+from trialyard.rpc import convert
+from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.access import HEADER, bearer, error_of
+from trialyard.rpc.manager_pb2_grpc import ResourceManagerStub
+
+Sent = TypeVar("Sent")
+Received = TypeVar("Received")
+
+_CHANNEL_OPTIONS = [
+    ("grpc.max_receive_message_length", 256 * 2**20),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.min_reconnect_backoff_ms", 2000),  # In spite of its name, how long one try to connect may take.
+    ("grpc.max_reconnect_backoff_ms", 500),
+    ("grpc.keepalive_time_ms", 5000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.use_local_subchannel_pool", 1),
+    # Neither a proxy nor a DNS lookup of service records: we talk to the cluster's own nodes only.
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.service_config_disable_resolution", 1),
+]
+
+
+class Stream(Generic[Sent, Received]):
+    """`send` never blocks. Iterating gives the manager's messages, and raises a `TrialyardError` on a break."""
+
+    def __init__(self, client: "Client", method: Any, first: Sent) -> None:
+        self._address = client.address
+        self._outbox: queue.SimpleQueue[Sent | None] = queue.SimpleQueue()
+        self._outbox.put(first)
+        self._call = method(iter(self._outbox.get, None), metadata=client.metadata)
+
+    @property
+    def backlog(self) -> int:
+        return self._outbox.qsize()
+
+    def send(self, message: Sent) -> None:
+        self._outbox.put(message)
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self._call.cancel()
+
+    def __iter__(self) -> Iterator[Received]:
+        try:
+            yield from self._call
+        except grpc.RpcError as failure:
+            raise error_of(failure, self._address) from None
+        finally:
+            self.close()
+
+
+class Client:
+    """With `patient`, calls wait until their timeout for a manager that is restarting."""
+
+    def __init__(self, address: str, token: str, timeout: float = 15, patient: bool = False) -> None:
+        self.address, self.token, self.patient = address, token, patient
+        self.metadata = ((HEADER, bearer(token)),)
+        self._timeout = timeout
+        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._stub: Any = ResourceManagerStub(self._channel)  # type: ignore[no-untyped-call]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def cluster(self) -> pb.Cluster:
+        return self._call(self._stub.GetCluster, pb.GetClusterRequest(), pb.Cluster)
+
+    def validate(self, request: Request | None, adaptive: bool, options: Options) -> pb.DryRun:
+        message = pb.ValidateRequest(
+            request=convert.request_to(request) if request else None,
+            adaptive=adaptive,
+            options=convert.options_to(options),
+        )
+        return self._call(self._stub.Validate, message, pb.DryRun)
+
+    def snapshot(self, known_version: int = 0) -> pb.Snapshot:
+        message = pb.GetSnapshotRequest(known_version=known_version)
+        return self._call(self._stub.GetSnapshot, message, pb.Snapshot)
+
+    def status(self, without_jobs: bool = False) -> pb.Status:
+        return self._call(self._stub.GetStatus, pb.GetStatusRequest(without_jobs=without_jobs), pb.Status)
+
+    def job(self, id_or_name: str) -> pb.Job:
+        return self._call(self._stub.GetJob, pb.JobName(job=id_or_name), pb.Job)
+
+    def cancel(self, id_or_name: str) -> pb.Job:
+        return self._call(self._stub.Cancel, pb.JobName(job=id_or_name), pb.Job)
+
+    def drain(self, node: str, undo: bool = False) -> pb.Node:
+        return self._call(self._stub.Drain, pb.DrainRequest(node=node, undo=undo), pb.Node)
+
+    def run_agent(self, first: pb.AgentReport) -> Stream[pb.AgentReport, pb.AgentOrders]:
+        return Stream(self, self._stub.RunAgent, first)
+
+    def run_job(self, first: pb.JobReport) -> Stream[pb.JobReport, pb.JobNews]:
+        return Stream(self, self._stub.RunJob, first)
+
+    def _call(self, method: Any, message: object, _: type[Received]) -> Received:
+        try:
+            answer: Received = method(
+                message, metadata=self.metadata, timeout=self._timeout, wait_for_ready=self.patient
+            )
+        except grpc.RpcError as failure:
+            raise error_of(failure, self.address) from None
+        return answer

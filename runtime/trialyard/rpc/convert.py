@@ -1,0 +1,95 @@
+"""Between the model's values and the wire's messages. What comes off the wire is checked here."""
+
+from collections.abc import Mapping
+
+from trialyard.model import limits
+from trialyard.model.errors import InvalidRequestError
+from trialyard.model.labels import parse_labels, parse_selector
+from trialyard.model.options import Options, resolve_options
+from trialyard.model.quantities import GPU, STEP, make_bundle, resource_name
+from trialyard.model.request import PACK, Request
+from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.rpc import manager_pb2 as pb
+
+
+def amounts_from(amounts: Mapping[str, int]) -> dict[str, int]:
+    limits.check_count(len(amounts), limits.NAMES_PER_MAPPING, "resource names")
+    for name, units in amounts.items():
+        if not 0 <= units <= limits.AMOUNT * STEP:
+            raise InvalidRequestError(f"{resource_name(name)} has the amount {units / STEP:g}.")
+    return {resource_name(name): units for name, units in sorted(amounts.items()) if units}
+
+
+def text_from(text: str, what: str) -> str:
+    limits.check_count(len(text), limits.TEXT_LENGTH, f"characters in {what}")
+    return text
+
+
+def request_to(request: Request) -> pb.Request:
+    return pb.Request(
+        bundles=[pb.Bundle(amounts=dict(bundle)) for bundle in request.bundles],
+        strategy=request.strategy,
+        label_selector=dict(request.selector),
+        gang=request.gang,
+        spare=request.spare,
+        colocate=request.colocate,
+    )
+
+
+def request_from(message: pb.Request) -> Request:
+    limits.check_count(len(message.bundles), limits.BUNDLES_PER_REQUEST, "bundles in one request")
+    return Request(
+        tuple(make_bundle(amounts_from(bundle.amounts)) for bundle in message.bundles),
+        limits.check_name(message.strategy or PACK, "strategy"),
+        parse_selector(dict(message.label_selector)),
+        message.gang,
+        message.spare,
+        message.colocate,
+    )
+
+
+def options_to(options: Options) -> pb.Options:
+    return pb.Options(**options.as_dict())
+
+
+def options_from(message: pb.Options) -> Options:
+    return resolve_options({name: getattr(message, name) for name in Options().as_dict()})
+
+
+def job_spec_to(spec: JobSpec) -> pb.JobSpec:
+    return pb.JobSpec(**vars(spec) | {"options": options_to(spec.options)})
+
+
+def job_spec_from(message: pb.JobSpec) -> JobSpec:
+    return JobSpec(
+        limits.check_name(message.key, "A job's key"),
+        limits.check_name(message.name, "A job's name"),
+        options_from(message.options),
+        message.adaptive,
+        message.pinned,
+        text_from(message.driver_node, "a node's id"),
+        text_from(message.path, "a job's path"),
+    )
+
+
+def node_spec_to(spec: NodeSpec) -> pb.NodeSpec:
+    return pb.NodeSpec(**vars(spec))
+
+
+def node_spec_from(message: pb.NodeSpec) -> NodeSpec:
+    total = amounts_from(message.total)
+    gpus, fraction = divmod(total.get(GPU, 0), STEP)
+    limits.check_count(max(gpus, len(message.gpu_ids)), limits.GPUS_PER_NODE, "GPUs on one node")
+    if fraction:
+        raise InvalidRequestError("A node has a whole number of GPUs.")
+    return NodeSpec(
+        limits.check_name(message.name, "A node's name"),
+        limits.check_name(message.ray_id, "A node's id"),
+        total,
+        parse_labels(dict(sorted(message.labels.items()))),
+        text_from(message.ip, "a node's address"),
+        message.agent_pid,
+        text_from(message.head_id, "a node's id"),
+        text_from(message.ray_address, "a node's address"),
+        tuple(limits.check_name(each, "A GPU's id") for each in message.gpu_ids),
+    )

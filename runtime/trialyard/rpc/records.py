@@ -1,0 +1,77 @@
+"""The manager's views as the plain dicts that `status --json` prints and `ty.nodes` returns."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from trialyard.model.quantities import add_into, plain
+from trialyard.rpc import manager_pb2 as pb
+
+Record = dict[str, Any]
+
+
+def node_record(node: pb.Node) -> Record:
+    spec, usage = node.spec, node.usage
+    return {
+        "name": spec.name,
+        "state": node.state,
+        "head": spec.ray_id == spec.head_id,
+        "ip": spec.ip,
+        "ray_node_id": spec.ray_id,
+        "agent_pid": spec.agent_pid,
+        "labels": dict(sorted(spec.labels.items())),
+        "total": plain(spec.total),
+        "available": plain(node.available),
+        "reserved": plain(node.reserved),
+        "outside": plain(node.outside),
+        "usage": {
+            "cpu_percent": usage.cpu_percent,
+            "memory_bytes": usage.memory_bytes,
+            "gpus": [{"id": g.id, "percent": g.percent, "memory_bytes": g.memory_bytes} for g in usage.gpus],
+        },
+    }
+
+
+def queue_record(queue: pb.Queue) -> Record:
+    return {
+        "name": queue.name,
+        "guarantee": plain(queue.guarantee),
+        "limit": plain(queue.limit),
+        "weight": queue.weight,
+        "max_priority": queue.max_priority if queue.HasField("max_priority") else None,
+        "used": plain(queue.used),
+    }
+
+
+def job_record(job: pb.Job) -> Record:
+    return {
+        "id": job.id,
+        "name": job.spec.name,
+        "state": job.state,
+        "reason": job.reason or None,
+        "queue": job.spec.options.queue,
+        "priority": job.spec.options.priority,
+        "adaptive": job.spec.adaptive,
+        "running": job.running,
+        "pending": job.pending,
+        "waiting_reason": job.waiting_reason or None,
+        "held": plain(job.held),
+        "path": job.spec.path or None,
+    }
+
+
+def status_record(address: str, status: pb.Status) -> Record:
+    return {
+        "address": address,
+        "manager_pid": status.manager_pid,
+        "dashboard_url": status.dashboard_url,
+        "nodes": [node_record(node) for node in status.nodes],
+        "queues": [queue_record(queue) for queue in status.queues],
+        "jobs": [job_record(job) for job in status.jobs],
+    }
+
+
+def summed(amounts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    total: dict[str, int] = {}
+    for each in amounts:
+        add_into(total, each)
+    return total
