@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from trialyard.cli.release import release
+from trialyard.cli.simulate import simulate
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
 
 
@@ -37,3 +38,4 @@ def main() -> None:
 
 
 main.add_command(release)
+main.add_command(simulate)

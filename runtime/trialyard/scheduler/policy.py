@@ -1,11 +1,19 @@
 """Packing policies: which of the nodes that fit a bundle should get it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Protocol
 
 from trialyard.model.labels import Selector
-from trialyard.model.quantities import CPU, Bundle
+from trialyard.model.quantities import CPU, GPU, MEMORY, Bundle
+from trialyard.scheduler.fragmentation import Appraiser
+from trialyard.scheduler.mix import Mix
 from trialyard.scheduler.room import Room
+
+_CPUS_PER_GPU = 16
+_BYTES_PER_CPU = 8 * 2**30
+_LOSS_BITS, _IDLE_BITS = 80, 72
+"""Where each part of a score starts, clear of the largest value of the part below it."""
 
 
 class Policy(Protocol):
@@ -15,7 +23,7 @@ class Policy(Protocol):
     def observe(self, bundle: Bundle, selector: Selector) -> None:
         """Learns of a bundle that was asked for."""
 
-    def scores(self, rooms: Sequence[Room], bundle: Bundle) -> Sequence[float]:
+    def scores(self, rooms: Sequence[Room], bundle: Bundle) -> Sequence[int]:
         """A score for each room, all of which fit the bundle. The lowest wins."""
 
 
@@ -27,9 +35,49 @@ class BestFit:
     def observe(self, bundle: Bundle, selector: Selector) -> None:
         pass
 
-    def scores(self, rooms: Sequence[Room], bundle: Bundle) -> Sequence[float]:
-        return [room.amount(CPU) / 128 + sum(room.devices) / 8 for room in rooms]
+    def scores(self, rooms: Sequence[Room], bundle: Bundle) -> Sequence[int]:
+        return [_left(room) for room in rooms]
+
+
+class LeastWaste:
+    """The node where the bundle spoils the least GPU for the requests to come, judging by those so far.
+
+    Among equals, it spares nodes with idle GPUs or custom resources that the bundle has no use for. Then
+    best fit decides, with memory counted.
+    """
+
+    def __init__(self) -> None:
+        self.epoch = 0
+        self._mix = Mix()
+        self._appraiser: Appraiser | None = None
+        self._traits = lru_cache(maxsize=16_384)(_traits)
+
+    def observe(self, bundle: Bundle, selector: Selector) -> None:
+        if forecast := self._mix.add(bundle, selector):
+            self._appraiser = Appraiser(forecast)
+            self.epoch += 1
+
+    def scores(self, rooms: Sequence[Room], bundle: Bundle) -> Sequence[int]:
+        losses = self._appraiser.losses(rooms, bundle) if self._appraiser else [0] * len(rooms)
+        asked = frozenset(dict(bundle))
+        return [
+            (loss << _LOSS_BITS) + (len(special - asked) << _IDLE_BITS) + left
+            for loss, (special, left) in zip(losses, map(self._traits, rooms), strict=True)
+        ]
+
+
+def _left(room: Room) -> int:
+    return room.free.get(CPU, 0) + _CPUS_PER_GPU * sum(room.devices)
+
+
+def _traits(room: Room) -> tuple[frozenset[str], int]:
+    """What is free there besides CPU and memory, and how much is left with memory counted."""
+    special = frozenset(name for name in (*room.free, GPU) if room.amount(name) > 0) - {CPU, MEMORY}
+    return special, _left(room) + room.amount(MEMORY) // _BYTES_PER_CPU
 
 
 def default_policy() -> Policy:
-    return BestFit()
+    return LeastWaste()
+
+
+POLICIES: dict[str, Callable[[], Policy]] = {"default": default_policy, "best-fit": BestFit}

@@ -19,7 +19,7 @@ class Piece(NamedTuple):
 class Room:
     """Immutable. Rooms with the same `key` are interchangeable for placement."""
 
-    __slots__ = ("devices", "free", "key", "labels")
+    __slots__ = ("devices", "free", "key", "labels", "largest_gpu")
 
     def __init__(self, free: dict[str, int], devices: tuple[int, ...], labels: Mapping[str, str]) -> None:
         self.free = free
@@ -28,6 +28,8 @@ class Room:
         """The free units of each GPU."""
         self.labels = labels
         self.key = (tuple(free.items()), tuple(sorted(devices)), tuple(labels.items()))
+        self.largest_gpu = devices.count(STEP) * STEP or max(devices, default=0)
+        """The most GPU units that one bundle could get."""
 
     @classmethod
     def of(cls, total: Amounts, labels: Mapping[str, str]) -> "Room":
@@ -44,13 +46,7 @@ class Room:
     def short(self, bundle: Bundle) -> str | None:
         """A resource of the bundle that does not fit, or None if all do."""
         for name, units in bundle:
-            if name != GPU:
-                if self.free.get(name, 0) < units:
-                    return name
-            elif units >= STEP:
-                if self.devices.count(STEP) * STEP < units:
-                    return name
-            elif not self.devices or max(self.devices) < units:
+            if (self.largest_gpu if name == GPU else self.free.get(name, 0)) < units:
                 return name
         return None
 

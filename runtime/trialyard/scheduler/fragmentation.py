@@ -1,0 +1,113 @@
+"""How much of a node's free GPU the expected requests could use, and how much of that a bundle would spoil."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from trialyard.model.labels import mismatch
+from trialyard.model.quantities import GPU, STEP, Bundle
+from trialyard.scheduler.mix import Forecast
+from trialyard.scheduler.room import Room
+
+ShapeSet = int
+"""Some of the forecast's shapes, one bit for each."""
+
+
+class _Ladder(NamedTuple):
+    """What an amount of one resource other than GPU is enough for."""
+
+    name: str
+    needs: list[int]
+    """Ascending."""
+    enough: list[ShapeSet]
+    """`enough[n]` is for an amount that reaches the first n needs."""
+    per_gpu: float
+    """Zero if the forecast has no rate for it."""
+
+
+class _Prices(dict[int, float]):
+    """What a stretch of free GPU is worth to some shapes, by its units. Filled in on demand."""
+
+    def __init__(self, weight_by_gpu: dict[int, float]) -> None:
+        self._weights = weight_by_gpu
+
+    def __missing__(self, free: int) -> float:
+        self[free] = sum(weight * (2 * free - free % gpu) for gpu, weight in self._weights.items() if gpu <= free)
+        return self[free]
+
+
+class Appraiser:
+    """A room's worth is the sum of three estimates of the GPU units that it will yet give out.
+
+    1. For each shape that fits, the free GPU less the slivers too small for it (Weng et al., ATC 2023).
+    2. For each shape that fits, the GPU that copies of it would take. This sees slivers before they are made.
+    3. The GPU that its CPU and memory could feed at the rate of the whole mix. This sees stranded devices.
+
+    The first two depend on other resources only through which shapes fit, so they are looked up by device.
+    """
+
+    def __init__(self, forecast: Forecast) -> None:
+        self._shapes = forecast.shapes
+        names = {*forecast.per_gpu, *(name for shape in self._shapes for name in shape.amounts)} - {GPU}
+        self._ladders = [self._ladder(name, forecast.per_gpu.get(name, 0.0)) for name in sorted(names)]
+        self._prices = lru_cache(maxsize=2048)(self._make_prices)
+        self._allowed = lru_cache(maxsize=256)(self._find_allowed)
+        self._stock = lru_cache(maxsize=16_384)(self._take_stock)
+
+    def losses(self, rooms: Sequence[Room], bundle: Bundle) -> list[int]:
+        """The worth that each room would lose to the bundle, which fits in all.
+
+        Rounded to GPU units, so that noise in the last digit never settles a tie.
+        """
+        asked = dict(bundle)
+        gpu = asked.get(GPU, 0)
+        losses = []
+        for room in rooms:
+            devices, allowed, before = self._stock(room)
+            if gpu >= STEP:
+                devices = devices[: -(gpu // STEP)]
+            elif gpu:
+                tightest = bisect_left(devices, gpu)
+                devices = (*devices[:tightest], devices[tightest] - gpu, *devices[tightest + 1 :])
+            losses.append(round(before - self._worth(room.free, asked, devices, allowed)) if before else 0)
+        return losses
+
+    def _worth(self, free: dict[str, int], asked: dict[str, int], devices: tuple[int, ...], fitting: ShapeSet) -> float:
+        fed: float = sum(devices)
+        if not fed:
+            return 0.0
+        for name, needs, enough, per_gpu in self._ladders:
+            left = free.get(name, 0) - asked.get(name, 0)
+            fitting &= enough[bisect_right(needs, left)]
+            if per_gpu and left < fed * per_gpu:
+                fed = max(0, left) / per_gpu
+        fractions, wholes = self._prices(fitting)
+        return sum(map(fractions.__getitem__, devices)) + wholes[devices.count(STEP) * STEP] + fed
+
+    def _take_stock(self, room: Room) -> tuple[tuple[int, ...], ShapeSet, float]:
+        """Its devices that have room, the tightest first; the shapes that its labels allow; and its worth."""
+        devices = tuple(sorted([free for free in room.devices if free > 0]))
+        allowed = self._allowed(tuple(room.labels.items()))
+        return devices, allowed, self._worth(room.free, {}, devices, allowed)
+
+    def _find_allowed(self, label_pairs: tuple[tuple[str, str], ...]) -> ShapeSet:
+        labels = dict(label_pairs)
+        return sum(1 << bit for bit, shape in enumerate(self._shapes) if not mismatch(shape.selector, labels))
+
+    def _make_prices(self, fitting: ShapeSet) -> tuple[_Prices, _Prices]:
+        """For fractions, which see one device at a time, and for whole GPUs, which see all the unused ones."""
+        fractions: dict[int, float] = defaultdict(float)
+        wholes: dict[int, float] = defaultdict(float)
+        for bit, shape in enumerate(self._shapes):
+            if fitting >> bit & 1:
+                gpu = shape.amounts[GPU]
+                (fractions if gpu < STEP else wholes)[gpu] += shape.weight
+        return _Prices(fractions), _Prices(wholes)
+
+    def _ladder(self, name: str, per_gpu: float) -> _Ladder:
+        by_shape = [shape.amounts.get(name, 0) for shape in self._shapes]
+        needs = sorted(set(by_shape) - {0})
+        enough = [sum(1 << bit for bit, need in enumerate(by_shape) if need <= has) for has in (0, *needs)]
+        return _Ladder(name, needs, enough, per_gpu)

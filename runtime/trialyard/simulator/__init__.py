@@ -1,0 +1,1 @@
+"""Trace replay and fault simulation, over the production core."""

@@ -1,0 +1,236 @@
+"""The scheduling core with a fake clock, and stand-ins for its drivers that move only when told.
+
+Every event and tick is followed by a check of the invariants.
+"""
+
+import json
+from dataclasses import replace
+
+from trialyard.model.options import resolve_options
+from trialyard.model.quantities import parse_amounts, plain, total_of
+from trialyard.model.queues import parse_queues
+from trialyard.model.request import Request
+from trialyard.model.resources import layout_of
+from trialyard.model.slots import Order, SlotState
+from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.scheduler import events
+from trialyard.scheduler.core import Core
+from trialyard.scheduler.records import restore, rows_for
+from trialyard.scheduler.validation import dry_run
+from trialyard.simulator.invariants import Auditor, check_books
+
+
+def node(name, cpu=1, gpu=0, labels=None, **custom):
+    total = {k: v for k, v in parse_amounts({"CPU": cpu, "GPU": gpu, **custom}, name).items() if v}
+    return NodeSpec(name, f"ray-{name}", total, labels or {}, gpu_ids=tuple(f"GPU-{i}" for i in range(gpu)))
+
+
+def request(resources):
+    return resources if isinstance(resources, Request) else layout_of(resources).request
+
+
+class Yard:
+    def __init__(self, *nodes, queues=None):
+        self.queues = parse_queues(queues)
+        self.core = Core(self.queues)
+        self.now = 0.0
+        self.sweeps = []
+        self.store = {}
+        self.freed = []
+        self._auditor = Auditor()
+        for spec in nodes:
+            self.send(events.NodeJoined(spec))
+
+    @property
+    def ledger(self):
+        return self.core.ledger
+
+    def handle(self, event):
+        self.core.handle(event, self.now)
+        check_books(self.core)
+
+    def send(self, event):
+        self.handle(event)
+        return self.tick()
+
+    def tick(self):
+        decisions = self.core.tick(self.now)
+        self._auditor.check(self.core, decisions)
+        for kind, key, record in rows_for(self.core, decisions, self.now):
+            if record is None:
+                self.store.pop((kind, key), None)
+            else:
+                self.store[kind, key] = json.dumps(record)
+        self.freed += decisions.freed
+        return decisions
+
+    def wait(self, seconds):
+        """Time passes, and nobody reports."""
+        self.now += seconds
+        return self.tick()
+
+    def restart(self, reconnect=True):
+        stored = [(kind, json.loads(text)) for (kind, _), text in self.store.items()]
+        self.core, self.now = restore(self.queues, stored)
+        check_books(self.core)
+        if reconnect:
+            for each in list(self.ledger.nodes.values()):
+                if each.state != "dead":
+                    self.handle(events.NodeJoined(each.spec))
+            for sweep in self.sweeps:
+                sweep.reconnect()
+            self.tick()
+
+    def submit(self, name, resources=None, trials=1, adaptive=False, pinned=False, **options):
+        spec = JobSpec(f"key-{len(self.sweeps)}", name, resolve_options(options), adaptive, pinned)
+        self.handle(events.JobConnected(spec))
+        sweep = Sweep(self, spec, request(resources), trials)
+        self.sweeps.append(sweep)
+        sweep.update()
+        return sweep
+
+    def run(self, name, resources=None, trials=1, **settings):
+        """Submits, and lets everyone react."""
+        sweep = self.submit(name, resources, trials, **settings)
+        self.settle()
+        return sweep
+
+    def clean(self):
+        """The agents confirm every lease that has ended."""
+        for each in list(self.ledger.nodes.values()):
+            if ending := tuple(n for n, lease in each.leases.items() if each.spec.name in lease.uncleaned):
+                self.send(events.Cleaned(each.spec.ray_id, ending))
+
+    def settle(self):
+        """Everyone obeys until nothing changes. No trial ends, and no time passes."""
+        for _ in range(100):
+            acted = [sweep.obey() for sweep in self.sweeps]
+            if not any(acted) and not self.ledger.ending:
+                return
+            self.clean()
+        raise AssertionError("The core keeps changing its mind.")
+
+    def pass_time(self, seconds):
+        for _ in range(int(seconds * 2)):
+            self.wait(0.5)
+            self.settle()
+
+    def free(self, name):
+        room = self.ledger.nodes[name].room
+        return plain({key: room.amount(key) for key in self.ledger.nodes[name].spec.total})
+
+    def all_free(self):
+        nodes = self.ledger.nodes.items()
+        return not self.ledger.leases and all(self.free(name) == plain(n.spec.total) for name, n in nodes)
+
+    def validate(self, resources=None, adaptive=False, **options):
+        return dry_run(self.ledger, request(resources), adaptive, resolve_options(options))
+
+
+class Sweep:
+    """A driver with one request shape."""
+
+    def __init__(self, yard, spec, shape, trials):
+        self.yard, self.spec, self.request, self.trials = yard, spec, shape, trials
+        self.number = yard.core.by_key[spec.key].number
+        self.frozen = False
+        self.finished = 0
+        self._revision = 0
+        self._slots = {}
+
+    @property
+    def job(self):
+        return self.yard.ledger.jobs[self.number]
+
+    @property
+    def leases(self):
+        return [lease for lease in self.job.leases.values() if not lease.ending]
+
+    @property
+    def held(self):
+        return len(self.leases)
+
+    @property
+    def orders(self):
+        return [lease.order for lease in self.leases]
+
+    @property
+    def nodes(self):
+        """Where each bundle of each lease sits."""
+        return [[piece.node for piece in lease.pieces] for lease in self.leases]
+
+    @property
+    def amounts(self):
+        return plain(total_of(piece.bundle for lease in self.leases for piece in lease.pieces))
+
+    @property
+    def refusal(self):
+        return self.job.asks[0].refusal
+
+    @property
+    def endings(self):
+        return [lease.ending for lease in self.yard.freed if lease.job.number == self.number]
+
+    @property
+    def running(self):
+        return [lease for lease in self.leases if self._slot(lease).state == SlotState.RUNNING]
+
+    def why(self):
+        return self.yard.core.explainer().explain(self.job)
+
+    def update(self, slots=(), returned=()):
+        self.yard.send(self._updated(slots, returned))
+
+    def reconnect(self):
+        self.yard.handle(events.JobConnected(self.spec))
+        self.yard.handle(self._updated([self._slot(lease) for lease in self.leases], ()))
+
+    def obey(self):
+        """Starts trials in the slots that it may, and gives up the rest. Returns whether it did anything."""
+        if self.frozen:
+            return False
+        slots, returned = [], []
+        pending = self.trials - len(self.running)
+        for lease in self.leases:
+            slot = self._slot(lease)
+            if slot.state == SlotState.RUNNING:
+                returned += [lease.id] * (lease.order == Order.EVICT)
+            elif lease.order >= Order.RETURN or pending <= 0:
+                returned.append(lease.id)
+            elif lease.order == Order.KEEP:
+                pending -= 1
+                slots.append(replace(slot, state=SlotState.RUNNING, runs=slot.runs + 1))
+            elif slot.state == SlotState.STARTING:
+                slots.append(replace(slot, state=SlotState.IDLE))
+        if slots or returned:
+            self.update(slots, returned)
+        return bool(slots or returned)
+
+    def finish(self, lease=None):
+        """A trial ends, by default in the oldest slot. Unless told otherwise, the slot takes the next."""
+        lease = lease or self.running[0]
+        self.trials -= 1
+        self.finished += 1
+        slot = self._slot(lease)
+        if not self.trials:
+            self.yard.send(events.JobEnded(self.number, "finished"))
+        elif lease.order == Order.KEEP and self.trials >= len(self.running):
+            self.update([replace(slot, runs=slot.runs + 1)])
+        else:
+            self.update([replace(slot, state=SlotState.IDLE)])
+        self.yard.settle()
+
+    def cancel(self):
+        self.yard.send(events.JobEnded(self.number, "cancelled"))
+
+    def _slot(self, lease):
+        return self._slots.get(lease.id) or events.SlotReport(lease.id, SlotState.STARTING)
+
+    def _updated(self, slots, returned):
+        self._revision += 1
+        self._slots |= {slot.lease: slot for slot in slots}
+        running = sum(lease.id not in returned for lease in self.running)
+        demands = (events.Demand(0, self.request, self.trials),)
+        return events.JobUpdated(
+            self.number, self._revision, demands, tuple(slots), tuple(returned), running, self.trials - running
+        )
