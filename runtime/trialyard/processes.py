@@ -16,7 +16,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 _RLIMIT_LOCKS = 10
-_PR_SET_CHILD_SUBREAPER = 36
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_LIBC = ctypes.CDLL(None)
 _OURS = 1 << 62
 _TAGS = 2**24 - 1
 
@@ -93,7 +94,11 @@ def is_running(pid: int) -> bool:
 
 def become_subreaper() -> None:
     """Orphans among our descendants become our children, for us to reap."""
-    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def die_with_parent_thread() -> None:
+    _LIBC.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
 
 
 def on_parent_death(parent: int, action: Callable[[], object]) -> None:

@@ -60,11 +60,9 @@ def _keep_books(parent: Parent, address: str) -> None:
     threading.Thread(target=lambda: [orders.put(each["remove_groups"]) for each in parent], daemon=True).start()
     books, last, told, pause = Books(), None, None, _READ_SECONDS
     try:
-        node = parent.settings["ray"]
         ray_private.connect(
             address,
-            node["node_ip_address"],
-            node["node_name"],
+            parent.settings["ray"]["node_ip_address"],
             parent.settings["loopback"],
             log_to_driver=False,
             logging_level=logging.ERROR,

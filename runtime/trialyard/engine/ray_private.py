@@ -48,12 +48,12 @@ def start_node(head: bool, **parameters: Any) -> tuple[str, str, set[int]]:
     return node.node_id, node.gcs_address, pids
 
 
-def connect(address: str, node_ip: str, node_name: str, loopback: bool, **arguments: Any) -> None:
+def connect(address: str, node_ip: str, loopback: bool, **arguments: Any) -> None:
     """Attaches this process as a driver, with the token that is in the environment now."""
     AuthenticationTokenLoader.instance().reset_cache()
     # Otherwise Ray swaps a loopback address for the machine's LAN address.
     ray_constants.ENABLE_RAY_CLUSTER = not loopback
-    ray.init(address, _node_ip_address=node_ip, _node_name=node_name, **arguments)
+    ray.init(address, _node_ip_address=node_ip, **arguments)
 
 
 def resources_by_node() -> tuple[dict[str, dict[str, float]], dict[str, dict[str, float]]]:

@@ -1,0 +1,80 @@
+"""This process as a Ray driver: attaching, and getting code and data to the nodes."""
+
+import hashlib
+import io
+import logging
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from trialyard.engine import ray_private
+from trialyard.model.errors import InvalidRequestError
+
+RayError: type[Exception] = ray.exceptions.RayError
+OutOfMemoryError: type[Exception] = ray.exceptions.OutOfMemoryError
+
+
+def attached_address() -> str | None:
+    return str(ray.get_runtime_context().gcs_address) if ray.is_initialized() else None
+
+
+def attach(address: str, node_ip: str, loopback: bool, token: str, runtime_env: Mapping[str, Any] | None) -> None:
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
+    ray_private.connect(address, node_ip, loopback, runtime_env=runtime_env, logging_level=logging.WARNING)
+
+
+def detach() -> None:
+    ray.shutdown()
+
+
+def own_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def share(data: bytes) -> Any:
+    """A reference that brings `data` to each node once."""
+    return ray.put(data)
+
+
+def pickled(value: object, what: str, by_value: Any = None) -> tuple[bytes, bool]:
+    """Also says whether it holds Ray's objects or actors. The module `by_value` is included whole."""
+    holds_references = False
+
+    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
+        def reducer_override(self, each: object) -> Any:
+            nonlocal holds_references
+            holds_references |= isinstance(each, ray.ObjectRef | ray.actor.ActorHandle)
+            return super().reducer_override(each)
+
+    file = io.BytesIO()
+    if by_value:
+        cloudpickle.register_pickle_by_value(by_value)
+    try:
+        Pickler(file).dump(value)
+    except Exception as error:
+        raise InvalidRequestError(
+            f"{what} cannot be sent to the nodes: {error}. Open files, locks and connections inside the "
+            "trainable, not outside it."
+        ) from None
+    finally:
+        if by_value:
+            cloudpickle.unregister_pickle_by_value(by_value)
+    return file.getvalue(), holds_references
+
+
+class Package:
+    """A zip of modules that Ray unpacks on each node, for our actors and all that they start."""
+
+    def __init__(self, archive: bytes) -> None:
+        self._archive = archive
+        self.name = f"_ray_pkg_{hashlib.sha256(archive).hexdigest()[:20]}" if archive else ""
+
+    def publish(self) -> dict[str, Any]:
+        """Returns the runtime environment of an actor that is about to start."""
+        if not self._archive:
+            return {}
+        ray_private.publish_package(uri := f"gcs://{self.name}.zip", self._archive)
+        return {"py_modules": [uri, *ray.get_runtime_context().runtime_env.get("py_modules", [])]}

@@ -1,0 +1,51 @@
+"""Ray work that a trial starts inside its own lease."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import ray
+
+from trialyard.engine import ray_private
+from trialyard.engine.group import Group
+from trialyard.model.errors import InfeasibleError, InvalidRequestError
+from trialyard.model.quantities import STEP, describe
+from trialyard.trial.api import context_env
+from trialyard.trial.messages import Setup, trial_id
+
+_started: dict[str, Group] = {}
+
+
+def start_role(role: str, setup: Setup, trial: int, actor_class: Any, arguments: Any, keywords: Any) -> list[Any]:
+    """One actor in each bundle of the role, `learners` or `env_runners`."""
+    first, count = (1, setup.env_runners) if role == "env_runners" else (1 + setup.env_runners, setup.learners)
+    if role in _started:
+        raise InvalidRequestError(f"This trial has already called start_{role}, and they hold their bundles.")
+    group = _started[role] = Group.current(setup.lease, setup.bundles)
+    return [
+        group.start(actor_class, arguments, keywords, first + rank, context_env(trial_id(trial), rank, count))
+        for rank in range(count)
+    ]
+
+
+def end_roles() -> None:
+    while _started:
+        _started.popitem()[1].kill_actors()
+
+
+def refuse_work_without_room(setup: Setup) -> None:
+    """Ray would let a task wait for ever for the bundle that the trial itself holds."""
+    ours, spare = ray.util.get_current_placement_group(), setup.bundles[setup.world_size :]
+
+    def check(group: Any, resources: Mapping[str, float]) -> None:
+        needed = {name: amount for name, amount in resources.items() if amount}
+        if group.id != ours.id or not needed:
+            return
+        if not any(all(bundle.get(name, 0) >= amount for name, amount in needed.items()) for bundle in spare):
+            asked = describe({name: round(amount * STEP) for name, amount in needed.items()})
+            raise InfeasibleError(
+                f"This trial starts a Ray task or actor that needs {asked}, but has no bundle to spare that "
+                "could hold it. Ask for room with extra_cpu, extra_gpu or extra_custom_resources, as in "
+                "ty.Resources(cpu=1, extra_cpu=2)."
+            )
+
+    ray_private.before_scheduling_in_group(check)

@@ -1,0 +1,60 @@
+"""The calls that a trial's code makes."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trialyard.model.errors import TrialyardError
+from trialyard.trial.session import Session
+
+CONTEXT_VARIABLE = "TRIALYARD_CONTEXT"
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where this code runs. `trial_id` is None in an actor of `ty.reserve`."""
+
+    trial_id: str | None
+    node_name: str
+    rank: int
+    world_size: int
+
+
+def report(metrics: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None = None) -> None:
+    """Records metrics and, if given, a copy of the folder `checkpoint`, which is taken before this returns.
+
+    It does not return if the report ends the attempt: a `stop` condition is met, the trial is stopped early,
+    or it was asked to give way and this report has a checkpoint.
+    """
+    current_session("report").report(metrics, checkpoint)
+
+
+def get_checkpoint() -> Path | None:
+    """The folder that this attempt starts from, or None on a first start."""
+    return current_session("get_checkpoint").checkpoint
+
+
+def should_checkpoint() -> bool:
+    """True once the trial has been asked to give way. Its next report with a checkpoint ends the attempt."""
+    return current_session("should_checkpoint").should_checkpoint()
+
+
+def get_context() -> Context:
+    """The trial, node and rank of this trial or actor."""
+    if CONTEXT_VARIABLE not in os.environ:
+        raise TrialyardError("ty.get_context works only inside a trial, or an actor that trialyard started.")
+    trial_id, rank, world_size = json.loads(os.environ[CONTEXT_VARIABLE])
+    return Context(trial_id, os.environ["TRIALYARD_NODE_NAME"], rank, world_size)
+
+
+def context_env(trial_id: str | None, rank: int, world_size: int) -> dict[str, str]:
+    return {CONTEXT_VARIABLE: json.dumps([trial_id, rank, world_size])}
+
+
+def current_session(call: str) -> Session:
+    if Session.current is None:
+        raise TrialyardError(f"ty.{call} works only inside a trial. Pass the function that calls it to ty.run.")
+    return Session.current
