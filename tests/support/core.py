@@ -54,7 +54,9 @@ class Yard:
         return self.tick()
 
     def tick(self):
-        decisions = self.core.tick(self.now)
+        version, decisions = self.core.version, self.core.tick(self.now)
+        if self.core.version == version:
+            return decisions
         self._auditor.check(self.core, decisions)
         for kind, key, record in rows_for(self.core, decisions, self.now):
             if record is None:
@@ -165,7 +167,7 @@ class Sweep:
 
     @property
     def refusal(self):
-        return self.job.asks[0].refusal
+        return "".join(ask.refusal for ask in self.job.asks.values())
 
     @property
     def endings(self):

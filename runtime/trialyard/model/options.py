@@ -51,6 +51,8 @@ def cast_options(text: str) -> dict[str, Any]:
             raise InvalidRequestError(
                 f"{pair.strip()!r} is not name=value, as in priority=10,queue=research."
             )
+        if name in options:
+            raise InvalidRequestError(f"Option {name} is given twice.")
         kind = _type_of(name)
         try:
             options[name] = _checked(name, kind(value))
@@ -74,8 +76,10 @@ def _checked(name: object, value: object) -> Any:
     kind, what = _type_of(name), f"Option {name}"
     if kind is str:
         return limits.check_name(value, what)
-    if kind is float:
-        return finite_number(value, what)
+    return finite_number(value, what) if kind is float else check_priority(value, what)
+
+
+def check_priority(value: object, what: str) -> int:
     if abs(number := whole_number(value, what, least=None)) > _LARGEST_PRIORITY:
         raise InvalidRequestError(f"{what} must lie within ±{_LARGEST_PRIORITY:,}, but is {number}.")
     return number

@@ -36,7 +36,9 @@ def memory_bytes(value: object, what: str = MEMORY) -> int:
             raise InvalidRequestError(f"{what} must be bytes or a size such as '4GiB', but is {value!r}.")
         number, prefix, binary = match.groups()
         value = float(number) * (1024 if binary else 1000) ** (" kmgtp".index((prefix or " ").lower()))
-    return int(finite_number(value, what))
+    if 0 < (size := finite_number(value, what)) < 1:
+        raise InvalidRequestError(f"{what} is in bytes, but is {size:g}. Write a size such as '{size:g}GiB'.")
+    return int(size)
 
 
 def to_units(name: str, value: object, what: str | None = None) -> int:
@@ -46,8 +48,8 @@ def to_units(name: str, value: object, what: str | None = None) -> int:
     if amount > limits.AMOUNT:
         raise InvalidRequestError(f"{what} is {amount:g}; the limit is {limits.AMOUNT:g}.")
     whole, part = divmod(amount, 1)
-    # The margin keeps 0.57, whose float lies just below it, at 5700.
-    units = int(whole) * STEP + math.floor(part * STEP + 1e-6)
+    # The margin keeps 0.57, whose float lies just below it, at 5700. It is wide enough for a float32.
+    units = int(whole) * STEP + math.floor(part * STEP + 1e-3)
     if amount and not units:
         raise InvalidRequestError(f"{what} is {amount:g}, but the smallest amount is 0.0001.")
     return units

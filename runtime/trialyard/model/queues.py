@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 
 from trialyard.model import limits
-from trialyard.model.checks import finite_number, whole_number
+from trialyard.model.checks import finite_number
 from trialyard.model.errors import InvalidRequestError, did_you_mean
-from trialyard.model.options import DEFAULT_QUEUE
+from trialyard.model.options import DEFAULT_QUEUE, check_priority
 from trialyard.model.quantities import Amounts, describe, parse_amounts
 
 
@@ -34,10 +34,11 @@ def parse_queues(given: object) -> dict[str, QueueConfig]:
 def parse_queue(settings: object) -> QueueConfig:
     if not isinstance(settings, Mapping | None):
         raise InvalidRequestError(f"its settings must be a mapping, but are {settings!r}.")
-    given = {key: value for key, value in (settings or {}).items() if value is not None}
     known = [each.name for each in fields(QueueConfig)]
-    for key in given.keys() - known:
-        raise InvalidRequestError(f"there is no setting {key!r}.{did_you_mean(str(key), known)}")
+    for key in settings or ():
+        if key not in known:
+            raise InvalidRequestError(f"there is no setting {key!r}.{did_you_mean(str(key), known)}")
+    given = {key: value for key, value in (settings or {}).items() if value is not None}
     guarantee = {k: v for k, v in parse_amounts(given.get("guarantee", {}), "guarantee").items() if v}
     limit = parse_amounts(given.get("limit", {}), "limit")
     for name, units in guarantee.items():
@@ -47,5 +48,5 @@ def parse_queue(settings: object) -> QueueConfig:
                 f"{describe({name: limit[name]})}."
             )
     weight = finite_number(given.get("weight", 1), "weight", least=0.001)
-    ceiling = whole_number(given["max_priority"], "max_priority", None) if "max_priority" in given else None
+    ceiling = check_priority(given["max_priority"], "max_priority") if "max_priority" in given else None
     return QueueConfig(guarantee, limit, weight, ceiling)

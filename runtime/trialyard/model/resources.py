@@ -154,6 +154,8 @@ class Learners(_Form):
     ) -> None:
         least, most = _range(num_learners, "num_learners", least=0)
         runners, _ = _range(whole_number(num_env_runners, "num_env_runners"), "num_env_runners", least=0)
+        if colocate not in (True, False):
+            raise InvalidRequestError(f"colocate must be True or False, but is {colocate!r}.")
         if cpus_per_learner is None:
             cpus_per_learner = 0 if gpus_per_learner else 1
         learner = _per("learner", cpus_per_learner, gpus_per_learner, custom_resources_per_learner)

@@ -1,7 +1,7 @@
 """Search spaces, with Ray Tune's names and meanings."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -90,6 +90,7 @@ def grid_search(values: Iterable[Any]) -> dict[str, list[Any]]:
 def listed(values: object, what: str) -> list[Any]:
     if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable):
         raise InvalidRequestError(f"{what} takes a list of values, but got {values!r}.")
-    if not (items := list(values)):
+    # A set's order differs from one process to the next, and a seed must draw the same values in each.
+    if not (items := sorted(values, key=repr) if isinstance(values, Set) else list(values)):
         raise InvalidRequestError(f"{what} needs at least one value.")
     return items

@@ -10,7 +10,6 @@ from trialyard.model.specs import JobSpec, NodeSpec
 from trialyard.scheduler import events
 from trialyard.scheduler.explain import Explainer
 from trialyard.scheduler.ledger import Decisions, Ledger
-from trialyard.scheduler.placement import pieces_on
 from trialyard.scheduler.planner import Memory, Pass
 from trialyard.scheduler.policy import Policy, default_policy
 from trialyard.scheduler.state import Ask, Ending, Job, Lease, Node, NodeState, amounts_of
@@ -238,9 +237,8 @@ class Core:
     def _pass_on(self, old: Lease) -> None:
         """Grants the next lease of a resize at once, so that a trial never loses its place by shrinking."""
         ledger, kept = self.ledger, old.counted()
-        placement = pieces_on(ledger.pool.rooms, [each.bundle for each in kept], [each.node for each in kept])
-        if placement and old.ask.unmet and not ledger.excess(old.job.queue, True, amounts_of(kept)):
-            self._successors.add(ledger.grant(old.ask, placement, self._now))
+        if old.ask.unmet and ledger.fits(kept) and not ledger.excess(old.job.queue, True, amounts_of(kept)):
+            self._successors.add(ledger.grant(old.ask, kept, self._now))
 
     def _returned(self, lease: Lease) -> None:
         if lease.order == Order.EVICT:

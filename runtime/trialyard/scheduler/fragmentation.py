@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from trialyard.model.labels import mismatch
-from trialyard.model.quantities import GPU, STEP, Bundle
+from trialyard.model.quantities import GPU, STEP, Amounts, Bundle
 from trialyard.scheduler.mix import Forecast
 from trialyard.scheduler.room import Room
 
@@ -34,7 +34,7 @@ class _Prices(dict[int, float]):
         self._weights = weight_by_gpu
 
     def __missing__(self, free: int) -> float:
-        self[free] = sum(weight * (2 * free - free % gpu) for gpu, weight in self._weights.items() if gpu <= free)
+        self[free] = sum([w * (2 * free - free % gpu) for gpu, w in self._weights.items() if gpu <= free])
         return self[free]
 
 
@@ -65,32 +65,44 @@ class Appraiser:
         gpu = asked.get(GPU, 0)
         losses = []
         for room in rooms:
-            devices, allowed, before = self._stock(room)
-            if gpu >= STEP:
-                devices = devices[: -(gpu // STEP)]
+            if not room.gpu:
+                losses.append(0)
+                continue
+            parts, unused, allowed, before = self._stock(room)
+            if gpu and (gpu >= STEP or not parts or parts[-1] < gpu):
+                unused -= max(gpu, STEP)
+                if gpu < STEP:
+                    parts += (STEP - gpu,)
             elif gpu:
-                tightest = bisect_left(devices, gpu)
-                devices = (*devices[:tightest], devices[tightest] - gpu, *devices[tightest + 1 :])
-            losses.append(round(before - self._worth(room.free, asked, devices, allowed)) if before else 0)
+                tightest = bisect_left(parts, gpu)
+                parts = (*parts[:tightest], parts[tightest] - gpu, *parts[tightest + 1 :])
+            losses.append(round(before - self._worth(room, asked, room.gpu - gpu, parts, unused, allowed)))
         return losses
 
-    def _worth(self, free: dict[str, int], asked: dict[str, int], devices: tuple[int, ...], fitting: ShapeSet) -> float:
-        fed: float = sum(devices)
+    def _worth(
+        self, room: Room, asked: Amounts, fed: float, parts: tuple[int, ...], unused: int, fitting: ShapeSet
+    ) -> float:
+        """Of the room less `asked`, given its free GPU units: in all, on shared devices and on unused ones."""
         if not fed:
             return 0.0
+        free = room.free
         for name, needs, enough, per_gpu in self._ladders:
             left = free.get(name, 0) - asked.get(name, 0)
             fitting &= enough[bisect_right(needs, left)]
             if per_gpu and left < fed * per_gpu:
-                fed = max(0, left) / per_gpu
+                fed = left / per_gpu if left > 0 else 0
         fractions, wholes = self._prices(fitting)
-        return sum(map(fractions.__getitem__, devices)) + wholes[devices.count(STEP) * STEP] + fed
+        worth = fed + wholes[unused] + unused // STEP * fractions[STEP]
+        for part in parts:
+            worth += fractions[part]
+        return worth
 
-    def _take_stock(self, room: Room) -> tuple[tuple[int, ...], ShapeSet, float]:
-        """Its devices that have room, the tightest first; the shapes that its labels allow; and its worth."""
-        devices = tuple(sorted([free for free in room.devices if free > 0]))
+    def _take_stock(self, room: Room) -> tuple[tuple[int, ...], int, ShapeSet, float]:
+        """What is free on its shared devices, ascending, and its unused ones; the shapes allowed; its worth."""
+        parts = tuple(sorted([free for free in room.devices if 0 < free < STEP]))
+        unused = room.devices.count(STEP) * STEP
         allowed = self._allowed(tuple(room.labels.items()))
-        return devices, allowed, self._worth(room.free, {}, devices, allowed)
+        return parts, unused, allowed, self._worth(room, {}, room.gpu, parts, unused, allowed)
 
     def _find_allowed(self, label_pairs: tuple[tuple[str, str], ...]) -> ShapeSet:
         labels = dict(label_pairs)

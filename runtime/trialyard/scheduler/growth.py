@@ -67,7 +67,7 @@ class Growth:
     def _enlarge(self, lease: Lease) -> bool:
         """Places it anew as a whole, so that it still sits on the fewest nodes."""
         ledger, old = self._ledger, lease.pieces
-        if ledger.excess(lease.job.queue, True, dict(old[-1].bundle)):
+        if not self._outlook.allows(lease.job, dict(old[-1].bundle)):
             return False
         with ledger.lifted(lease):
             self._outlook.booked(old, 1)
@@ -87,7 +87,7 @@ class Growth:
             return place(ledger.pool, one_more)
 
         claim = Claim(ledger.line, lease.job, amounts_of((last,)))
-        if not ledger.excess(lease.job.queue, True, claim.amounts) and (free := locate()):
+        if outlook.allows(lease.job, claim.amounts) and (free := locate()):
             outlook.move(free, -1)
         else:
             others = (
@@ -95,7 +95,7 @@ class Growth:
             )
             spare = [victim for victim in claim.victims(others, outlook.taken) if not victim.whole]
             way = RoomMaker(ledger, outlook, claim, locate).find(spare) if spare or outlook.differs else None
-            if way is None:
+            if way is None or way.slow:
                 return False
             commit(outlook, lease.ask, claim, way)
             self._not_yet_free.add(lease)

@@ -76,6 +76,16 @@ class Ledger:
             queue, adaptive, amounts, {q: q.claimed for q in queues}, capacity
         )
 
+    def fits(self, placement: Placement) -> bool:
+        """Whether it could be granted on these very nodes and devices."""
+        left: dict[str, Room] = {}
+        for name, bundle, devices in placement:
+            room = left.get(name) or self.pool.rooms.get(name)
+            if room is None or room.short(bundle):
+                return False
+            left[name] = room.take(bundle, devices)
+        return all(free >= 0 for room in left.values() for free in room.devices)
+
     def grant(self, ask: Ask, placement: Placement, now: float) -> Lease:
         lease = Lease(self.next_lease, ask, placement, granted_at=now, since=now)
         self.next_lease += 1

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from trialyard.model.labels import Selector
@@ -52,10 +53,8 @@ class Mix:
 
     def add(self, bundle: Bundle, selector: Selector) -> Forecast | None:
         """Returns a new forecast if the last one has gone out of date."""
-        sizes = tuple((k, v if k == GPU else round(math.log(v, _SAME_WITHIN))) for k, v in bundle)
-        group = self._groups.get((sizes, selector)) or self._groups.setdefault(
-            (sizes, selector), _Group(selector)
-        )
+        key = _sizes(bundle), selector
+        group = self._groups.get(key) or self._groups.setdefault(key, _Group(selector))
         group.count += 1
         for name, units in bundle:
             group.sums[name] = group.sums.get(name, 0.0) + units
@@ -98,3 +97,8 @@ class Mix:
             asked.update(group.sums)
         per_gpu = {name: asked[name] / asked[GPU] for name in (CPU, MEMORY) if asked[name] and asked[GPU]}
         return Forecast(shapes, per_gpu)
+
+
+@lru_cache(maxsize=_SHAPES_COUNTED)
+def _sizes(bundle: Bundle) -> Hashable:
+    return tuple([(k, v if k == GPU else round(math.log(v, _SAME_WITHIN))) for k, v in bundle])

@@ -1,17 +1,21 @@
 """Finding a node for every bundle of a request, or none at all."""
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
+from itertools import islice
 
-from trialyard.model.quantities import Bundle
+from trialyard.model.labels import Selector
+from trialyard.model.quantities import GPU, STEP, Bundle, make_bundle, total_of
 from trialyard.model.request import PACK, SPREAD, STRICT_PACK, STRICT_SPREAD, Request
-from trialyard.scheduler.pool import Pool
+from trialyard.scheduler.pool import Kind, Pool
 from trialyard.scheduler.room import Piece, Room
 
 Placement = tuple[Piece, ...]
 
 _DEAD_ENDS = 2000
 """Packing unlike bundles is NP-hard, so the search gives up after this many."""
+_SHORTLIST = 16
 
 
 def place(pool: Pool, request: Request) -> Placement | None:
@@ -19,14 +23,13 @@ def place(pool: Pool, request: Request) -> Placement | None:
     bundles = request.bundles
     if len(bundles) == 1:
         node = pool.best(bundles[0], request.selector)
-        return None if node is None else pieces_on(pool.rooms, bundles, [node])
+        return None if node is None else (Piece(node, bundles[0], pool.rooms[node].pick_devices(bundles[0])),)
     if any(pool.best(bundle, request.selector) is None for bundle in set(bundles)):
         return None
     if request.strategy in (PACK, STRICT_PACK):
-        whole = [kind for kind in pool.kinds(request.selector) if kind.room.take_all(bundles)]
-        if whole:
-            node = next(iter(min(whole, key=lambda kind: (kind.room.size(), kind.number)).nodes))
-            return pieces_on(pool.rooms, bundles, [node] * len(bundles))
+        for kind in pool.ranked(_as_one(bundles), request.selector):
+            if whole := pieces_on(pool.rooms, bundles, [next(iter(kind.nodes))] * len(bundles)):
+                return whole
     return None if request.strategy == STRICT_PACK else _Search(pool, request).run()
 
 
@@ -44,12 +47,44 @@ def pieces_on(rooms: Mapping[str, Room], bundles: Sequence[Bundle], nodes: Seque
     return tuple(pieces)
 
 
+def _as_one(bundles: Sequence[Bundle]) -> Bundle:
+    """A bundle that fits wherever these all do. Fractions of a GPU cannot be added, as they may split up."""
+    gpus = [dict(bundle).get(GPU, 0) for bundle in bundles]
+    return make_bundle(total_of(bundles) | {GPU: sum(each for each in gpus if each >= STEP) or max(gpus)})
+
+
+def _holding(pool: Pool, bundle: Bundle, copies: int, selector: Selector) -> Iterator[Kind]:
+    ranked = pool.ranked(_as_one([bundle] * copies), selector)
+    return (kind for kind in ranked if kind.room.copies(bundle) >= copies)
+
+
+def _shortlist(pool: Pool, request: Request) -> list[Kind]:
+    """The kinds worth searching, so that a search does not grow with the cluster.
+
+    Each bundle brings all the kinds that fit it, or as many as the request has bundles, so a request that can
+    be placed at all can be placed on these. Bundles that are alike also bring kinds that take several.
+    """
+    selector, kinds = request.selector, {}
+    for bundle, count in Counter(request.bundles).items():
+        amounts = {1}
+        if request.strategy == PACK and count > 1:
+            most = 1 + bisect_left(
+                range(2, count + 1), True, key=lambda n: not any(_holding(pool, bundle, n, selector))
+            )
+            amounts |= {most, count % most or most, *(2**power for power in range(most.bit_length()))}
+        for copies in sorted(amounts):
+            for kind in islice(_holding(pool, bundle, copies, selector), _SHORTLIST + len(request.bundles)):
+                kinds[kind.number] = kind
+    return list(kinds.values())
+
+
 class _Search:
     """Depth first over several nodes: the gang, then the bundles with the fewest places to go."""
 
     def __init__(self, pool: Pool, request: Request) -> None:
         self._pool, self._request = pool, request
-        self._kinds = list(pool.kinds(request.selector))
+        self._kinds = _shortlist(pool, request)
+        self._orders: dict[tuple[Bundle, int], list[Kind]] = {}
         self._first_rank = len(request.bundles) - request.gang
         self._places = {bundle: self._count_places(bundle) for bundle in set(request.bundles)}
 
@@ -111,15 +146,26 @@ class _Search:
             together = self._request.gang - depth
         else:
             together = sum(bundles[step[0]] == bundle for step in steps[depth:]) if strategy == PACK else 1
-        unused = [
-            (-min(together, copies), kind.room.size(), kind.number, node)
-            for kind in self._kinds
-            if (copies := kind.room.copies(bundle))
-            and (node := next((name for name in kind.nodes if name not in used), None)) is not None
-        ]
-        yield from (entry[-1] for entry in sorted(unused))
+        for kind in self._in_order(bundle, together):
+            yield from islice((name for name in kind.nodes if name not in used), 1)
         if strategy == SPREAD:
             yield from sorted(used, key=chosen.count)
+
+    def _in_order(self, bundle: Bundle, together: int) -> list[Kind]:
+        """The kinds that take the most of `together` copies first, and among those the policy's favourite."""
+        if (bundle, together) not in self._orders:
+            entries = []
+            for kind in self._kinds:
+                if copies := min(together, kind.room.copies(bundle)):
+                    entries.append((copies, kind))
+            scores: dict[Kind, int] = {}
+            for copies in {copies for copies, _ in entries}:
+                kinds = [kind for each, kind in entries if each == copies]
+                rooms, as_one = [kind.room for kind in kinds], _as_one([bundle] * copies)
+                scores.update(zip(kinds, self._pool.policy.scores(rooms, as_one), strict=True))
+            entries.sort(key=lambda entry: (-entry[0], scores[entry[1]], entry[1].number))
+            self._orders[bundle, together] = [kind for _, kind in entries]
+        return self._orders[bundle, together]
 
     def _finish(self, steps: list[list[int]], chosen: list[str]) -> Placement | None:
         by_index = {index: node for step, node in zip(steps, chosen, strict=True) for index in step}

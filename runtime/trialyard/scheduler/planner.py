@@ -117,7 +117,7 @@ class Pass:
     def _serve(self, ask: Ask, owed: bool) -> bool:
         """Grants or promises one lease. Returns whether it is worth asking for another."""
         ledger, job = self._ledger, ask.job
-        allowed = not ledger.excess(job.queue, job.spec.adaptive, ask.amounts)
+        allowed = self._outlook.allows(job, ask.amounts)
         if allowed and (placement := place(ledger.pool, ask.request) or self._borrow(ask)):
             lease = ledger.grant(ask, placement, self._now)
             lease.owed = owed or ask.held == 1
@@ -213,15 +213,15 @@ class Pass:
         return RoomMaker(self._ledger, self._outlook, claim, partial(place, self._ledger.pool, ask.request))
 
     def _promise(self, ask: Ask, claim: Claim, way: Way) -> None:
-        slow = commit(self._outlook, ask, claim, way)
+        commit(self._outlook, ask, claim, way)
         if way.harm == Harm.WAIT:
             return
         self._outlook.promise(ask)
         self._promises += 1
-        self._slow_promises[ask] += slow
+        self._slow_promises[ask] += way.slow
         if way.victims or ask in self._owed_asks:
             self._owed_asks.add(ask)
-            self._next.owed[ask, slow] += 1
+            self._next.owed[ask, way.slow] += 1
 
     def _give_orders(self) -> None:
         marks = self._outlook.marks

@@ -1,7 +1,6 @@
 """Packing policies: which of the nodes that fit a bundle should get it."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Protocol
 
 from trialyard.model.labels import Selector
@@ -36,7 +35,7 @@ class BestFit:
         pass
 
     def scores(self, rooms: Sequence[Room], bundle: Bundle) -> Sequence[int]:
-        return [_left(room) for room in rooms]
+        return [room.free.get(CPU, 0) + _CPUS_PER_GPU * room.gpu for room in rooms]
 
 
 class LeastWaste:
@@ -50,7 +49,6 @@ class LeastWaste:
         self.epoch = 0
         self._mix = Mix()
         self._appraiser: Appraiser | None = None
-        self._traits = lru_cache(maxsize=16_384)(_traits)
 
     def observe(self, bundle: Bundle, selector: Selector) -> None:
         if forecast := self._mix.add(bundle, selector):
@@ -59,21 +57,20 @@ class LeastWaste:
 
     def scores(self, rooms: Sequence[Room], bundle: Bundle) -> Sequence[int]:
         losses = self._appraiser.losses(rooms, bundle) if self._appraiser else [0] * len(rooms)
-        asked = frozenset(dict(bundle))
-        return [
-            (loss << _LOSS_BITS) + (len(special - asked) << _IDLE_BITS) + left
-            for loss, (special, left) in zip(losses, map(self._traits, rooms), strict=True)
-        ]
-
-
-def _left(room: Room) -> int:
-    return room.free.get(CPU, 0) + _CPUS_PER_GPU * sum(room.devices)
-
-
-def _traits(room: Room) -> tuple[frozenset[str], int]:
-    """What is free there besides CPU and memory, and how much is left with memory counted."""
-    special = frozenset(name for name in (*room.free, GPU) if room.amount(name) > 0) - {CPU, MEMORY}
-    return special, _left(room) + room.amount(MEMORY) // _BYTES_PER_CPU
+        asked = dict(bundle)
+        scores = []
+        for loss, room in zip(losses, rooms, strict=True):
+            idle = int(room.gpu > 0 and GPU not in asked)
+            left = _CPUS_PER_GPU * room.gpu
+            for name, units in room.free.items():
+                if name == CPU:
+                    left += units
+                elif name == MEMORY:
+                    left += units // _BYTES_PER_CPU
+                elif units > 0 and name not in asked:
+                    idle += 1
+            scores.append((loss << _LOSS_BITS) + (idle << _IDLE_BITS) + left)
+        return scores
 
 
 def default_policy() -> Policy:

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from trialyard.model.labels import Selector, mismatch
 from trialyard.model.quantities import GPU, Bundle
@@ -20,16 +21,16 @@ class Kind:
 
     number: int
     room: Room
-    nodes: dict[str, None] = field(default_factory=dict)
+    nodes: dict[str, None]
 
 
 @dataclass(slots=True)
 class _Ranking:
-    epoch: int
+    epoch: int = 0
     seen: int = 0
     """Kinds with a lower number have been scored."""
     heap: list[int] = field(default_factory=list)
-    """A score and a kind's number in each integer, which is quicker to compare than a pair and no work to collect."""
+    """A score and a kind's number in each integer: quicker than a pair to compare and to collect."""
 
 
 class Pool:
@@ -39,7 +40,7 @@ class Pool:
         self._kinds: dict[Hashable, Kind] = {}
         self._by_number: dict[int, Kind] = {}
         self._next_number = 0
-        self._rankings: dict[tuple[Bundle, Selector], _Ranking] = {}
+        self._ranking = lru_cache(maxsize=_RANKINGS_KEPT)(lambda bundle, selector: _Ranking())
 
     def set(self, node: str, room: Room | None) -> None:
         """Offers this room on the node, or with None, withdraws the node."""
@@ -51,16 +52,17 @@ class Pool:
         if old and room and old.key == room.key:
             return
         if old:
-            kind = self._kinds[old.key]
-            del kind.nodes[node]
-            if not kind.nodes:
-                del self._kinds[old.key], self._by_number[kind.number]
+            left = self._kinds[old.key]
+            del left.nodes[node]
+            if not left.nodes:
+                del self._kinds[old.key], self._by_number[left.number]
         if room:
-            kind = self._kinds.setdefault(room.key, Kind(self._next_number, room))
-            if not kind.nodes:
-                self._by_number[kind.number] = kind
+            if kind := self._kinds.get(room.key):
+                kind.nodes[node] = None
+            else:
+                kind = Kind(self._next_number, room, {node: None})
+                self._kinds[room.key] = self._by_number[kind.number] = kind
                 self._next_number += 1
-            kind.nodes[node] = None
 
     def kinds(self, selector: Selector) -> Iterator[Kind]:
         """The kinds whose labels match, the most recently made first."""
@@ -68,37 +70,50 @@ class Pool:
 
     def best(self, bundle: Bundle, selector: Selector) -> str | None:
         """The node that the policy prefers among those with room for the bundle."""
-        heap = self._ranking(bundle, selector).heap
-        while heap:
-            if kind := self._by_number.get(heap[0] & _NUMBER_MASK):
-                return next(iter(kind.nodes))
-            heapq.heappop(heap)
-        return None
+        heap = self._heap(bundle, selector)
+        return next(iter(self._by_number[heap[0] & _NUMBER_MASK].nodes)) if heap else None
 
-    def _ranking(self, bundle: Bundle, selector: Selector) -> _Ranking:
-        ranking = self._rankings.pop((bundle, selector), None)
-        if not ranking or ranking.epoch != self.policy.epoch or len(ranking.heap) > 64 + 4 * len(self._kinds):
-            ranking = _Ranking(self.policy.epoch)
-        self._rankings[bundle, selector] = ranking
-        if len(self._rankings) > _RANKINGS_KEPT:
-            del self._rankings[next(iter(self._rankings))]
+    def ranked(self, bundle: Bundle, selector: Selector) -> Iterator[Kind]:
+        """The kinds with room for the bundle, the policy's favourite first. Good until the pool changes."""
+        heap = self._heap(bundle, selector)
+        frontier = [(heap[0], 0)] if heap else []
+        while frontier:
+            entry, index = heapq.heappop(frontier)
+            if kind := self._by_number.get(entry & _NUMBER_MASK):
+                yield kind
+            for child in range(2 * index + 1, min(2 * index + 3, len(heap))):
+                heapq.heappush(frontier, (heap[child], child))
+
+    def _heap(self, bundle: Bundle, selector: Selector) -> list[int]:
+        """Up to date, and with a kind that still exists on top."""
+        ranking, living = self._ranking(bundle, selector), self._by_number
+        if ranking.epoch != self.policy.epoch:
+            ranking.epoch, ranking.seen, ranking.heap = self.policy.epoch, 0, []
+        elif len(ranking.heap) > 64 + 2 * len(living):
+            ranking.heap = sorted([entry for entry in ranking.heap if entry & _NUMBER_MASK in living])
         if ranking.seen < self._next_number:
             self._catch_up(ranking, bundle, selector)
-        return ranking
+        heap = ranking.heap
+        while heap and heap[0] & _NUMBER_MASK not in living:
+            heapq.heappop(heap)
+        return heap
 
     def _catch_up(self, ranking: _Ranking, bundle: Bundle, selector: Selector) -> None:
-        seen, gpu, new = ranking.seen, dict(bundle).get(GPU, 0), []
+        asked = dict(bundle)
+        seen, gpu, others, new = ranking.seen, asked.pop(GPU, 0), asked.items(), []
         for kind in reversed(self._by_number.values()):
             if kind.number < seen:
                 break
             room = kind.room
-            # The first test only saves time: in a busy cluster it turns most kinds away without a call.
-            if (
-                room.largest_gpu >= gpu
-                and not (selector and mismatch(selector, room.labels))
-                and not room.short(bundle)
-            ):
-                new.append(kind)
+            # `Room.short`, spelled out: this loop is the hottest in the core.
+            if room.largest_gpu >= gpu:
+                free = room.free
+                for name, units in others:
+                    if free.get(name, 0) < units:
+                        break
+                else:
+                    if not (selector and mismatch(selector, room.labels)):
+                        new.append(kind)
         ranking.seen = self._next_number
         if new:
             for kind, score in zip(new, self.policy.scores([kind.room for kind in new], bundle), strict=True):

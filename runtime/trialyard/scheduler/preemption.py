@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from trialyard.model.quantities import add_into
@@ -11,7 +12,8 @@ from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.outlook import Hold, Mark, Outlook
 from trialyard.scheduler.placement import Placement
 from trialyard.scheduler.quota import add_use, excess
-from trialyard.scheduler.state import Ask, Job, Use, amounts_of
+from trialyard.scheduler.room import Piece
+from trialyard.scheduler.state import Ask, Job, Queue, Use, amounts_of
 
 _OTHER_ORDERS = 8
 
@@ -21,6 +23,12 @@ class Way(NamedTuple):
 
     placement: Placement
     victims: list[Victim]
+    later: bool = False
+    """It counts on what the slots that were recalled for others will leave."""
+
+    @property
+    def slow(self) -> bool:
+        return self.later or self.harm >= Harm.RECALL
 
     @property
     def harm(self) -> Harm:
@@ -34,13 +42,22 @@ class RoomMaker:
         self, ledger: Ledger, outlook: Outlook, claim: Claim, locate: Callable[[], Placement | None]
     ) -> None:
         self._ledger, self._outlook, self._claim, self._locate = ledger, outlook, claim, locate
-        self._uses = {q: Use(dict(q.claimed.total), dict(q.claimed.firm)) for q in ledger.queues.values()}
+        self._uses: dict[Queue, Use] = {}
         self._job_uses: dict[Job, dict[str, int]] = {}
+        self._queue_uses: dict[Queue, dict[str, int]] = {}
         self._altered: set[str] = set()
         self._passed_over = False
 
     def find(self, candidates: list[Victim]) -> Way | None:
-        with self._outlook.showing() as self._altered:
+        if not self._outlook.forks:
+            return self._search(candidates, later=False)
+        if way := self._search([victim for victim in candidates if victim.harm < Harm.RECALL], later=False):
+            return way
+        way = self._search(candidates, later=True)
+        return way._replace(later=True) if way else None
+
+    def _search(self, candidates: list[Victim], later: bool) -> Way | None:
+        with self._showing(later):
             way = self._try(candidates)
             if way is None and self._passed_over:
                 # Victims on the wrong nodes may have used up all that a giver can be asked for.
@@ -50,13 +67,19 @@ class RoomMaker:
     def stand_ins(self, candidates: list[Victim]) -> list[Victim]:
         """The running slots of which any one would do."""
         enough = []
-        with self._outlook.showing() as self._altered:
+        with self._showing(later=True):
             for victim in candidates:
                 if victim.harm == Harm.RECALL and self._allowed(victim):
                     self._move(victim, 1)
                     enough += [victim] if self._fit() else []
                     self._move(victim, -1)
         return enough
+
+    @contextmanager
+    def _showing(self, later: bool) -> Iterator[None]:
+        self._uses = self._outlook.uses(later)
+        with self._outlook.showing(self._outlook.rooms(later)) as self._altered:
+            yield
 
     def _try(self, candidates: list[Victim]) -> Way | None:
         removed: list[Victim] = []
@@ -91,7 +114,7 @@ class RoomMaker:
     def _allowed(self, victim: Victim) -> bool:
         """Whether its ground still holds, now that its job and queue have given what they have."""
         giver, amounts = victim.lease.job, amounts_of(victim.pieces)
-        queue_use = self._uses[giver.queue].total
+        queue_use = self._queue_uses.get(giver.queue, giver.queue.claimed.total)
         if victim.ground == Ground.STARVING:
             return not self._claim.shielded(giver.queue, amounts, queue_use)
         job_use = self._job_uses.get(giver, giver.claimed)
@@ -110,6 +133,7 @@ class RoomMaker:
                 pool.set(name, (room.give if sign > 0 else room.take)(bundle, devices))
                 self._altered.add(name)
         add_into(self._job_uses.setdefault(giver, dict(giver.claimed)), amounts, -sign)
+        add_into(self._queue_uses.setdefault(giver.queue, dict(giver.queue.claimed.total)), amounts, -sign)
         add_use(self._uses[giver.queue], giver, amounts, -sign)
 
 
@@ -122,35 +146,42 @@ def _node_by_node(candidates: list[Victim]) -> Iterator[list[Victim]]:
         yield [victim for group in groups[start:] + groups[:start] for victim in group]
 
 
-def commit(outlook: Outlook, ask: Ask, claim: Claim, way: Way) -> bool:
-    """Keeps the way's room for the ask and marks its victims. Returns whether it will be slow to come."""
-    nodes = dict.fromkeys(piece.node for piece in way.placement)
-    slow = way.harm >= Harm.RECALL or any(hold.slow for name in nodes for hold in outlook.holds.get(name, ()))
-    for name in nodes:
-        outlook.holds.setdefault(name, []).append(Hold(ask, claim.guaranteed, slow))
+def commit(outlook: Outlook, ask: Ask, claim: Claim, way: Way) -> None:
+    """Keeps the way's room for the ask, and marks its victims."""
+    for name in dict.fromkeys(piece.node for piece in way.placement):
+        outlook.holds.setdefault(name, []).append(Hold(ask, claim.guaranteed, way.slow))
+    leaving = [(victim.lease.job, _take(outlook, victim)) for victim in way.victims]
+    pieces = [piece for _, each in leaving for piece in each]
     if way.harm == Harm.WAIT:
         # Nobody is disturbed for room that may be days away.
-        outlook.keep_free_part([piece for victim in way.victims for piece in victim.pieces], way.placement)
-        return True
-    for victim in way.victims:
-        lease = victim.lease
-        taken = outlook.taken.setdefault(lease, set())
-        indexes = [
-            i for i in (range(len(lease.pieces)) if victim.whole else victim.indexes) if i not in taken
-        ]
-        taken.update(indexes)
-        pieces = tuple(lease.pieces[index] for index in indexes)
+        outlook.exchange_later(pieces, way.placement, sure=False)
+        return
+    for giver, given in leaving:
+        outlook.charge(giver, amounts_of(given), -1)
+    if way.slow:
+        outlook.exchange_later(pieces, way.placement, sure=True)
+        for giver, given in leaving:
+            outlook.linger(giver, amounts_of(given), 1)
+        outlook.linger(claim.job, claim.amounts, -1)
+    else:
         outlook.move(pieces, 1)
-        outlook.charge(lease.job, amounts_of(pieces), -1)
-    outlook.move(way.placement, -1)
-    recalled = {victim.lease for victim in way.victims if victim.harm == Harm.RECALL}
+        outlook.move(way.placement, -1)
+    whole = {victim.lease for victim in way.victims if victim.whole}
     for victim in way.victims:
+        mark = _mark(victim, outlook.taken[victim.lease])
         # A trial is interrupted only once the room depends on nothing slower.
-        if way.harm < Harm.RECALL or victim.harm not in (Harm.SHRINK, Harm.EVICT):
-            kept = outlook.taken[victim.lease]
-            if victim.whole or (0 not in kept and victim.lease not in recalled):
-                outlook.mark(victim.lease, _mark(victim, kept))
-    return slow
+        premature = way.slow and mark.order == Order.EVICT and victim.harm != Harm.LEAVING
+        if not premature and (victim.whole or victim.lease not in whole):
+            outlook.mark(victim.lease, mark)
+
+
+def _take(outlook: Outlook, victim: Victim) -> tuple[Piece, ...]:
+    """The victim's pieces that nobody had been promised yet."""
+    lease = victim.lease
+    taken = outlook.taken.setdefault(lease, set())
+    indexes = [i for i in (range(len(lease.pieces)) if victim.whole else victim.indexes) if i not in taken]
+    taken.update(indexes)
+    return tuple(lease.pieces[index] for index in indexes)
 
 
 def _mark(victim: Victim, taken: set[int]) -> Mark:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from trialyard.model.quantities import CPU, GPU, STEP, Amounts, Bundle
+from trialyard.model.quantities import GPU, STEP, Amounts, Bundle
 
 Devices = tuple[int, ...]
 
@@ -19,7 +19,7 @@ class Piece(NamedTuple):
 class Room:
     """Immutable. Rooms with the same `key` are interchangeable for placement."""
 
-    __slots__ = ("devices", "free", "key", "labels", "largest_gpu")
+    __slots__ = ("devices", "free", "gpu", "key", "labels", "largest_gpu")
 
     def __init__(self, free: dict[str, int], devices: tuple[int, ...], labels: Mapping[str, str]) -> None:
         self.free = free
@@ -28,6 +28,7 @@ class Room:
         """The free units of each GPU."""
         self.labels = labels
         self.key = (tuple(free.items()), tuple(sorted(devices)), tuple(labels.items()))
+        self.gpu = sum(devices)
         self.largest_gpu = devices.count(STEP) * STEP or max(devices, default=0)
         """The most GPU units that one bundle could get."""
 
@@ -37,11 +38,7 @@ class Room:
         return cls(free, (STEP,) * (total.get(GPU, 0) // STEP), dict(sorted(labels.items())))
 
     def amount(self, name: str) -> int:
-        return sum(self.devices) if name == GPU else self.free.get(name, 0)
-
-    def size(self) -> tuple[int, int]:
-        """For ranking rooms where no policy applies."""
-        return sum(self.devices), self.free.get(CPU, 0)
+        return self.gpu if name == GPU else self.free.get(name, 0)
 
     def short(self, bundle: Bundle) -> str | None:
         """A resource of the bundle that does not fit, or None if all do."""
@@ -65,9 +62,10 @@ class Room:
         """Ray's rule: whole GPUs from the lowest free devices, a fraction from the tightest that fits."""
         units = dict(bundle).get(GPU, 0)
         if units >= STEP:
-            return tuple(index for index, free in enumerate(self.devices) if free == STEP)[: units // STEP]
-        fitting = [(free, index) for index, free in enumerate(self.devices) if free >= units] if units else []
-        return (min(fitting)[1],) if fitting else ()
+            return tuple([index for index, free in enumerate(self.devices) if free == STEP][: units // STEP])
+        if not 0 < units <= self.largest_gpu:
+            return ()
+        return (self.devices.index(min([free for free in self.devices if free >= units])),)
 
     def take(self, bundle: Bundle, devices: Devices | None = None) -> "Room":
         return self._moved(bundle, self.pick_devices(bundle) if devices is None else devices, -1)

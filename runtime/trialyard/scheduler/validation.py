@@ -146,7 +146,8 @@ def _why_no_placement(ledger: Ledger, request: Request) -> str:
     needed = total_of(request.bundles)
     for name in needed:
         if name not in ledger.line.capacity:
-            hint = "" if name in BUILT_IN else did_you_mean(name, [*ledger.line.capacity, *ARGUMENT_NAMES])
+            known = [*ledger.line.capacity, *ARGUMENT_NAMES]
+            hint = "" if name in BUILT_IN else did_you_mean(name.removeprefix("num_"), known)
             return (
                 f"each trial needs {describe({name: needed[name]})}, but no node has any {name!r}.{hint}\n"
                 f"The cluster has {describe(ledger.line.capacity)}. Ask for those, or "

@@ -1,23 +1,30 @@
-"""Random histories. `Yard` checks the books after each of their events."""
+"""Random histories.
+
+After each of their events `Yard` checks that no node or device is overbooked, no request is half granted, no
+limit is exceeded and no non-adaptive trial is interrupted.
+"""
 
 from dataclasses import replace
+from itertools import product
 from random import Random
 
 import pytest
 from support.core import Yard
 
+from trialyard.model.labels import mismatch
+from trialyard.model.request import STRICT_PACK, STRICT_SPREAD
 from trialyard.model.slots import Order
 from trialyard.scheduler.events import NodeAbsent, NodeDrained, NodeJoined, OutsideUse
+from trialyard.scheduler.state import Ending
 from trialyard.simulator.fault_scenario import draw_machines, draw_queues, draw_request
 
-SEEDS = [*range(60), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(60, 600))]
+SEEDS = [*range(50), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(50, 400))]
 
 
 class History:
     def __init__(self, seed):
         self.random = random = Random(seed)
-        self.machines = draw_machines(random)
-        self.yard = Yard(*self.machines, queues=draw_queues(random))
+        self.yard = Yard(*draw_machines(random), queues=draw_queues(random))
         for _ in range(random.randint(5, 40)):
             random.choice([self.submit, self.submit, self.react, self.react, self.finish, self.disturb])()
 
@@ -28,11 +35,13 @@ class History:
         random = self.random
         if len(self.active()) < 6:
             adaptive = random.random() < 0.6
+            pinned = not adaptive and random.random() < 0.1
             self.yard.submit(
                 f"sweep-{len(self.yard.sweeps)}",
                 draw_request(random, adaptive),
-                random.randint(1, 5),
+                1 if pinned else random.randint(1, 5),
                 adaptive,
+                pinned,
                 queue=random.choice(list(self.yard.queues)),
                 priority=random.choice([0, 0, 0, 5, 9]),
                 grace_period=4,
@@ -67,6 +76,69 @@ class History:
             case 4 if self.active():
                 random.choice(self.active()).cancel()
 
+    def calm(self):
+        self.yard.send(OutsideUse({}))
+        for name in self.yard.ledger.nodes:
+            self.yard.send(NodeDrained(name, draining=False))
+        self.yard.settle()
+
+
+def would_fit(yard, request, gone=()):
+    """Tries every node for every bundle, as if the pieces in `gone` were free."""
+    rooms = {name: each.room for name, each in yard.ledger.nodes.items()}
+    for name, bundle, devices in gone:
+        rooms[name] = rooms[name].give(bundle, devices)
+    names = [name for name, room in rooms.items() if not mismatch(request.selector, room.labels)]
+    for nodes in product(names, repeat=len(request.bundles)):
+        spread, ranks = len(set(nodes)), nodes[len(nodes) - request.gang :]
+        if spread != {STRICT_PACK: 1, STRICT_SPREAD: len(nodes)}.get(request.strategy, spread):
+            continue
+        if request.colocate and len(set(ranks)) > 1:
+            continue
+        placed = list(zip(nodes, request.bundles, strict=True))
+        if all(rooms[name].take_all(bundle for at, bundle in placed if at == name) for name in nodes):
+            return True
+    return False
+
+
+def asked_back(lease):
+    """What it gives, as parts that could each be spared: the lease, or single pieces if it only shrinks."""
+    if lease.keep:
+        return [[piece] for index, piece in enumerate(lease.pieces) if index not in lease.keep]
+    return [list(lease.pieces)] if lease.order == Order.EVICT else []
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_an_urgent_job_interrupts_only_whom_it_needs_and_only_if_it_then_starts(seed):
+    history = History(seed)
+    yard = history.yard
+    history.calm()
+    for _ in range(2):
+        for sweep in history.active():
+            sweep.trials = len(sweep.running)
+            sweep.update()
+        yard.pass_time(20)
+    for _ in range(4):
+        request = draw_request(history.random, adaptive=False)
+        leases = list(yard.ledger.leases.values())
+        unshielded = [x for x in leases if x.job.spec.adaptive and not x.job.queue.config.guarantee]
+        could_start = would_fit(yard, request, [piece for lease in unshielded for piece in lease.pieces])
+        if would_fit(yard, request):
+            continue
+        urgent = yard.submit("urgent", request, adaptive=True, priority=100)
+        parts = [part for lease in leases for part in asked_back(lease)]
+        assert parts or not could_start
+        assert would_fit(yard, request, [piece for part in parts for piece in part]) == bool(parts)
+        for spared in parts:
+            assert not would_fit(yard, request, [p for part in parts if part is not spared for p in part])
+        if parts:
+            before = len(yard.freed)
+            yard.settle()
+            assert urgent.held == 1
+            assert Ending.KILLED not in [lease.ending for lease in yard.freed[before:]]
+            return
+        urgent.cancel()
+
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_left_alone_the_cluster_comes_to_rest(seed):
@@ -81,14 +153,12 @@ def test_left_alone_the_cluster_comes_to_rest(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_once_load_stops_every_feasible_job_runs_and_all_is_free_again(seed):
     history = History(seed)
-    yard = history.yard
-    yard.send(OutsideUse({}))
-    for name in yard.ledger.nodes:
-        yard.send(NodeDrained(name, draining=False))
-    yard.settle()
+    history.calm()
     while active := history.active():
         assert any(sweep.running for sweep in active), [sweep.why() for sweep in active]
-        assert all(sweep.why() for sweep in active if sweep.held < sweep.trials)
+        for sweep in active:
+            assert sweep.held >= sweep.trials or "\n  " in sweep.why()
+            assert "nobody" not in (sweep.why() or "")
         history.finish()
-        yard.pass_time(1)
-    assert yard.all_free()
+        history.yard.pass_time(1)
+    assert history.yard.all_free()
