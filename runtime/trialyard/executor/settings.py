@@ -1,0 +1,86 @@
+"""The arguments of a sweep that are plain data: checked once, and stored with the experiment."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from trialyard.model import limits
+from trialyard.model.checks import finite_number, whole_number
+from trialyard.model.errors import InvalidRequestError
+from trialyard.model.options import Options, resolve_options
+
+UNLIMITED = -1
+
+
+@dataclass(frozen=True)
+class Settings:
+    name: str
+    num_samples: int
+    metric: str | None
+    mode: str | None
+    adaptive: bool
+    options: Options
+    max_concurrent_trials: int | None
+    max_failures: int
+    reuse_actors: bool
+    stop: dict[str, float]
+    trial_timeout: float | None
+    seed: int
+    verbose: int
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"options": self.options.as_dict()}
+
+    def is_better(self, score: float | None, than: float | None) -> bool:
+        """A missing score, or NaN, is never better."""
+        if score is None or score != score:
+            return False
+        return than is None or (score > than if self.mode == "max" else score < than)
+
+
+def checked_settings(given: Mapping[str, Any]) -> Settings:
+    metric, mode = given["metric"], given["mode"]
+    if mode not in (None, "min", "max"):
+        raise InvalidRequestError(f"mode must be 'min' or 'max', but is {mode!r}.")
+    if metric is not None and mode is None:
+        raise InvalidRequestError(f"metric={metric!r} needs mode='min' or mode='max', to say which is better.")
+    if metric is None and mode is not None:
+        raise InvalidRequestError(f"mode={mode!r} needs metric, the name of the reported value to rank by.")
+    cap, timeout, seed = given["max_concurrent_trials"], given["trial_timeout"], given["seed"]
+    if timeout is not None and finite_number(timeout, "trial_timeout", None) <= 0:
+        raise InvalidRequestError(f"trial_timeout must be above 0 seconds, but is {timeout!r}.")
+    verbose = given["verbose"]
+    return Settings(
+        name=limits.check_name(given["name"], "name"),
+        num_samples=whole_number(given["num_samples"], "num_samples", 1),
+        metric=None if metric is None else limits.check_name(metric, "metric"),
+        mode=mode,
+        adaptive=checked_flag(given["adaptive"], "adaptive"),
+        options=resolve_options(given["options"]),
+        max_concurrent_trials=None if cap is None else whole_number(cap, "max_concurrent_trials", 1),
+        max_failures=whole_number(given["max_failures"], "max_failures", UNLIMITED),
+        reuse_actors=checked_flag(given["reuse_actors"], "reuse_actors"),
+        stop=_checked_stop(given["stop"]),
+        trial_timeout=None if timeout is None else float(timeout),
+        seed=secrets.randbits(31) if seed is None else whole_number(seed, "seed", None),
+        verbose=int(verbose) if isinstance(verbose, bool) else whole_number(verbose, "verbose", 0),
+    )
+
+
+def checked_flag(value: object, what: str) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidRequestError(f"{what} must be True or False, but is {value!r}.")
+    return value
+
+
+def _checked_stop(stop: object) -> dict[str, float]:
+    if not isinstance(stop, Mapping | None):
+        raise InvalidRequestError(
+            f"stop must be a dict such as {{'training_iteration': 10}}, but is {stop!r}. For any other "
+            "condition, return from the trainable or use early_stopping."
+        )
+    return {
+        limits.check_name(name, "A key of stop"): finite_number(bound, f"stop[{name!r}]", None)
+        for name, bound in (stop or {}).items()
+    }
