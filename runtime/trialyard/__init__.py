@@ -1,1 +1,55 @@
-"""trialyard"""
+"""Share one Ray cluster for sweeps and training.
+
+The names in `__all__` are the public API. Every module below this one is private.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trialyard.cluster.connection import available_resources, cluster_resources, init, nodes, shutdown
+    from trialyard.cluster.local import LocalCluster
+    from trialyard.engine.roles import start_env_runners, start_learners
+    from trialyard.executor.api import resume, run
+    from trialyard.executor.reserve import reserve
+    from trialyard.executor.results import Results, Trial, load
+    from trialyard.executor.validation import validate
+    from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
+    from trialyard.model.resources import Bundles, Learners, Replicas, Resources
+    from trialyard.model.spaces import choice, grid_search, loguniform, randint, uniform
+    from trialyard.trial.api import get_checkpoint, get_context, report, should_checkpoint
+
+__all__ = [
+    "Bundles", "InfeasibleError", "InvalidRequestError", "Learners", "LocalCluster", "Replicas", "Resources",
+    "Results", "Trial", "TrialyardError", "available_resources", "choice", "cluster_resources",
+    "get_checkpoint", "get_context", "grid_search", "init", "load", "loguniform", "nodes", "randint", "report",
+    "reserve", "resume", "run", "should_checkpoint", "shutdown", "start_env_runners", "start_learners",
+    "uniform", "validate",
+]  # fmt: skip
+
+# Each is imported on first use, so that neither a trial nor `--help` pays for Ray, gRPC or Optuna.
+_HOMES = {
+    "cluster.connection": "available_resources cluster_resources init nodes shutdown",
+    "cluster.local": "LocalCluster",
+    "engine.roles": "start_env_runners start_learners",
+    "executor.api": "resume run",
+    "executor.reserve": "reserve",
+    "executor.results": "Results Trial load",
+    "executor.validation": "validate",
+    "model.errors": "InfeasibleError InvalidRequestError TrialyardError",
+    "model.resources": "Bundles Learners Replicas Resources",
+    "model.spaces": "choice grid_search loguniform randint uniform",
+    "trial.api": "get_checkpoint get_context report should_checkpoint",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _HOMES.items():
+            if name in names.split():
+                globals()[name] = getattr(importlib.import_module(f"{__name__}.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -66,6 +66,9 @@ class LocalNodes:
     def __exit__(self, *_: object) -> None:
         self._close()
 
+    def new_client(self) -> Client:
+        return Client(self.address, self._token, patient=True)
+
     def add_node(self, **node: Any) -> str:
         """Starts one more node, and returns its name once it has joined."""
         settings = _settings(node, self._count)

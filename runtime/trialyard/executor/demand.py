@@ -37,8 +37,10 @@ def demands(sweep: Sweep, slots: Iterable[Slot], capacity: Mapping[str, int]) ->
 def depth(sweep: Sweep, slot: Slot, peers: int) -> int:
     """Short trials are sent ahead, so that a slot never waits for the driver between two."""
     shape = slot.shape
-    # A failure on several nodes is held back for a while, and the next trial must not start meanwhile.
-    if shape.seconds is None or len(slot.request.bundles) > 1 or sweep.search.learns or sweep.search.prunes:
+    if shape.seconds is None or sweep.search.learns or sweep.search.prunes:
+        return 1
+    # When a node is lost, it must be clear which trial was running.
+    if len(slot.request.bundles) > 1 or sweep.suspects:
         return 1
     share = (len(shape.waiting) + len(slot.trials)) // peers
     return max(1, min(_AHEAD_TRIALS, share, int(_AHEAD_SECONDS / max(shape.seconds, 1e-6))))

@@ -12,7 +12,8 @@ from trialyard.model.errors import TrialyardError
 from trialyard.model.request import Request
 from trialyard.model.slots import Order, SlotState
 from trialyard.model.specs import JobSpec
-from trialyard.rpc import convert, pb
+from trialyard.rpc import convert
+from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import UnreachableError
 from trialyard.rpc.client import Client
 

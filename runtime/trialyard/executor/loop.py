@@ -22,7 +22,7 @@ from trialyard.executor.sweep import Shape, Sweep
 from trialyard.model.errors import InfeasibleError, TrialyardError
 from trialyard.model.slots import Order
 from trialyard.model.specs import JobSpec
-from trialyard.rpc import pb
+from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.client import Client
 from trialyard.trial.messages import Rules
 

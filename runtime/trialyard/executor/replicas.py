@@ -1,7 +1,7 @@
 """What is particular to a gang of replicas: the variables of each rank, and one end for them all."""
 
 from trialyard.engine.host import Ready
-from trialyard.rpc import pb
+from trialyard.rpc import manager_pb2 as pb
 from trialyard.trial.messages import Ended, Outcome
 
 

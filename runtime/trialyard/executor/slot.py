@@ -22,7 +22,7 @@ from trialyard.executor.sweep import Live, Shape, Sweep
 from trialyard.model.errors import TrialyardError
 from trialyard.model.quantities import format_bytes, plain
 from trialyard.model.slots import Order, SlotState
-from trialyard.rpc import pb
+from trialyard.rpc import manager_pb2 as pb
 from trialyard.trial import messages as m
 from trialyard.trial.launching import Exit, describe_death
 from trialyard.trial.messages import Outcome

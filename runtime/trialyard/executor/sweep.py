@@ -58,7 +58,9 @@ class Sweep:
         self.shapes: dict[Layout, Shape] = {}
         self.ended: Counter[str] = Counter()
         self.best: Row | None = None
-        self.drawn = self.running = 0
+        self.suspects: set[int] = set()
+        """Unfinished trials that were lost with a node."""
+        self.drawn = 0
         self._layout, self._on_end = layout, on_end
         self._shape_count = 0
         self.only_shape = self._shape(layout) if isinstance(layout, Layout) else None
@@ -139,6 +141,7 @@ class Sweep:
         """The attempt went down with its node, which spends no retry."""
         if trial := self.live.get(number):
             trial.losses = 1 if made_progress else trial.losses + 1
+            self.suspects.add(number)
             if trial.losses < LOSSES:
                 return self.end(number, Outcome.ABORTED)
             trial.row.failures += 1
@@ -172,7 +175,6 @@ class Sweep:
         return self.shapes[layout]
 
     def _set_status(self, row: Row, status: str) -> None:
-        self.running += (status == store.RUNNING) - (row.status == store.RUNNING)
         row.status = status
         self.store.save(row)
 
@@ -180,6 +182,7 @@ class Sweep:
         self._set_status(trial.row, status)
         trial.row.error = error
         del self.live[trial.row.number]
+        self.suspects.discard(trial.row.number)
         trial.shape.unfinished -= 1
         self._conclude(trial.row)
 

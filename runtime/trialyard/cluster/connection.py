@@ -1,0 +1,208 @@
+"""This process's tie to a cluster: which one it is, and Ray's attachment to it."""
+
+import atexit
+import os
+import socket
+import sys
+import threading
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from trialyard.cluster.finding import find_client
+from trialyard.cluster.local_nodes import LocalNodes
+from trialyard.cluster.settings import is_local, is_loopback
+from trialyard.cluster.snapshots import Snapshots
+from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.model.quantities import plain
+from trialyard.rpc.client import Client
+from trialyard.rpc.records import node_record, summed
+from trialyard.trial.api import CONTEXT_VARIABLE
+
+_lock = threading.RLock()
+_stack: list["Connection"] = []
+
+
+class Connection:
+    """Ray is attached only when something is to run, so looking at a cluster stays quick."""
+
+    def __init__(self, client: Client, runtime_env: Mapping[str, Any] | None = None) -> None:
+        self.client, self.snapshots = client, Snapshots(client)
+        self.cleanup = ExitStack()
+        self.runtime_env = runtime_env
+        self.lasting = False
+        """It belongs to a `with` block, which `shutdown` does not end."""
+        self._attached_head: str | None = None
+
+    def attach(self) -> str:
+        """Makes this process a driver of the cluster's Ray, and returns the id of its node."""
+        from trialyard.engine import driver
+
+        with _lock:
+            cluster = self.client.cluster()
+            if not cluster.head_id:
+                raise TrialyardError(f"The head node of {self.client.address} is not up. Try again in a moment.")
+            if self._attached_head not in (None, cluster.head_id):
+                self.detach()
+            if (address := driver.attached_address()) is None:
+                loopback = is_loopback(cluster.ray_address)
+                driver.attach(cluster.ray_address, self._own_ip(), loopback, self.client.token, self.runtime_env)
+                self._attached_head = cluster.head_id
+            elif driver.own_node() not in {node.spec.ray_id for node in self.snapshots.nodes()}:
+                raise TrialyardError(
+                    f"This process is attached to another Ray cluster, at {address}. Call ray.shutdown() first, "
+                    "and use ty.init() in place of ray.init()."
+                )
+            return driver.own_node()
+
+    def detach(self) -> None:
+        """Leaves alone an attachment that the user made."""
+        if self._attached_head:
+            from trialyard.engine import driver
+
+            self._attached_head = None
+            driver.detach()
+
+    def close(self) -> None:
+        with self.cleanup:
+            self.detach()
+            self.snapshots.close()
+            self.client.close()
+
+    def _own_ip(self) -> str:
+        here = [node.spec for node in self.snapshots.living() if is_local(node.spec.ip)]
+        if not here:
+            raise TrialyardError(
+                f"A driver needs a node on its own machine, and {socket.gethostname()} has none. Join it with "
+                f"`trialyard start --address {self.client.address} --num-cpus 0 --num-gpus 0 --node-ip-address IP`."
+            )
+        return max(here, key=lambda spec: spec.ray_id == spec.head_id).ip
+
+
+def push(connection: Connection) -> None:
+    """Makes it the current one until `pop`."""
+    with _lock:
+        if _stack:
+            _stack[-1].detach()
+        _stack.append(connection)
+
+
+def pop(connection: Connection) -> None:
+    with _lock:
+        if connection in _stack:
+            _stack.remove(connection)
+            connection.close()
+
+
+def current() -> Connection:
+    with _lock:
+        return _stack[-1] if _stack else _connect(None, {}, None)
+
+
+def _connect(address: str | None, node: dict[str, Any], runtime_env: Mapping[str, Any] | None) -> Connection:
+    if CONTEXT_VARIABLE in os.environ:
+        raise TrialyardError("A trial cannot use the cluster as a driver does. Ask for its resources in ty.run.")
+    if client := find_client(address):
+        if node:
+            _warn_ignored(node, client)
+        connection = Connection(client, runtime_env)
+    else:
+        _refuse_foreign_ray()
+        with ExitStack() as cleanup:
+            head = {"num_gpus": None, "object_store_memory": None} | node
+            local = cleanup.enter_context(LocalNodes([head]))
+            connection = Connection(local.new_client(), runtime_env)
+            connection.cleanup = cleanup.pop_all()
+    try:
+        connection.client.cluster()
+    except BaseException:
+        connection.close()
+        raise
+    connection.client.patient = True
+    push(connection)
+    atexit.register(_close_at_exit, connection, os.getpid())
+    return connection
+
+
+def _close_at_exit(connection: Connection, owner: int) -> None:
+    if os.getpid() == owner:
+        pop(connection)
+
+
+def _refuse_foreign_ray() -> None:
+    if "ray" in sys.modules:
+        from trialyard.engine import driver
+
+        if address := driver.attached_address():
+            raise TrialyardError(
+                f"This process is attached to a Ray cluster at {address} that trialyard does not manage. Use "
+                "ty.init() in place of ray.init(), and call it before any other call to Ray."
+            )
+
+
+def _warn_ignored(node: Mapping[str, Any], client: Client) -> None:
+    warnings.warn(
+        f"{', '.join(node)}: ignored, since they shape an embedded cluster and this driver uses the one at "
+        f"{client.address}.",
+        stacklevel=3,
+    )
+
+
+def init(
+    address: str | None = None,
+    *,
+    num_cpus: int | None = None,
+    num_gpus: int | None = None,
+    resources: Mapping[str, float] | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+) -> None:
+    """Attaches this process, and plain Ray in it, to a cluster. The first call that needs one does so by itself.
+
+    The cluster is the one at `address`, or at TRIALYARD_ADDRESS, or the one that was started on this machine.
+    Failing those it is an embedded one with the given resources, which ends with this process.
+    """
+    if not isinstance(runtime_env, Mapping | None):
+        raise InvalidRequestError(f"runtime_env must be a dict, as for ray.init, but is {runtime_env!r}.")
+    given = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources}
+    node = {name: value for name, value in given.items() if value is not None}
+    with _lock:
+        if not _stack:
+            connection = _connect(address, node, runtime_env)
+        else:
+            connection = _stack[-1]
+            if address and address != connection.client.address:
+                raise TrialyardError(f"This process uses {connection.client.address}. Call ty.shutdown() first.")
+            if node:
+                _warn_ignored(node, connection.client)
+            if runtime_env is not None and runtime_env != connection.runtime_env:
+                connection.detach()
+                connection.runtime_env = runtime_env
+        connection.attach()
+
+
+def shutdown() -> None:
+    """Detaches this process from its cluster, and ends that cluster if it is embedded."""
+    with _lock:
+        if _stack and _stack[-1].lasting:
+            _stack[-1].detach()
+        elif _stack:
+            pop(_stack[-1])
+
+
+def cluster_resources() -> dict[str, float]:
+    """The total over the living nodes, with Ray's keys."""
+    return plain(summed(node.spec.total for node in current().snapshots.living()))
+
+
+def available_resources() -> dict[str, float]:
+    """What is neither leased nor used by plain Ray jobs. As in Ray, a resource that is used up is left out."""
+    return plain(summed(node.available for node in current().snapshots.living()))
+
+
+def nodes() -> list[dict[str, Any]]:
+    """Every node, dead ones too, as `trialyard status --json` gives it."""
+    connection = current()
+    in_tick = connection.snapshots.in_tick
+    found = connection.snapshots.nodes() if in_tick else connection.client.status(without_jobs=True).nodes
+    return [node_record(node) for node in found]

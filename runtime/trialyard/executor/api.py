@@ -1,0 +1,114 @@
+"""`run` and `resume`."""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trialyard.executor import checkpoints, folder
+from trialyard.executor.code import Code, Plan
+from trialyard.executor.experiment import Experiment
+from trialyard.executor.results import Results
+from trialyard.executor.settings import checked_settings
+from trialyard.executor.store import Store
+from trialyard.interop.adapt import adapt
+from trialyard.model.errors import InvalidRequestError
+from trialyard.model.param_space import ParamSpace
+from trialyard.model.resources import ResourceSpec
+
+_RESUME_WAIT_SECONDS = 60
+
+
+def run(
+    trainable: Any,
+    *,
+    param_space: Mapping[str, Any] | None = None,
+    num_samples: int = 1,
+    metric: str | None = None,
+    mode: str | None = None,
+    resources: ResourceSpec | Callable[[dict[str, Any]], ResourceSpec] | None = None,
+    adaptive: bool = False,
+    options: Mapping[str, Any] | None = None,
+    name: str | None = None,
+    storage_path: str | os.PathLike[str] | None = None,
+    max_concurrent_trials: int | None = None,
+    max_failures: int = 0,
+    reuse_actors: bool = False,
+    search: Any = None,
+    early_stopping: Any = None,
+    stop: Mapping[str, float] | None = None,
+    trial_timeout: float | None = None,
+    seed: int | None = None,
+    verbose: int = 1,
+) -> Results:
+    """Runs `trainable(config)` for each point of the grid in `param_space`, `num_samples` times over.
+
+    It returns when every trial has ended and the cluster has its resources back. A failed trial does not make
+    it raise. A request that the cluster could never hold raises `InfeasibleError` before anything is stored.
+    """
+    given = locals() | {"name": _default_name(trainable) if name is None else name}
+    settings, storage = checked_settings(given), folder.storage_folder(storage_path)
+    adapted = adapt(trainable, param_space, resources)
+    space, plan = ParamSpace(adapted.param_space), Plan(adapted.resources, search, early_stopping)
+    code = Code.pack(adapted.trainable, adapted.origin, space, plan, adapted.modules)
+    experiment = Experiment(settings, code, space, plan)
+    path = folder.make_folder(storage, settings.name, numbered=name is None)
+    if name is None:
+        experiment.settings = replace(settings, name=path.name)
+    with closing(Store(path)) as store:
+        try:
+            experiment.validate()
+            code.write(path, 1)
+            store.set_meta(settings=experiment.settings.as_dict(), generation=1)
+        except BaseException:
+            shutil.rmtree(path, ignore_errors=True)
+            raise
+        experiment.execute(store)
+    return experiment.results(path)
+
+
+def resume(path: str | os.PathLike[str], trainable: Any = None) -> Results:
+    """Finishes the experiment in the folder `path`, with the settings and the code that it stored.
+
+    `trainable` replaces the stored one from here on. Finished trials never run again, failed ones included.
+    """
+    place = folder.existing_folder(path)
+    with closing(Store(place)) as store:
+        settings, generation = checked_settings(store.meta("settings")), store.meta("generation")
+        code = Code.read(place, generation)
+        space, plan = code.unpack(place)
+        if trainable is not None:
+            adapted = adapt(trainable, None, None)
+            code = code.with_trainable(adapted.trainable, adapted.origin)
+        wait = max(settings.options.node_wait_timeout, _RESUME_WAIT_SECONDS)
+        experiment = Experiment(replace(settings, options=replace(settings.options, node_wait_timeout=wait)), code, space, plan)
+        if sum(row.is_finished for row in store.rows()) < experiment.total:
+            _check_references(code, place, trainable)
+            experiment.validate()
+            if trainable is not None:
+                code.write(place, generation + 1)
+                store.set_meta(generation=generation + 1)
+            named = {name for row in store.rows() for name in (row.checkpoint, row.best_checkpoint) if name}
+            checkpoints.discard_unnamed(place, named)
+            experiment.end_earlier_job(place)
+            experiment.execute(store)
+    return experiment.results(place)
+
+
+def _check_references(code: Code, place: Path, trainable: object) -> None:
+    if code.holds_references and trainable is None:
+        raise InvalidRequestError(
+            f"The trainable of {place} holds Ray objects, which ended with its driver. Make them again, and "
+            "pass the trainable to ty.resume."
+        )
+
+
+def _default_name(trainable: object) -> str:
+    inner = getattr(trainable, "func", trainable)
+    label = re.sub(r"\W", "", getattr(inner, "__name__", type(inner).__name__))[:64]
+    return f"{label or 'sweep'}-{time.strftime('%Y%m%d-%H%M%S')}"

@@ -1,0 +1,1 @@
+"""Adapters for the training code that people already have."""
