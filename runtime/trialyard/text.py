@@ -4,12 +4,28 @@ from collections.abc import Iterable, Mapping, Sequence
 
 
 def printable(text: str) -> str:
-    """Control characters are spelt out, so that users' text cannot drive the terminal."""
-    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
+    """Control characters as escapes, so that users' text cannot drive a terminal or break XML."""
+    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
+
+
+def table_lines(rows: Iterable[Sequence[str]]) -> list[str]:
+    """Aligned columns that never wrap, so that each row can be searched and copied whole."""
+    from rich.cells import cell_len
+
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    padded = (
+        [cell + " " * (n - cell_len(cell)) for cell, n in zip(row, widths, strict=True)] for row in cells
+    )
+    return ["  ".join(row).rstrip() for row in padded]
 
 
 def brief(value: object, length: int = 40) -> str:
-    text = printable(f"{value:.5g}" if isinstance(value, float) else str(value)).replace("\n", " ")
+    text = printable(f"{value:.5g}" if isinstance(value, float) else str(value))
     return text if len(text) <= length else f"{text[: length - 3]}..."
 
 
@@ -21,4 +37,6 @@ def pairs(values: Mapping[str, object], most: int = 8) -> str:
 def duration(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
-    return f"{hours} h {minute} min" if hours else f"{minute} min {second} s" if minute else f"{seconds:.1f} s"
+    return (
+        f"{hours} h {minute} min" if hours else f"{minute} min {second} s" if minute else f"{seconds:.1f} s"
+    )

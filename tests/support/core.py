@@ -234,5 +234,11 @@ class Sweep:
         running = sum(lease.id not in returned for lease in self.running)
         demands = (events.Demand(0, self.request, self.trials),)
         return events.JobUpdated(
-            self.number, self._revision, demands, tuple(slots), tuple(returned), running, self.trials - running
+            self.number,
+            self._revision,
+            demands,
+            tuple(slots),
+            tuple(returned),
+            running,
+            self.trials - running,
         )

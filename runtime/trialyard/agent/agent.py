@@ -34,7 +34,9 @@ class Agent:
         """Returns when the node has to start anew: Ray died, or the manager has given it up."""
         threading.Thread(target=self._hear_launcher, daemon=True).start()
         while True:
-            first = pb.AgentReport(node=convert.node_spec_to(self._spec), usage=self._usage(), books=self._books)
+            first = pb.AgentReport(
+                node=convert.node_spec_to(self._spec), usage=self._usage(), books=self._books
+            )
             stream = self._client.run_agent(first)
             threading.Thread(target=self._hear_manager, args=(stream,), daemon=True).start()
             try:
@@ -86,7 +88,9 @@ class Agent:
 
     def _usage(self) -> pb.Usage:
         machine = self._machine
-        return pb.Usage(cpu_percent=machine.cpu_percent(), memory_bytes=machine.memory_used(), gpus=self._gpus.read())
+        return pb.Usage(
+            cpu_percent=machine.cpu_percent(), memory_bytes=machine.memory_used(), gpus=self._gpus.read()
+        )
 
     def _hear_manager(self, stream: Stream[pb.AgentReport, pb.AgentOrders]) -> None:
         try:

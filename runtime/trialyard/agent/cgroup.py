@@ -42,7 +42,9 @@ class Cgroup:
         for folder in self._folders("memory"):
             if used := _read(folder / "memory.current") or _read(folder / "memory.usage_in_bytes"):
                 counters = _counters(folder / "memory.stat")
-                return max(0, int(used) - counters.get("total_inactive_file", counters.get("inactive_file", 0)))
+                return max(
+                    0, int(used) - counters.get("total_inactive_file", counters.get("inactive_file", 0))
+                )
         return None
 
     def _folders(self, controller: str) -> Iterator[Path]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import click
 
+from trialyard.cli import cluster, experiments, jobs
 from trialyard.cli.release import release
 from trialyard.cli.simulate import simulate
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
@@ -37,5 +38,5 @@ def main() -> None:
     """
 
 
-main.add_command(release)
-main.add_command(simulate)
+for _command in (*cluster.COMMANDS, *jobs.COMMANDS, *experiments.COMMANDS, release, simulate):
+    main.add_command(_command)

@@ -64,10 +64,11 @@ def list_tests(files: tuple[Path, ...], **filters: tuple[str, ...]) -> None:
     Example:
       trialyard release list release_tests.yaml --team rllib --frequency nightly
     """
-    from trialyard.release.display import finding_lines, table_lines
+    from trialyard.release.display import finding_lines
     from trialyard.release.findings import counted
     from trialyard.release.selection import filtered
     from trialyard.release.suite import load_suite
+    from trialyard.text import table_lines
 
     suite = load_suite(files)
     tests = filtered(suite.tests, **filters)

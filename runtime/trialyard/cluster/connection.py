@@ -42,12 +42,16 @@ class Connection:
         with _lock:
             cluster = self.client.cluster()
             if not cluster.head_id:
-                raise TrialyardError(f"The head node of {self.client.address} is not up. Try again in a moment.")
+                raise TrialyardError(
+                    f"The head node of {self.client.address} is not up. Try again in a moment."
+                )
             if self._attached_head not in (None, cluster.head_id):
                 self.detach()
             if (address := driver.attached_address()) is None:
                 loopback = is_loopback(cluster.ray_address)
-                driver.attach(cluster.ray_address, self._own_ip(), loopback, self.client.token, self.runtime_env)
+                driver.attach(
+                    cluster.ray_address, self._own_ip(), loopback, self.client.token, self.runtime_env
+                )
                 self._attached_head = cluster.head_id
             elif driver.own_node() not in {node.spec.ray_id for node in self.snapshots.nodes()}:
                 raise TrialyardError(
@@ -102,7 +106,9 @@ def current() -> Connection:
 
 def _connect(address: str | None, node: dict[str, Any], runtime_env: Mapping[str, Any] | None) -> Connection:
     if CONTEXT_VARIABLE in os.environ:
-        raise TrialyardError("A trial cannot use the cluster as a driver does. Ask for its resources in ty.run.")
+        raise TrialyardError(
+            "A trial cannot use the cluster as a driver does. Ask for its resources in ty.run."
+        )
     if client := find_client(address):
         if node:
             _warn_ignored(node, client)
@@ -172,7 +178,9 @@ def init(
         else:
             connection = _stack[-1]
             if address and address != connection.client.address:
-                raise TrialyardError(f"This process uses {connection.client.address}. Call ty.shutdown() first.")
+                raise TrialyardError(
+                    f"This process uses {connection.client.address}. Call ty.shutdown() first."
+                )
             if node:
                 _warn_ignored(node, connection.client)
             if runtime_env is not None and runtime_env != connection.runtime_env:

@@ -61,7 +61,9 @@ class Daemon:
 
     def _claim(self) -> NodeRecord:
         node, home = self._node, self._home
-        for name, what in [(node.name, f"A node named {node.name}")] + [(".head", "A head")] * (not node.address):
+        for name, what in [(node.name, f"A node named {node.name}")] + [(".head", "A head")] * (
+            not node.address
+        ):
             if not (claim := home.claim(name)):
                 raise InvalidRequestError(
                     f"{what} is already running under {home.path}. End it with `trialyard stop`, or "
@@ -73,11 +75,15 @@ class Daemon:
         try:
             if node.temp_dir:
                 os.makedirs(node.temp_dir, exist_ok=True)
-            folder = tempfile.mkdtemp(prefix="trialyard-", dir=node.temp_dir and os.path.abspath(node.temp_dir))
+            folder = tempfile.mkdtemp(
+                prefix="trialyard-", dir=node.temp_dir and os.path.abspath(node.temp_dir)
+            )
         except OSError as error:
             raise InvalidRequestError(f"--temp-dir cannot be {node.temp_dir}: {error.strerror}.") from None
         # A socket's path holds 107 bytes.
-        folders = [folder] + ([tempfile.mkdtemp(prefix="trialyard-", dir="/tmp")] if len(os.fsencode(folder)) > 80 else [])
+        folders = [folder] + (
+            [tempfile.mkdtemp(prefix="trialyard-", dir="/tmp")] if len(os.fsencode(folder)) > 80 else []
+        )
         record = NodeRecord(node.name, os.getpid(), processes.new_family(), not node.address, folders)
         home.write(record)
         self._cleanup.callback(clear_away, home, record)
@@ -159,7 +165,9 @@ class Daemon:
     def _start_ray(self, head_address: str) -> RayNode:
         node, total, folders = self._node, self._total(), self._record.folders
         shared = shutil.disk_usage("/dev/shm").free * 0.9
-        default_store = max(min(self._machine.memory * _OBJECT_STORE_SHARE, _LARGEST_OBJECT_STORE, shared), 2**28)
+        default_store = max(
+            min(self._machine.memory * _OBJECT_STORE_SHARE, _LARGEST_OBJECT_STORE, shared), 2**28
+        )
         sockets = tempfile.mkdtemp(prefix="", dir=folders[-1])
         parameters = {
             "node_ip_address": node.ip,
@@ -184,7 +192,12 @@ class Daemon:
             "RAY_ROTATION_MAX_BYTES": str(50 * 2**20),
             "TRIALYARD_NODE_NAME": node.name,
         }
-        settings = {"family": self._record.family, "temp_dir": folders[0], "loopback": loopback, "ray": parameters}
+        settings = {
+            "family": self._record.family,
+            "temp_dir": folders[0],
+            "loopback": loopback,
+            "ray": parameters,
+        }
         return RayNode(settings, env)
 
 

@@ -117,9 +117,15 @@ class LocalNodes:
 
 def _settings(node: object, index: int) -> NodeSettings:
     if not isinstance(node, Mapping):
-        raise InvalidRequestError(f"A node is a mapping such as {{'name': 'a', 'num_cpus': 2}}, not {node!r}.")
+        raise InvalidRequestError(
+            f"A node is a mapping such as {{'name': 'a', 'num_cpus': 2}}, not {node!r}."
+        )
     for key in node.keys() - _KEYS:
         raise InvalidRequestError(f"A node has no setting {key!r}.{did_you_mean(str(key), _KEYS)}")
     # The nodes share one machine, so they cannot each be given all of its GPUs.
-    defaults = {"name": f"node-{index}" if index else "head", "num_gpus": 0, "object_store_memory": _OBJECT_STORE}
+    defaults = {
+        "name": f"node-{index}" if index else "head",
+        "num_gpus": 0,
+        "object_store_memory": _OBJECT_STORE,
+    }
     return NodeSettings(**{**defaults, **node})

@@ -21,7 +21,9 @@ _NOT_FOR_NODES = ("TRIALYARD_ADDRESS", "TRIALYARD_TOKEN", "TRIALYARD_CONTEXT", "
 class StartingNode:
     """With `tied` it ends when this process does. With `owns_home` it then removes the home too."""
 
-    def __init__(self, node: NodeSettings, home: Home, token: str, tied: bool, owns_home: bool = False) -> None:
+    def __init__(
+        self, node: NodeSettings, home: Home, token: str, tied: bool, owns_home: bool = False
+    ) -> None:
         self.name = node.name
         self._log = home.logs / f"agent-{node.name}.err"
         settings = {"node": asdict(node), "home": str(home.path), "token": token}
@@ -53,7 +55,9 @@ def stop_nodes(home: Home, name: str | None = None) -> list[str]:
     if name is not None:
         names = [record.name for record in records]
         if name not in names:
-            raise InvalidRequestError(f"No node {name!r} was started under {home.path}.{did_you_mean(name, names)}")
+            raise InvalidRequestError(
+                f"No node {name!r} was started under {home.path}.{did_you_mean(name, names)}"
+            )
         records = [record for record in records if record.name == name]
     running = [record for record in records if home.is_running(record.name)]
     for number in (signal.SIGTERM, signal.SIGKILL):

@@ -32,7 +32,9 @@ class Books:
                     if leases[group] is not None and resource in used:
                         used[resource] -= amount
             # Ray adds up memory in floating point, so a few bytes may be left over.
-            held = {n: round(a * STEP) for n, a in used.items() if a > (1024 if n == "memory" else 0.5 / STEP)}
+            held = {
+                n: round(a * STEP) for n, a in used.items() if a > (1024 if n == "memory" else 0.5 / STEP)
+            }
             if held and node in available:
                 outside[node] = held
         self._leases = leases

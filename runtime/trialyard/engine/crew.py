@@ -86,10 +86,13 @@ class Crew:
         prepare()
         environment = cargo.package.publish()
         self._hosts = [
-            self._group.start(Host, (), {}, setup.rank, {}, 0, forked, runtime_env=environment) for setup in setups
+            self._group.start(Host, (), {}, setup.rank, {}, 0, forked, runtime_env=environment)
+            for setup in setups
         ]
         pairs = zip(self._hosts, setups, strict=True)
-        ranks = self._get([host.start.remote(setup, cargo.trainable, cargo.space, forked) for host, setup in pairs])
+        ranks = self._get(
+            [host.start.remote(setup, cargo.trainable, cargo.space, forked) for host, setup in pairs]
+        )
         self._listener.ready(ranks if all(ranks) else None)
         if all(ranks):
             for rank in range(len(ranks)):
@@ -116,7 +119,9 @@ class Crew:
                 batches = [[] for _ in self._hosts]
 
     def _obey(self, batches: list[list[Command]]) -> None:
-        self._get([host.obey.remote(batch) for host, batch in zip(self._hosts, batches, strict=True) if batch])
+        self._get(
+            [host.obey.remote(batch) for host, batch in zip(self._hosts, batches, strict=True) if batch]
+        )
 
     def _get(self, references: list[Any]) -> list[Any]:
         # Ray's calls attach this process to a cluster if it has none, so none is made after the end.

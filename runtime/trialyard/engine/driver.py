@@ -21,7 +21,9 @@ def attached_address() -> str | None:
     return str(ray.get_runtime_context().gcs_address) if ray.is_initialized() else None
 
 
-def attach(address: str, node_ip: str, loopback: bool, token: str, runtime_env: Mapping[str, Any] | None) -> None:
+def attach(
+    address: str, node_ip: str, loopback: bool, token: str, runtime_env: Mapping[str, Any] | None
+) -> None:
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
     ray_private.connect(address, node_ip, loopback, runtime_env=runtime_env, logging_level=logging.WARNING)
 

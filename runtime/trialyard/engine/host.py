@@ -54,7 +54,9 @@ class Host:
         self._port = socket.socket()
         self._port.bind((ip, 0))
         self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        interfaces = [name for name, its in psutil.net_if_addrs().items() if any(a.address == ip for a in its)]
+        interfaces = [
+            name for name, its in psutil.net_if_addrs().items() if any(a.address == ip for a in its)
+        ]
         return Ready(devices, ip, next(iter(interfaces), "lo"), self._port.getsockname()[1])
 
     def obey(self, commands: list[Command]) -> None:

@@ -15,9 +15,13 @@ from trialyard.trial.messages import Setup, trial_id
 _started: dict[str, Group] = {}
 
 
-def start_role(role: str, setup: Setup, trial: int, actor_class: Any, arguments: Any, keywords: Any) -> list[Any]:
+def start_role(
+    role: str, setup: Setup, trial: int, actor_class: Any, arguments: Any, keywords: Any
+) -> list[Any]:
     """One actor in each bundle of the role, `learners` or `env_runners`."""
-    first, count = (1, setup.env_runners) if role == "env_runners" else (1 + setup.env_runners, setup.learners)
+    first, count = (
+        (1, setup.env_runners) if role == "env_runners" else (1 + setup.env_runners, setup.learners)
+    )
     if role in _started:
         raise InvalidRequestError(f"This trial has already called start_{role}, and they hold their bundles.")
     group = _started[role] = Group.current(setup.lease, setup.bundles)

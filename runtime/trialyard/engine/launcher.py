@@ -57,7 +57,9 @@ def main() -> None:
 
 def _keep_books(parent: Parent, address: str) -> None:
     orders: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
-    threading.Thread(target=lambda: [orders.put(each["remove_groups"]) for each in parent], daemon=True).start()
+    threading.Thread(
+        target=lambda: [orders.put(each["remove_groups"]) for each in parent], daemon=True
+    ).start()
     books, last, told, pause = Books(), None, None, _READ_SECONDS
     try:
         ray_private.connect(

@@ -86,7 +86,9 @@ def resume(path: str | os.PathLike[str], trainable: Any = None) -> Results:
             adapted = adapt(trainable, None, None)
             code = code.with_trainable(adapted.trainable, adapted.origin)
         wait = max(settings.options.node_wait_timeout, _RESUME_WAIT_SECONDS)
-        experiment = Experiment(replace(settings, options=replace(settings.options, node_wait_timeout=wait)), code, space, plan)
+        experiment = Experiment(
+            replace(settings, options=replace(settings.options, node_wait_timeout=wait)), code, space, plan
+        )
         if sum(row.is_finished for row in store.rows()) < experiment.total:
             _check_references(code, place, trainable)
             experiment.validate()

@@ -14,7 +14,12 @@ from trialyard.executor.modules import user_modules
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.param_space import ParamSpace
 
-_PARTS = {"trainable": "trainable.pickle", "space": "space.pickle", "plan": "plan.pickle", "modules": "modules.zip"}
+_PARTS = {
+    "trainable": "trainable.pickle",
+    "space": "space.pickle",
+    "plan": "plan.pickle",
+    "modules": "modules.zip",
+}
 
 
 class Plan(NamedTuple):

@@ -13,7 +13,9 @@ _AHEAD_TRIALS = 256
 _MOST_WANTED = 2**31
 
 
-def demands(sweep: Sweep, slots: Iterable[Slot], capacity: Mapping[str, int]) -> dict[int, tuple[Request, int]]:
+def demands(
+    sweep: Sweep, slots: Iterable[Slot], capacity: Mapping[str, int]
+) -> dict[int, tuple[Request, int]]:
     """By shape. Under `max_concurrent_trials`, the shape of the earliest trial is served first."""
     busy: Counter[Shape] = Counter()
     ahead: Counter[Shape] = Counter()
@@ -24,7 +26,11 @@ def demands(sweep: Sweep, slots: Iterable[Slot], capacity: Mapping[str, int]) ->
     wanted = {}
     for shape in sorted(sweep.shapes.values(), key=lambda each: each.waiting[:1]):
         request = shape.layout.request
-        more = len(shape.waiting) + ahead[shape] + (sweep.total - sweep.drawn if shape is sweep.only_shape else 0)
+        more = (
+            len(shape.waiting)
+            + ahead[shape]
+            + (sweep.total - sweep.drawn if shape is sweep.only_shape else 0)
+        )
         # One more than could ever fit says as much as any number, and does not change with every trial.
         most = min(capacity.get(name, 0) // amount for name, amount in total_of(request.bundles).items()) + 1
         more = max(0, min(more, room, max(1, most - busy[shape])))

@@ -16,7 +16,7 @@ from trialyard.executor.store import Row
 from trialyard.executor.sweep import Sweep
 from trialyard.model.quantities import describe, total_of
 from trialyard.model.request import Request
-from trialyard.text import brief, duration, pairs, printable
+from trialyard.text import brief, duration, pairs, printable, printable_lines
 from trialyard.trial.messages import trial_id
 from trialyard.trial.metrics import flattened
 
@@ -68,17 +68,22 @@ class Display:
         if row.status != store.FAILED:
             return
         self._failures += 1
-        error = printable(row.error or "")
+        error = printable_lines(row.error or "")
         heading = f"{trial_id(row.number)} failed ({_config(row)}):"
         self._record(f"{heading}\n{error}\n")
         if self._settings.verbose and self._failures <= _FAILURE_LINES:
-            shown = f"\n{error}" if self._failures <= _TRACEBACKS else f" {error.rstrip().rpartition(chr(10))[2]}"
+            shown = (
+                f"\n{error}" if self._failures <= _TRACEBACKS else f" {error.rstrip().rpartition(chr(10))[2]}"
+            )
             self._write(f"{heading}{shown}\n", to_stderr=True)
 
     def waiting(self, reason: str) -> None:
         if reason and not self._reason:
             self._waiting_since = time.monotonic()
-        self._reason = printable(reason)
+        # A sweep that only waits for its own trials is simply running.
+        causes = reason.splitlines()[1:]
+        own = causes and all(each.endswith(f"held by {self._settings.name} (this job)") for each in causes)
+        self._reason = "" if own else printable_lines(reason)
 
     def update(self, sweep: Sweep, held: list[Request], capacity: Mapping[str, int]) -> None:
         now = time.monotonic()
@@ -104,7 +109,9 @@ class Display:
             if sweep.best:
                 self._say(self._best(sweep, "Best: "))
             elif self._settings.metric and sweep.ended[store.FAILED] < sweep.total:
-                self._say(f"No trial's last report has a number for {self._settings.metric!r}, so none is best.")
+                self._say(
+                    f"No trial's last report has a number for {self._settings.metric!r}, so none is best."
+                )
         with suppress(OSError):
             self._log.close()
 
@@ -112,9 +119,13 @@ class Display:
         """A reason counts as new when more than its numbers have changed."""
         gist = re.sub(r"\d+", "", self._reason)
         due = gist != self._said or (starved and now > self._said_at + _REMINDER_SECONDS)
-        if gist and due and (self._settings.verbose or (starved and now > self._waiting_since + _LONG_WAIT_SECONDS)):
+        if (
+            gist
+            and due
+            and (self._settings.verbose or (starved and now > self._waiting_since + _LONG_WAIT_SECONDS))
+        ):
             self._said, self._said_at = gist, now
-            self._write(f"{self._name}: {self._reason}\n", to_stderr=not self._settings.verbose)
+            self._write(f"{self._reason}\n", to_stderr=not self._settings.verbose)
             self._record(f"{self._reason}\n")
 
     def _progress(self, sweep: Sweep) -> str:
@@ -126,7 +137,9 @@ class Display:
     def _best(self, sweep: Sweep, lead: str) -> str:
         if not (best := sweep.best):
             return ""
-        return f"{lead}{self._settings.metric}={brief(best.score)} by {trial_id(best.number)} ({_config(best)})"
+        return (
+            f"{lead}{self._settings.metric}={brief(best.score)} by {trial_id(best.number)} ({_config(best)})"
+        )
 
     def _frame(self, sweep: Sweep, held: list[Request], capacity: Mapping[str, int]) -> "RenderableType":
         from rich.console import Group
@@ -136,7 +149,9 @@ class Display:
 
         used = total_of(bundle for request in held for bundle in request.bundles)
         whole = {name: capacity.get(name, 0) for name in used}
-        table = Table("trial", Column("reports", justify="right"), box=None, pad_edge=False, header_style="dim")
+        table = Table(
+            "trial", Column("reports", justify="right"), box=None, pad_edge=False, header_style="dim"
+        )
         table.add_column(Text(self._settings.metric or ""), justify="right")
         table.add_column("config", no_wrap=True, max_width=48)
         running = (trial.row for trial in sweep.live.values() if trial.row.status == store.RUNNING)

@@ -54,7 +54,13 @@ class Experiment:
     def execute(self, store: Store) -> None:
         settings, cluster = self.settings, self._cluster
         spec = JobSpec(
-            uuid.uuid4().hex, settings.name, settings.options, settings.adaptive, False, self._node, str(store.path)
+            uuid.uuid4().hex,
+            settings.name,
+            settings.options,
+            settings.adaptive,
+            False,
+            self._node,
+            str(store.path),
         )
         display = Display(settings, store.path)
         sweep = Sweep(store, settings, self._search, self._layout or self._layout_of, display.ended)

@@ -43,7 +43,11 @@ class Link:
     """`hear` is called on the link's thread, with news or with the error that ended the link."""
 
     def __init__(
-        self, client: Client, spec: JobSpec, first: Standing, hear: Callable[[pb.JobNews | TrialyardError], None]
+        self,
+        client: Client,
+        spec: JobSpec,
+        first: Standing,
+        hear: Callable[[pb.JobNews | TrialyardError], None],
     ) -> None:
         self._client, self._spec, self._hear = client, spec, hear
         self._head = client.cluster().head_id
@@ -70,7 +74,10 @@ class Link:
     def finish(self, outcome: str, reason: str = "") -> None:
         """Ends the job, and waits until the cluster has its resources back."""
         with self._lock:
-            self._outcome, self._reason = outcome, reason.encode(errors="replace").decode()[: limits.TEXT_LENGTH]
+            self._outcome, self._reason = (
+                outcome,
+                reason.encode(errors="replace").decode()[: limits.TEXT_LENGTH],
+            )
             self._standing = Standing(progress=self._standing.progress)
             self._stream.send(self._report(self._standing))
         try:

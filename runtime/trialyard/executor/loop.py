@@ -41,7 +41,9 @@ class Executor:
         self._sweep, self._display = sweep, display
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         settings = sweep.settings
-        rules = Rules(settings.metric, settings.stop, settings.trial_timeout, settings.reuse_actors, sweep.search.prunes)
+        rules = Rules(
+            settings.metric, settings.stop, settings.trial_timeout, settings.reuse_actors, sweep.search.prunes
+        )
         cargo = Cargo(driver.Package(code.modules), driver.share(code.trainable), driver.share(code.space))
         self._yard = Yard(sweep, cargo, rules, self._inbox.put, display.output, not code.holds_references)
         self._slots: dict[int, Slot] = {}
@@ -64,7 +66,9 @@ class Executor:
                     events = self._await_events()
             except BaseException as error:
                 interrupted = isinstance(error, KeyboardInterrupt)
-                outcome, reason = ("cancelled", "Its driver was interrupted.") if interrupted else ("failed", str(error))
+                outcome, reason = (
+                    ("cancelled", "Its driver was interrupted.") if interrupted else ("failed", str(error))
+                )
                 raise
             finally:
                 self._close(outcome, reason)
@@ -144,7 +148,9 @@ class Executor:
         for slot in self._slots.values():
             slot.follow(Order.EVICT)
         if any(slot.trials for slot in self._slots.values()):
-            self._display.warn(f"Stopping: trials have {grace:g} s to checkpoint. Press Ctrl-C again to stop now.")
+            self._display.warn(
+                f"Stopping: trials have {grace:g} s to checkpoint. Press Ctrl-C again to stop now."
+            )
 
     def _feed(self) -> None:
         sweep, slots, now = self._sweep, self._slots.values(), time.monotonic()
@@ -157,7 +163,9 @@ class Executor:
                 if len(slot.trials) > 1:
                     slot.withdraw()
             elif slot.is_usable and (slot.trials or room > 0):
-                count = min(demand.depth(sweep, slot, peers[slot.shape]) - len(slot.trials), len(slot.shape.waiting))
+                count = min(
+                    demand.depth(sweep, slot, peers[slot.shape]) - len(slot.trials), len(slot.shape.waiting)
+                )
                 if count > 0 and not (slot.trials and slot.withdrawn):
                     room -= not slot.trials
                     slot.send([sweep.take(slot.shape) for _ in range(count)])
@@ -180,7 +188,9 @@ class Executor:
         for slot in [each for each in self._slots.values() if each.closed]:
             del self._slots[slot.id]
             self._removals = [each for each in self._removals if each.is_alive()]
-            self._removals.append(threading.Thread(target=remove, args=[slot], name="trialyard-slot", daemon=True))
+            self._removals.append(
+                threading.Thread(target=remove, args=[slot], name="trialyard-slot", daemon=True)
+            )
             self._removals[-1].start()
 
     def _tell(self) -> None:
@@ -200,14 +210,18 @@ class Executor:
         sweep = self._sweep
         best = sweep.best.score if sweep.best else None
         metric = sweep.settings.metric
-        return pb.Progress(total=sweep.total, done=sweep.done, failed=sweep.ended[FAILED], metric=metric, best=best)
+        return pb.Progress(
+            total=sweep.total, done=sweep.done, failed=sweep.ended[FAILED], metric=metric, best=best
+        )
 
     def _show(self) -> None:
         if self._job_id and time.monotonic() > self._asked_at + _QUESTION_SECONDS:
             self._asked_at = time.monotonic()
             waits = sum(wanted for _, wanted in self._demands.values()) > len(self._slots)
             self._display.waiting(self._snapshots.waiting_reason(self._job_id) if waits else "")
-        self._display.update(self._sweep, [slot.request for slot in self._slots.values()], self._snapshots.capacity())
+        self._display.update(
+            self._sweep, [slot.request for slot in self._slots.values()], self._snapshots.capacity()
+        )
 
     def _close(self, outcome: str, reason: str) -> None:
         try:

@@ -22,7 +22,7 @@ from trialyard.model.resources import ResourceSpec, layout_of
 from trialyard.model.slots import Order, SlotState
 from trialyard.model.specs import JobSpec
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.text import printable
+from trialyard.text import printable_lines
 from trialyard.trial.api import context_env
 
 _EXPLAIN_SECONDS = 2
@@ -42,7 +42,9 @@ class Lease:
         """Starts a Ray actor that holds the whole of one bundle, and returns its handle."""
         count = len(self.nodes)
         if whole_number(bundle, "bundle", 0) >= count:
-            raise InvalidRequestError(f"There is no bundle {bundle}: this lease has {count}, numbered from 0.")
+            raise InvalidRequestError(
+                f"There is no bundle {bundle}: this lease has {count}, numbered from 0."
+            )
         if bundle in self._actors and is_alive(self._actors[bundle]):
             raise InvalidRequestError(
                 f"An actor holds bundle {bundle}, so a second would wait for ever. Reserve a bundle for each."
@@ -55,7 +57,9 @@ class Lease:
 
 
 @contextmanager
-def reserve(resources: ResourceSpec | None = None, *, options: Mapping[str, Any] | None = None) -> Iterator[Lease]:
+def reserve(
+    resources: ResourceSpec | None = None, *, options: Mapping[str, Any] | None = None
+) -> Iterator[Lease]:
     """Waits for `resources`, and says why while it waits. Leaving the block ends the lease and its actors."""
     if callable(resources):
         raise InvalidRequestError("reserve takes one request, not a function.")
@@ -90,7 +94,11 @@ class _Reservation:
                     tried = max(tried, lease.id)
             if self._job and time.monotonic() > explain_at:
                 explain_at = time.monotonic() + _REMINDER_SECONDS
-                print(printable(self._cluster.snapshots.waiting_reason(self._job)), file=sys.stderr, flush=True)
+                print(
+                    printable_lines(self._cluster.snapshots.waiting_reason(self._job)),
+                    file=sys.stderr,
+                    flush=True,
+                )
 
     def end(self, outcome: str) -> None:
         try:
@@ -124,5 +132,7 @@ class _Reservation:
             self._link.give_back(lease.id)
             return None
         self._held = lease.id
-        self._link.tell(Standing({0: (self._request, 1)}, {lease.id: SlotView(SlotState.RUNNING, 1, {})}, running=1))
+        self._link.tell(
+            Standing({0: (self._request, 1)}, {lease.id: SlotView(SlotState.RUNNING, 1, {})}, running=1)
+        )
         return Lease(group, [place.node for place in lease.places])

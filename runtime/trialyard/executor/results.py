@@ -28,7 +28,9 @@ class Trial:
 
     __slots__ = ("_history", "_path", "_reports", "_row", "_space")
 
-    def __init__(self, row: store.Row, reports: tuple[str, ...], path: Path, space: ParamSpace | None) -> None:
+    def __init__(
+        self, row: store.Row, reports: tuple[str, ...], path: Path, space: ParamSpace | None
+    ) -> None:
         self._row, self._reports, self._path, self._space = row, reports, path, space
         self._history: list[dict[str, Any]] | None = None
 
@@ -39,7 +41,9 @@ class Trial:
     @property
     def config(self) -> dict[str, Any]:
         """From `ty.load`, an object that is not plain data appears as a short description."""
-        return self._space.config(picks_from(self._row.picks)) if self._space else config_from(self._row.config)
+        return (
+            self._space.config(picks_from(self._row.picks)) if self._space else config_from(self._row.config)
+        )
 
     @property
     def status(self) -> str:
@@ -102,7 +106,9 @@ class Results:
         if self._metric is None:
             raise TrialyardError("This sweep has no best trial, since it was run without metric and mode.")
         if self.trials and all(each.status == store.FAILED for each in self.trials):
-            raise TrialyardError(f"There is no best trial: all of them failed. The first:\n{self.trials[0].error}")
+            raise TrialyardError(
+                f"There is no best trial: all of them failed. The first:\n{self.trials[0].error}"
+            )
         names = {name for each in self.trials[:100] for name in flattened(each.metrics)}
         hint = "" if self._metric in names else did_you_mean(self._metric, names)
         raise TrialyardError(

@@ -44,7 +44,9 @@ def checked_settings(given: Mapping[str, Any]) -> Settings:
     if mode not in (None, "min", "max"):
         raise InvalidRequestError(f"mode must be 'min' or 'max', but is {mode!r}.")
     if metric is not None and mode is None:
-        raise InvalidRequestError(f"metric={metric!r} needs mode='min' or mode='max', to say which is better.")
+        raise InvalidRequestError(
+            f"metric={metric!r} needs mode='min' or mode='max', to say which is better."
+        )
     if metric is None and mode is not None:
         raise InvalidRequestError(f"mode={mode!r} needs metric, the name of the reported value to rank by.")
     cap, timeout, seed = given["max_concurrent_trials"], given["trial_timeout"], given["seed"]

@@ -90,7 +90,9 @@ class Slot:
 
     def view(self) -> SlotView:
         state = SlotState.RUNNING if self.trials else SlotState.IDLE if self.ranks else SlotState.STARTING
-        return SlotView(state, self._runs, {i: rank.devices for i, rank in enumerate(self.ranks) if rank.devices})
+        return SlotView(
+            state, self._runs, {i: rank.devices for i, rank in enumerate(self.ranks) if rank.devices}
+        )
 
     def send(self, trials: list[Live]) -> None:
         self.withdrawn = False
@@ -99,7 +101,9 @@ class Slot:
         for row in (trial.row for trial in trials):
             if row.checkpoint:
                 self._crew.send(Restore(row.number, self._sweep.store.path / row.checkpoint))
-            tasks.append(m.Task(row.number, pickle.dumps(picks_from(row.picks)), row.covered, bool(row.checkpoint), {}))
+            tasks.append(
+                m.Task(row.number, pickle.dumps(picks_from(row.picks)), row.covered, bool(row.checkpoint), {})
+            )
             self.trials.append(row.number)
         self._crew.send(lambda rank: [task._replace(env=variables[rank]) for task in tasks])
 
@@ -133,7 +137,9 @@ class Slot:
         if self.trials and ending == "node lost":
             self._blame_node(f"The last time, it ran on {', '.join(sorted({p.node for p in self._places}))}.")
         elif self.started_at is not None:
-            self._end_first(Outcome.ABORTED, preempted=ending in ("killed", "preempted", "resized", "recalled"))
+            self._end_first(
+                Outcome.ABORTED, preempted=ending in ("killed", "preempted", "resized", "recalled")
+            )
         self.close()
 
     def close(self) -> None:
@@ -152,7 +158,9 @@ class Slot:
         learners = 0 if layout.replicated else self.request.gang
         shared = (self._bundles, layout.env_runners, learners, yard.rules, yard.cargo.package.name)
         path = [os.path.abspath(each) for each in sys.path]
-        setups = [m.Setup(self.id, rank, self._world, *shared, path, os.getcwd()) for rank in range(self._world)]
+        setups = [
+            m.Setup(self.id, rank, self._world, *shared, path, os.getcwd()) for rank in range(self._world)
+        ]
         self._ears = _Ears(self, yard)
         self._crew = Crew(self._group, prepare, setups, yard.cargo, self._forked, self._ears)
 
@@ -203,7 +211,9 @@ class Slot:
 
     def _on_end(self, rank: int, ended: m.Ended) -> None:
         if self.is_gang:
-            if ended.outcome != Outcome.COMPLETED and all(e.outcome == Outcome.COMPLETED for e in self._ends.values()):
+            if ended.outcome != Outcome.COMPLETED and all(
+                e.outcome == Outcome.COMPLETED for e in self._ends.values()
+            ):
                 self._tell(m.Abort(ended.trial))
             self._ends[rank] = ended
             if len(self._ends) < self._world:
@@ -240,7 +250,9 @@ class Slot:
 
     def _give_up(self, error: Exception) -> None:
         if self.trials:
-            self._blame_node(f"The last time, its peak memory was {format_bytes(self._peak)}, and Ray said: {error}")
+            self._blame_node(
+                f"The last time, its peak memory was {format_bytes(self._peak)}, and Ray said: {error}"
+            )
         elif not self.ranks:
             self._yard.failed_starts += 1
             if self._yard.failed_starts >= 3:

@@ -78,13 +78,17 @@ class Reader:
         self._db.execute("BEGIN")
 
     def rows(self) -> Iterator[Row]:
-        return (Row(*each) for each in self._select(f"SELECT {', '.join(_COLUMNS)} FROM trials ORDER BY number"))
+        return (
+            Row(*each) for each in self._select(f"SELECT {', '.join(_COLUMNS)} FROM trials ORDER BY number")
+        )
 
     def reports(self) -> Iterator[tuple[int, str]]:
         return self._select("SELECT trial, metrics FROM reports ORDER BY trial, step")
 
     def scores(self, trial: int) -> Iterator[tuple[int, float]]:
-        return self._select("SELECT step, score FROM reports WHERE trial = ? AND score NOT NULL ORDER BY 1", trial)
+        return self._select(
+            "SELECT step, score FROM reports WHERE trial = ? AND score NOT NULL ORDER BY 1", trial
+        )
 
     def close(self) -> None:
         self._db.close()
@@ -129,7 +133,9 @@ class Store(Reader):
         if row.reports > row.covered:
             with folder.writing(self.path, sqlite3.Error):
                 self._write_reports()
-                self._db.execute("DELETE FROM reports WHERE trial = ? AND step > ?", (row.number, row.covered))
+                self._db.execute(
+                    "DELETE FROM reports WHERE trial = ? AND step > ?", (row.number, row.covered)
+                )
             row.reports, row.score = row.covered, row.covered_score
             self._changed.add(row)
 
@@ -148,7 +154,9 @@ class Store(Reader):
         with folder.writing(self.path, sqlite3.Error), self._db:
             self._write_reports()
             marks = ", ".join("?" * len(_COLUMNS))
-            self._db.executemany(f"INSERT OR REPLACE INTO trials VALUES ({marks})", map(_values_of, self._changed))
+            self._db.executemany(
+                f"INSERT OR REPLACE INTO trials VALUES ({marks})", map(_values_of, self._changed)
+            )
         self._changed.clear()
         checkpoints.discard(self.path, self._outdated)
         self._outdated.clear()

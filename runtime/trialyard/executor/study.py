@@ -29,7 +29,9 @@ class StudySearch(Search):
     def __init__(self, space: ParamSpace, settings: Settings, sampler: object, pruner: object) -> None:
         super().__init__(space, settings)
         if settings.metric is None:
-            raise InvalidRequestError("search and early_stopping need metric and mode, to know what is better.")
+            raise InvalidRequestError(
+                "search and early_stopping need metric and mode, to know what is better."
+            )
         self.learns, self.prunes = sampler is not None, pruner is not None
         # Trials that still run count as poor ones, so that parallel trials do not all try the same.
         tpe = {"tpe": lambda: optuna.samplers.TPESampler(seed=settings.seed % 2**32, constant_liar=True)}
@@ -128,7 +130,9 @@ class StudySearch(Search):
 def _categories(choice: Choice) -> list[Any]:
     """Real values where Optuna can hold them, since samplers such as GridSampler are given them."""
     values = list(choice.values)
-    simple = all(type(each) in _SIMPLE and each == each for each in values) and len(set(values)) == len(values)
+    simple = all(type(each) in _SIMPLE and each == each for each in values) and len(set(values)) == len(
+        values
+    )
     return values if simple else list(range(len(values)))
 
 

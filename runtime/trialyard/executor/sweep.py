@@ -145,7 +145,9 @@ class Sweep:
             if trial.losses < LOSSES:
                 return self.end(number, Outcome.ABORTED)
             trial.row.failures += 1
-            error = f"The trial was given up: it was lost {LOSSES} times in a row, and may be the cause. {cause}"
+            error = (
+                f"The trial was given up: it was lost {LOSSES} times in a row, and may be the cause. {cause}"
+            )
             self._finish(trial, store.FAILED, error)
 
     def time(self, shape: Shape, seconds: float) -> None:

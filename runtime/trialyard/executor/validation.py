@@ -31,7 +31,9 @@ def validate(
     Raises `InvalidRequestError` if it is malformed, and `InfeasibleError` if the cluster could never hold it.
     """
     if callable(resources):
-        raise InvalidRequestError("validate takes one request, not a function. Call the function with a config.")
+        raise InvalidRequestError(
+            "validate takes one request, not a function. Call the function with a config."
+        )
     request, resolved = layout_of(resources).request, resolve_options(options)
     answer = connection.current().client.validate(request, checked_flag(adaptive, "adaptive"), resolved)
     return DryRun(resolved.as_dict(), answer.max_concurrent, list(answer.nodes) or None)

@@ -1,7 +1,6 @@
 """Reduces whatever `run` is given to a function of a config, a plain space and plain resources."""
 
 import inspect
-import sys
 from typing import Any, NamedTuple
 
 from trialyard.model.errors import InvalidRequestError

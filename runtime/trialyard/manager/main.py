@@ -21,7 +21,9 @@ from trialyard.model.queues import parse_queues
 async def serve(parent: Parent) -> None:
     settings = parent.settings
     manager = Manager(Store(Path(settings["store"])), parse_queues(settings["queues"]))
-    _server, port = await start_server(Service(manager), settings["token"], settings["host"], settings["port"])
+    _server, port = await start_server(
+        Service(manager), settings["token"], settings["host"], settings["port"]
+    )
     parent.send({"port": port, "dashboard_port": settings["dashboard_port"]})
     logging.info("the manager listens on port %d", port)
     try:

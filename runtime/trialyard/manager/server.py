@@ -43,7 +43,9 @@ async def start_server(service: Service, token: str, host: str, port: int) -> tu
     checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
     await checks.set(_SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    reflection.enable_server_reflection([_SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    reflection.enable_server_reflection(
+        [_SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
+    )
     try:
         port = server.add_insecure_port(f"{host}:{port}")
     except RuntimeError:
@@ -88,5 +90,9 @@ def _handler(method: Handler, declared: Any) -> Any:
         except TrialyardError as refusal:
             await context.abort(code_of(refusal), str(refusal)[:_LONGEST_MESSAGE])
 
-    make = grpc.stream_stream_rpc_method_handler if declared.client_streaming else grpc.unary_unary_rpc_method_handler
+    make = (
+        grpc.stream_stream_rpc_method_handler
+        if declared.client_streaming
+        else grpc.unary_unary_rpc_method_handler
+    )
     return make(call, response_serializer=getattr(pb, declared.output_type.name).SerializeToString)

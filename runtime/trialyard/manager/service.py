@@ -151,7 +151,9 @@ def _update_from(job: int, report: pb.JobReport) -> events.JobUpdated:
         report.revision,
         tuple(events.Demand(d.shape, convert.request_from(d.request), d.wanted) for d in report.demands),
         tuple(
-            events.SlotReport(s.lease, SlotState(s.state), s.runs, {i: tuple(d.ids) for i, d in s.devices.items()})
+            events.SlotReport(
+                s.lease, SlotState(s.state), s.runs, {i: tuple(d.ids) for i, d in s.devices.items()}
+            )
             for s in report.slots
         ),
         tuple(report.returned),

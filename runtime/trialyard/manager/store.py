@@ -17,7 +17,9 @@ class Store:
         self._db: sqlite3.Connection = open_database(path, FORMAT, _SCHEMA)
 
     def records(self) -> list[tuple[str, Record]]:
-        return [(kind, json.loads(text)) for kind, text in self._db.execute("SELECT kind, record FROM records")]
+        return [
+            (kind, json.loads(text)) for kind, text in self._db.execute("SELECT kind, record FROM records")
+        ]
 
     def commit(self, rows: Iterable[Row]) -> None:
         last = {(kind, key): record for kind, key, record in rows}

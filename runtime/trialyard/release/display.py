@@ -1,18 +1,12 @@
 """Findings and tables as plain lines for a terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 
-from rich.cells import cell_len
-
 from trialyard.release.findings import Finding
+from trialyard.text import printable
 
 _NAMES_SHOWN = 4
-
-
-def printable(text: str) -> str:
-    """Control characters as escapes, so that users' text cannot drive a terminal or break XML."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
 
 
 def finding_lines(findings: Iterable[Finding]) -> list[str]:
@@ -29,15 +23,3 @@ def finding_lines(findings: Iterable[Finding]) -> list[str]:
         parts = [f"{fault.file}:{fault.line}", fault.level, names, f"{fault.message} [{fault.code}]"]
         lines.append(printable(": ".join(filter(None, parts))))
     return lines
-
-
-def table_lines(rows: Iterable[Sequence[str]]) -> list[str]:
-    """Aligned columns that never wrap, so that each row can be searched and copied whole."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(
-            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
-        ).rstrip()
-        for row in cells
-    ]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 from xml.etree import ElementTree
 
-from trialyard.release.display import printable
+from trialyard.text import printable
 
 Status = Literal["passed", "failed", "timeout", "cluster-failed", "refused", "interrupted", "not-run"]
 Stage = Literal["cluster", "prepare", "script"]

@@ -56,5 +56,7 @@ def context_env(trial_id: str | None, rank: int, world_size: int) -> dict[str, s
 
 def current_session(call: str) -> Session:
     if Session.current is None:
-        raise TrialyardError(f"ty.{call} works only inside a trial. Pass the function that calls it to ty.run.")
+        raise TrialyardError(
+            f"ty.{call} works only inside a trial. Pass the function that calls it to ty.run."
+        )
     return Session.current

@@ -49,7 +49,9 @@ class Forker:
             self._channel, theirs = Pipe()
             with theirs:
                 command = [sys.executable, "-P", "-m", self._module, self._spool.path, str(theirs.fileno())]
-                self._template = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+                self._template = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
+                )
             try:
                 self._channel.recv()
             except EOFError:
@@ -81,7 +83,9 @@ def kill_trial_processes(rank: int) -> None:
 
 
 def describe_death(ended: Exit, bundle: dict[str, float]) -> str:
-    request = f"it asked for {format_bytes(bundle[MEMORY])}" if MEMORY in bundle else "it made no memory request"
+    request = (
+        f"it asked for {format_bytes(bundle[MEMORY])}" if MEMORY in bundle else "it made no memory request"
+    )
     memory = f"Its peak was {format_bytes(ended.peak)}, and {request}."
     if ended.out_of_memory:
         return f"The trial was killed because its node ran out of memory. {memory}"
@@ -90,6 +94,8 @@ def describe_death(ended: Exit, bundle: dict[str, float]) -> str:
     if ended.status == -signal.SIGKILL:
         return f"The trial's process was killed by SIGKILL, most often a sign that memory ran out. {memory}"
     if ended.status < 0:
-        name = next((each.name for each in signal.Signals if each == -ended.status), f"signal {-ended.status}")
+        name = next(
+            (each.name for each in signal.Signals if each == -ended.status), f"signal {-ended.status}"
+        )
         return f"The trial's process crashed: it was killed by {name}."
     return f"The trial's process exited with status {ended.status} before the trainable returned."

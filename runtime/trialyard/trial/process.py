@@ -63,7 +63,9 @@ class RunnerProcess:
 
     def peak(self) -> int:
         with suppress(OSError), open(f"/proc/{self.pid}/status", "rb") as status:
-            return max((int(n.split()[1]) * 1024 for n in status if n.startswith((b"VmHWM", b"VmRSS"))), default=0)
+            return max(
+                (int(n.split()[1]) * 1024 for n in status if n.startswith((b"VmHWM", b"VmRSS"))), default=0
+            )
         return 0
 
     def flush_output(self) -> None:

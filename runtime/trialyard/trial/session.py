@@ -5,7 +5,6 @@ import shutil
 import tempfile
 import threading
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import NoReturn
 
 from trialyard.model.errors import InvalidRequestError, TrialyardError
@@ -54,7 +53,9 @@ class Session:
                 return
             asks = rules.verdicts and score is not None and not met
             self._verdict = None
-            self._channel.send(Reported(self.trial, text, score, folder, asks, Outcome.STOPPED if met else None))
+            self._channel.send(
+                Reported(self.trial, text, score, folder, asks, Outcome.STOPPED if met else None)
+            )
             if met or (asks and self._await_verdict()):
                 self.leave(Outcome.STOPPED)
             if folder and self.should_checkpoint():

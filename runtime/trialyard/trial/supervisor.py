@@ -89,7 +89,10 @@ class Supervisor:
                 time.sleep(_LAST_WORDS_SECONDS)
                 outcome, error = Outcome.FAILED, "The trial's process died as it started."
             except Exception:
-                outcome, error = Outcome.FAILED, f"The trial's node could not run it:\n{traceback.format_exc()}"
+                outcome, error = (
+                    Outcome.FAILED,
+                    f"The trial's node could not run it:\n{traceback.format_exc()}",
+                )
                 if self._runner:
                     self._runner.kill()
                     self._finish_runner()

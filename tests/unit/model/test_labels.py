@@ -24,7 +24,10 @@ def test_a_selector_matches_in_rays_syntax(expression, matching):
 
 def test_every_part_must_match_and_the_one_that_fails_is_named():
     selector = parse_selector({"zone": "west", "ray.io/market-type": "!spot"})
-    assert mismatch(selector, {"zone": "west", "ray.io/market-type": "spot"}) == ("ray.io/market-type", "!spot")
+    assert mismatch(selector, {"zone": "west", "ray.io/market-type": "spot"}) == (
+        "ray.io/market-type",
+        "!spot",
+    )
 
 
 @pytest.mark.parametrize(

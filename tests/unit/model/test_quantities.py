@@ -29,7 +29,11 @@ def test_every_step_survives_a_trip_through_floats():
 
 @pytest.mark.parametrize(
     ("name", "amount", "says"),
-    [("CPU", 0.00001, "the smallest amount is 0.0001"), ("CPU", 1e16, "the limit is"), ("memory", 0.5, "'0.5GiB'")],
+    [
+        ("CPU", 0.00001, "the smallest amount is 0.0001"),
+        ("CPU", 1e16, "the limit is"),
+        ("memory", 0.5, "'0.5GiB'"),
+    ],
 )
 def test_an_amount_is_never_silently_made_zero_or_cut(name, amount, says):
     with pytest.raises(InvalidRequestError, match=says):

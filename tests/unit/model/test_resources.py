@@ -29,7 +29,11 @@ WEST = {"zone": "west"}
         ({"main_cpus": 3, "cpus_per_learner": 2}, [{"CPU": 3}]),
         ({"custom_resources_per_learner": {"tpu": 1}}, [{"CPU": 1, "tpu": 1}]),
         (
-            {"num_env_runners": 1, "gpus_per_env_runner": 0.25, "custom_resources_per_env_runner": {"sim": 2}},
+            {
+                "num_env_runners": 1,
+                "gpus_per_env_runner": 0.25,
+                "custom_resources_per_env_runner": {"sim": 2},
+            },
             [CPU, {"CPU": 1, "GPU": 0.25, "sim": 2}],
         ),
     ],

@@ -1,5 +1,4 @@
 from support.core import Yard, node
-
 from trialyard.model.resources import Learners, Replicas
 from trialyard.model.slots import Order
 from trialyard.scheduler.events import NodeJoined

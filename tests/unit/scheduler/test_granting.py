@@ -1,6 +1,6 @@
 import pytest
-from support.core import Yard, node, request
 
+from support.core import Yard, node, request
 from trialyard.model.resources import Bundles, Learners, Replicas, Resources
 from trialyard.model.slots import SlotState
 from trialyard.scheduler.events import Demand, JobUpdated, OutsideUse, SlotReport

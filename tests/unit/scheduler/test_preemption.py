@@ -1,6 +1,6 @@
 import pytest
-from support.core import Yard, node
 
+from support.core import Yard, node
 from trialyard.model.resources import Replicas
 from trialyard.model.slots import Order, SlotState
 from trialyard.scheduler.events import SlotReport

@@ -1,6 +1,6 @@
 import pytest
-from support.core import Yard, node
 
+from support.core import Yard, node
 from trialyard.model.resources import Replicas
 from trialyard.model.slots import Order
 from trialyard.scheduler.state import Ending

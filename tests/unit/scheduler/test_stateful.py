@@ -9,8 +9,8 @@ from itertools import product
 from random import Random
 
 import pytest
-from support.core import Yard
 
+from support.core import Yard
 from trialyard.model.labels import mismatch
 from trialyard.model.request import STRICT_PACK, STRICT_SPREAD
 from trialyard.model.slots import Order

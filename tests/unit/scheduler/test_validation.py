@@ -1,6 +1,6 @@
 import pytest
-from support.core import Yard, node
 
+from support.core import Yard, node
 from trialyard.model.errors import InfeasibleError, InvalidRequestError
 from trialyard.model.options import Options
 from trialyard.model.resources import Bundles, Learners, Replicas, Resources
@@ -32,7 +32,9 @@ def test_a_bundle_larger_than_any_node_is_refused_at_once_naming_the_largest():
         pytest.param([node("a", a100=1)], {"a1OO": 1}, "Did you mean 'a100'?", id="a misspelt resource"),
         pytest.param(TWO_GPU, {"extra-gpu": 1}, "Did you mean 'extra_gpu'?", id="a misspelt argument"),
         pytest.param(TWO_SMALL, {"gpu": 1}, "no node has any 'GPU'.\n", id="no GPU anywhere"),
-        pytest.param([node("a", 1), node("b", 3)], {"cpu": 4}, "(b) has 3 CPU", id="the largest is not first"),
+        pytest.param(
+            [node("a", 1), node("b", 3)], {"cpu": 4}, "(b) has 3 CPU", id="the largest is not first"
+        ),
         pytest.param([node("a", memory="1GiB")], {"memory": "2GiB"}, "1 GiB memory", id="too much memory"),
         pytest.param(
             [node("a", labels={"zone": "east"})],
@@ -42,7 +44,9 @@ def test_a_bundle_larger_than_any_node_is_refused_at_once_naming_the_largest():
         ),
         pytest.param(TWO_SMALL, Replicas(3), "3 CPU in all, but the nodes have 2 CPU", id="too much in all"),
         pytest.param(TWO_SMALL, Bundles([{"CPU": 1}] * 2, "STRICT_PACK"), "use the PACK", id="STRICT_PACK"),
-        pytest.param(TWO_GPU, Bundles([{"CPU": 1}] * 3, "STRICT_SPREAD"), "the 2 node(s)", id="STRICT_SPREAD"),
+        pytest.param(
+            TWO_GPU, Bundles([{"CPU": 1}] * 3, "STRICT_SPREAD"), "the 2 node(s)", id="STRICT_SPREAD"
+        ),
         pytest.param(TWO_GPU, Learners(2, gpus_per_learner=1, colocate=True), "2 GPU on one", id="colocate"),
         pytest.param(TWO_GPU, Replicas(3, gpu=0.6), "the nodes can hold 2", id="fractions that do not pack"),
     ],
@@ -104,7 +108,11 @@ def test_max_concurrent_is_what_the_empty_cluster_holds(nodes, resources, most):
 
 def test_max_concurrent_respects_the_limit_and_other_queues_guarantees():
     yard = Yard(node("a", 8), queues=QUEUES)
-    assert [yard.validate(queue=name).max_concurrent for name in ("small", "default", "research")] == [3, 5, 8]
+    assert [yard.validate(queue=name).max_concurrent for name in ("small", "default", "research")] == [
+        3,
+        5,
+        8,
+    ]
 
 
 def test_the_dry_run_names_the_nodes_that_a_submit_then_gets_and_books_nothing():

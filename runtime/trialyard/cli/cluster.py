@@ -1,0 +1,193 @@
+"""Commands for nodes: `start`, `stop`, `status` and `drain`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trialyard.cli.shared import address_option
+
+_PORT = click.IntRange(0, 65535)
+_HEAD_ONLY = ("port", "ray_port", "dashboard_port", "dashboard_host", "config")
+
+
+@click.command()
+@click.option("--head", is_flag=True, help="Start a new cluster, with this machine as its head.")
+@click.option("--address", metavar="HOST:PORT", help="Join the cluster whose manager is there.")
+@click.option("--port", type=_PORT, help="The manager's port; 0 picks free ports.  [default: 7400]")
+@click.option("--ray-port", type=_PORT, help="The port of Ray's head.  [default: the manager's + 1]")
+@click.option("--dashboard-port", type=_PORT, help="The dashboard's port.  [default: the manager's + 2]")
+@click.option("--dashboard-host", metavar="IP", help="Where the dashboard listens.  [default: 127.0.0.1]")
+@click.option(
+    "--config", type=click.Path(path_type=Path), metavar="FILE", help="A YAML file with the queues."
+)
+@click.option("--num-cpus", type=float, metavar="N", help="CPUs to offer.  [default: detected]")
+@click.option("--num-gpus", type=float, metavar="N", help="GPUs to offer.  [default: detected]")
+@click.option("--memory", metavar="SIZE", help="Memory to offer, such as 64GiB.  [default: detected]")
+@click.option("--resources", default="", metavar="a=1,b=2", help="Custom resources; JSON works too.")
+@click.option("--labels", default="", metavar="k=v,...", help="Labels that requests can select.")
+@click.option("--node-name", "name", metavar="NAME", help="[default: head, or this machine's name]")
+@click.option(
+    "--node-ip-address", "ip", default="127.0.0.1", show_default=True, help="Where others reach it."
+)
+@click.option("--object-store-memory", metavar="SIZE", help="The size of Ray's object store.")
+@click.option(
+    "--temp-dir", type=click.Path(resolve_path=True), metavar="DIR", help="For Ray's files and ours."
+)
+@click.option("--block", is_flag=True, help="Stay in the foreground; the node ends with this command.")
+def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) -> None:
+    """Start a cluster's head, or a node that joins one.
+
+    \b
+    Examples:
+      trialyard start --head
+      trialyard start --head --node-ip-address 10.0.0.5 --config cluster.yaml
+      trialyard start --address 10.0.0.5:7400 --node-ip-address 10.0.0.6
+    """
+    from trialyard.cluster import starting
+    from trialyard.cluster.home import Home
+    from trialyard.cluster.settings import DEFAULT_PORT, NodeSettings, parse_address
+
+    given = {name: value for name, value in flags.items() if value is not None}
+    if head == ("address" in given):
+        raise click.UsageError("Give either --head, to start a cluster, or --address, to join one.")
+    if not head and (misplaced := [name for name in _HEAD_ONLY if name in given]):
+        raise click.UsageError(f"--{misplaced[0].replace('_', '-')} is for the head alone.")
+    if head:
+        port = given.setdefault("port", DEFAULT_PORT)
+        for offset, name in enumerate(("ray_port", "dashboard_port"), 1):
+            given.setdefault(name, port + offset if 0 < port < 2**16 - 2 else 0)
+    if config := given.pop("config", None):
+        given["queues"] = starting.read_queues(config)
+    node = NodeSettings(
+        resources=starting.read_pairs(resources, "--resources", numbers=True),
+        labels=starting.read_pairs(labels, "--labels", numbers=False),
+        **given,
+    )
+    home = Home()
+    if not head:
+        node.address = parse_address(node.address)
+        node.name = given.get("name") or starting.worker_name(node.address, home)
+    started, address = starting.start_node(node, home, tied=block)
+    click.echo(_welcome(address, home) if head else f"Node {node.name} has joined the cluster at {address}.")
+    if block:
+        _stay(started, home, node.name)
+
+
+def _welcome(address: str, home: Any) -> str:
+    from trialyard.cluster.settings import is_loopback
+    from trialyard.rpc.client import Client
+
+    with Client(address, home.token(), patient=True) as client:
+        dashboard = client.cluster().dashboard_url
+    if is_loopback(address):
+        join = [
+            f"  Add a node:  trialyard start --address {address}",
+            "               Other machines can join only a head started with --node-ip-address.",
+        ]
+    else:
+        join = [
+            f"  Add a node:  trialyard start --address {address} --node-ip-address ITS_IP",
+            f"               with TRIALYARD_TOKEN set to the text in {home.token_file}",
+        ]
+    return "\n".join(
+        [
+            f"The cluster is up at {address}.",
+            *[f"  Dashboard:   {dashboard}"] * bool(dashboard),
+            *join,
+            f'  Run work:    scripts on this machine find it by themselves, or call ty.init("{address}")',
+            "  Look, end:   trialyard status, trialyard stop",
+        ]
+    )
+
+
+def _stay(started: Any, home: Any, name: str) -> None:
+    import signal
+
+    from trialyard.cluster.nodes import stop_nodes
+    from trialyard.model.errors import TrialyardError
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        status = started.daemon.process.wait()
+    except KeyboardInterrupt:
+        status = 0
+        stop_nodes(home, name)
+    if status:
+        raise TrialyardError(f"Node {name} ended with status {status}. Its logs are in {home.logs}.")
+
+
+@click.command()
+@click.option("--node-name", metavar="NAME", help="Stop this node alone.")
+def stop(node_name: str | None) -> None:
+    """Stop the nodes that were started on this machine, and all that runs on them.
+
+    \b
+    Example:
+      trialyard stop --node-name gpu-1
+    """
+    from trialyard.cluster.home import Home
+    from trialyard.cluster.nodes import stop_nodes
+
+    names = stop_nodes(Home(), node_name)
+    click.echo(f"Stopped {', '.join(names)}." if names else "No node is running on this machine.")
+
+
+@click.command()
+@address_option
+@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one line a second.")
+@click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
+def status(address: str | None, as_json: bool, watch: bool) -> None:
+    """Show the nodes, queues and jobs, and why any job waits.
+
+    \b
+    Example:
+      trialyard status --watch
+    """
+    import json
+    import time
+
+    from trialyard.cli.status_text import status_text
+    from trialyard.cluster.finding import require_client
+    from trialyard.rpc.records import status_record
+
+    with require_client(address) as client:
+        try:
+            while True:
+                record = status_record(client.address, client.status())
+                if watch and not as_json:
+                    click.clear()
+                click.echo(
+                    json.dumps(record, indent=None if watch else 2) if as_json else status_text(record)
+                )
+                if not watch:
+                    return
+                client.patient = True
+                time.sleep(1)
+        except KeyboardInterrupt:
+            return
+
+
+@click.command()
+@address_option
+@click.argument("node")
+@click.option("--undo", is_flag=True, help="Let the node take work again.")
+def drain(address: str | None, node: str, undo: bool) -> None:
+    """Empty NODE: it gets no new trial, adaptive ones move, and the others finish.
+
+    \b
+    Example:
+      trialyard drain gpu-1
+    """
+    from trialyard.cluster.finding import require_client
+    from trialyard.model.quantities import describe
+
+    with require_client(address) as client:
+        found = client.drain(node, undo)
+    held = (
+        f"Trials still hold {describe(found.reserved)}." if any(found.reserved.values()) else "It is empty."
+    )
+    click.echo(f"Node {node} takes work again." if undo else f"Node {node} is draining. {held}")
+
+
+COMMANDS = (start, stop, status, drain)

@@ -1,0 +1,63 @@
+"""Commands for jobs on a cluster: `why`, `cancel` and `options`."""
+
+import click
+
+from trialyard.cli.shared import address_option
+
+
+@click.command()
+@address_option
+@click.argument("job")
+def why(address: str | None, job: str) -> None:
+    """Say what JOB, an id or a name, waits for, who holds it, and its place in line.
+
+    \b
+    Example:
+      trialyard why job-7
+    """
+    from trialyard.cli.status_text import wrapped
+    from trialyard.cluster.finding import require_client
+
+    with require_client(address) as client:
+        found = client.job(job)
+    title = f"{found.spec.name} ({found.id})"
+    if found.state in ("waiting", "running"):
+        click.echo(wrapped(found.waiting_reason or f"{title} waits for nothing: {found.running} running."))
+    else:
+        click.echo(wrapped(f"{title} has ended: {found.state}. {found.reason}"))
+
+
+@click.command()
+@address_option
+@click.argument("job")
+def cancel(address: str | None, job: str) -> None:
+    """End JOB, an id or a name, and its trials. What it has stored stays, and can be resumed.
+
+    \b
+    Example:
+      trialyard cancel job-7
+    """
+    from trialyard.cluster.finding import require_client
+    from trialyard.text import printable
+
+    with require_client(address) as client:
+        found = client.cancel(job)
+    ending = "is cancelled" if found.state == "cancelled" else f"had ended already: {found.state}"
+    click.echo(printable(f"{found.spec.name} ({found.id}) {ending}."))
+
+
+@click.command()
+def options() -> None:
+    """List the scheduler options that -cfg, a job file and ty.run take."""
+    from dataclasses import fields
+
+    from trialyard.model.options import Options
+    from trialyard.text import table_lines
+
+    rows = [["OPTION", "TYPE", "DEFAULT", "MEANING"]]
+    for each in fields(Options):
+        rows.append([each.name, getattr(each.type, "__name__", ""), str(each.default), each.metadata["help"]])
+    click.echo("\n".join(table_lines(rows)))
+
+
+COMMANDS = (why, cancel, options)

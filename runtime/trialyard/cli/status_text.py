@@ -1,0 +1,68 @@
+"""`trialyard status` for people."""
+
+import textwrap
+from collections.abc import Mapping
+
+from trialyard.model.quantities import CPU, GPU, MEMORY, format_amount, format_bytes
+from trialyard.rpc.records import Record
+from trialyard.text import brief, printable_lines, table_lines
+
+_ENDED_JOBS = 5
+
+
+def status_text(status: Record) -> str:
+    nodes = [["NODE", "STATE", "RESOURCE", "TOTAL", "RESERVED", "OUTSIDE", "USED"]]
+    for node in status["nodes"]:
+        nodes += _node_rows(node)
+    if not any(any(node["outside"].values()) for node in status["nodes"]):
+        nodes = [row[:5] + row[6:] for row in nodes]
+    queues = [["QUEUE", "WEIGHT", "USED", "GUARANTEE", "LIMIT", "MAX PRIORITY"]]
+    for queue in status["queues"]:
+        amounts = [_amounts(queue[key]) for key in ("used", "guarantee", "limit")]
+        top = "-" if queue["max_priority"] is None else str(queue["max_priority"])
+        queues.append([queue["name"], f"{queue['weight']:g}", *amounts, top])
+    active = [job for job in status["jobs"] if job["state"] in ("waiting", "running")]
+    ended = [job for job in status["jobs"] if job["state"] not in ("waiting", "running")]
+    jobs = [["JOB", "NAME", "STATE", "QUEUE", "PRIO", "RUNNING", "PENDING"]]
+    for job in active + ended[-_ENDED_JOBS:]:
+        counts = [str(job[key]) for key in ("priority", "running", "pending")]
+        jobs.append([job["id"], brief(job["name"], 26), job["state"], job["queue"], *counts])
+    sections = [
+        [f"Cluster at {status['address']}"],
+        table_lines(nodes),
+        table_lines(queues),
+        table_lines(jobs) if status["jobs"] else ["No jobs."],
+        *([wrapped(job["waiting_reason"])] for job in active if job["waiting_reason"]),
+    ]
+    return "\n\n".join("\n".join(section) for section in sections)
+
+
+def wrapped(reason: str) -> str:
+    lines = printable_lines(reason).split("\n")
+    return "\n".join(
+        textwrap.fill(line, 100, subsequent_indent="    ", break_on_hyphens=False) for line in lines
+    )
+
+
+def _node_rows(node: Record) -> list[list[str]]:
+    if node["state"] == "dead":
+        return [[node["name"], "dead", *[""] * 5]]
+    usage = node["usage"]
+    used = {CPU: f"{usage['cpu_percent']:.0f}%", MEMORY: format_bytes(usage["memory_bytes"])}
+    if usage["gpus"]:
+        used[GPU] = " ".join(f"{gpu['percent']:.0f}%" for gpu in usage["gpus"])
+    rows = []
+    for name in node["total"]:
+        amounts = [_number(name, node[key].get(name, 0)) for key in ("total", "reserved", "outside")]
+        rows.append(["", "", name, *amounts, used.get(name, "-")])
+    rows = rows or [["", "", *["-"] * 5]]
+    rows[0][:2] = node["name"], node["state"]
+    return rows
+
+
+def _number(name: str, amount: float) -> str:
+    return format_bytes(amount) if name == MEMORY and amount else f"{amount:g}"
+
+
+def _amounts(amounts: Mapping[str, float]) -> str:
+    return ", ".join(format_amount(name, amount) for name, amount in amounts.items()) or "-"
