@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+import trialyard as ty
+from support.cluster import SHARED_NODES, SHARED_QUEUES, Drivers, wait_until
+
 # A Ray call with no cluster attached would start a stock head, which calls cloud metadata addresses.
 os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"
 
@@ -23,3 +26,31 @@ def _no_cluster_of_the_developer(tmp_path_factory):
         for name in ("TRIALYARD_ADDRESS", "TRIALYARD_TOKEN", "RAY_ADDRESS"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(scope="session")
+def _shared_cluster():
+    with ty.LocalCluster(SHARED_NODES, SHARED_QUEUES) as shared:
+        yield shared
+
+
+@pytest.fixture
+def cluster(_shared_cluster, tmp_path, monkeypatch):
+    """The cluster of `support.cluster.SHARED_NODES`. A test must leave it as it found it."""
+    monkeypatch.chdir(tmp_path)
+    yield _shared_cluster
+    wait_until(lambda: ty.available_resources() == ty.cluster_resources(), "everything to be free again")
+
+
+@pytest.fixture
+def drivers(tmp_path):
+    """Starts scripts as drivers of their own, and ends those that are left."""
+    with Drivers(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture(params=["forked", "actors"])
+def either_path(request, monkeypatch):
+    """Runs a test with trials in forked processes, and again with each in an actor."""
+    monkeypatch.setattr("trialyard.executor.loop._MAY_FORK", request.param == "forked")
+    return request.param

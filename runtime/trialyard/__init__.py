@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Bundles", "InfeasibleError", "InvalidRequestError", "Learners", "LocalCluster", "Replicas", "Resources",
     "Results", "Trial", "TrialyardError", "available_resources", "choice", "cluster_resources",
-    "get_checkpoint", "get_context", "grid_search", "init", "load", "loguniform", "nodes", "randint", "report",
-    "reserve", "resume", "run", "should_checkpoint", "shutdown", "start_env_runners", "start_learners",
-    "uniform", "validate",
+    "get_checkpoint", "get_context", "grid_search", "init", "load", "loguniform", "nodes", "randint",
+    "report", "reserve", "resume", "run", "should_checkpoint", "shutdown", "start_env_runners",
+    "start_learners", "uniform", "validate",
 ]  # fmt: skip
 
 # Each is imported on first use, so that neither a trial nor `--help` pays for Ray, gRPC or Optuna.

@@ -1,4 +1,6 @@
-"""The limits and counters of the control group that we run in, in either version of the kernel's interface."""
+"""The limits and counters of the control group that we run in, in either version of the kernel's
+interface.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -22,8 +22,8 @@ def gpu_ids(declared: int | None) -> tuple[str, ...]:
         return tuple(takewhile(_handle, visible))
     if declared > len(visible):
         raise InvalidRequestError(
-            f"The node is to have {declared} GPUs, but CUDA_VISIBLE_DEVICES={setting!r} shows {len(visible)}. "
-            "Declare fewer, or change the variable."
+            f"The node is to have {declared} GPUs, but CUDA_VISIBLE_DEVICES={setting!r} shows "
+            f"{len(visible)}. Declare fewer, or change the variable."
         )
     return visible[:declared]
 
@@ -35,7 +35,8 @@ class GpuMeter:
     def read(self) -> list[pb.GpuUsage]:
         readings = []
         for gpu, handle in self._handles.items():
-            # A MIG slice has memory figures but no utilisation, and a device that fell off the bus has neither.
+            # A MIG slice has memory figures but no utilisation, and a device that fell off the bus has
+            # neither.
             with suppress(pynvml.NVMLError):
                 readings.append(pb.GpuUsage(id=gpu, memory_bytes=pynvml.nvmlDeviceGetMemoryInfo(handle).used))
                 readings[-1].percent = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu

@@ -55,8 +55,8 @@ class Connection:
                 self._attached_head = cluster.head_id
             elif driver.own_node() not in {node.spec.ray_id for node in self.snapshots.nodes()}:
                 raise TrialyardError(
-                    f"This process is attached to another Ray cluster, at {address}. Call ray.shutdown() first, "
-                    "and use ty.init() in place of ray.init()."
+                    f"This process is attached to another Ray cluster, at {address}. Call ray.shutdown() "
+                    "first, and use ty.init() in place of ray.init()."
                 )
             return driver.own_node()
 
@@ -78,8 +78,9 @@ class Connection:
         here = [node.spec for node in self.snapshots.living() if is_local(node.spec.ip)]
         if not here:
             raise TrialyardError(
-                f"A driver needs a node on its own machine, and {socket.gethostname()} has none. Join it with "
-                f"`trialyard start --address {self.client.address} --num-cpus 0 --num-gpus 0 --node-ip-address IP`."
+                f"A driver needs a node on its own machine, and {socket.gethostname()} has none. Join it "
+                f"with `trialyard start --address {self.client.address} --num-cpus 0 --num-gpus 0 "
+                "--node-ip-address IP`."
             )
         return max(here, key=lambda spec: spec.ray_id == spec.head_id).ip
 
@@ -163,7 +164,7 @@ def init(
     resources: Mapping[str, float] | None = None,
     runtime_env: Mapping[str, Any] | None = None,
 ) -> None:
-    """Attaches this process, and plain Ray in it, to a cluster. The first call that needs one does so by itself.
+    """Attaches this process, and plain Ray in it, to a cluster, as the first call that needs one would.
 
     The cluster is the one at `address`, or at TRIALYARD_ADDRESS, or the one that was started on this machine.
     Failing those it is an embedded one with the given resources, which ends with this process.
@@ -204,7 +205,9 @@ def cluster_resources() -> dict[str, float]:
 
 
 def available_resources() -> dict[str, float]:
-    """What is neither leased nor used by plain Ray jobs. As in Ray, a resource that is used up is left out."""
+    """What is neither leased nor used by plain Ray jobs. As in Ray, a resource that is used up is
+    left out.
+    """
     return plain(summed(node.available for node in current().snapshots.living()))
 
 

@@ -1,4 +1,6 @@
-"""A node's daemon: it runs the agent, starts Ray again whenever it must, and on the head keeps the manager up."""
+"""A node's daemon: it runs the agent, starts Ray again whenever it must, and on the head keeps the
+manager up.
+"""
 
 import logging
 import os

@@ -38,7 +38,9 @@ class StartingNode:
             )
 
     def ready(self) -> str:
-        """Returns the manager's address once the node has joined. A node that fails to leaves nothing behind."""
+        """Returns the manager's address once the node has joined. A node that fails to leaves nothing
+        behind.
+        """
         try:
             return str(self.daemon.ready(f"Node {self.name}", _START_SECONDS)["address"])
         except BaseException as error:

@@ -67,8 +67,8 @@ def read_pairs(text: str, flag: str, numbers: bool) -> dict[str, Any]:
             pairs = [(key.strip(), float(value) if numbers else value.strip()) for key, value in split]
     except (ValueError, RecursionError):
         raise InvalidRequestError(
-            f"{flag} takes JSON or the form {example}, but what arrived is {text[:200]!r}. Shells strip quotes "
-            f"from JSON, so {flag} {example} is safer."
+            f"{flag} takes JSON or the form {example}, but what arrived is {text[:200]!r}. Shells strip "
+            f"quotes from JSON, so {flag} {example} is safer."
         ) from None
     keys = [key for key, _ in pairs]
     if len(set(keys)) < len(keys):
@@ -89,8 +89,8 @@ def start_node(node: NodeSettings, home: Home, tied: bool) -> tuple[StartingNode
     check_own_ip(node.ip)
     if node.address and is_loopback(node.ip) and not is_loopback(node.address):
         raise InvalidRequestError(
-            f"The head at {node.address} cannot reach this node on {node.ip}. Add --node-ip-address with this "
-            "machine's address on their network."
+            f"The head at {node.address} cannot reach this node on {node.ip}. Add --node-ip-address with "
+            "this machine's address on their network."
         )
     home.create()
     token = home.token()

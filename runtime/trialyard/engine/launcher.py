@@ -10,8 +10,9 @@ import signal
 import threading
 import time
 import traceback
+from collections.abc import Iterable
 from contextlib import suppress
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trialyard import processes
 from trialyard.children import Parent
@@ -20,6 +21,11 @@ from trialyard.engine.books import Books
 from trialyard.model.errors import TrialyardError
 
 _READ_SECONDS = 0.2
+
+
+def _pass_on(parent: Iterable[dict[str, Any]], orders: queue.SimpleQueue[Any]) -> None:
+    for each in parent:
+        orders.put(each["remove_groups"])
 
 
 def main() -> None:
@@ -57,9 +63,7 @@ def main() -> None:
 
 def _keep_books(parent: Parent, address: str) -> None:
     orders: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
-    threading.Thread(
-        target=lambda: [orders.put(each["remove_groups"]) for each in parent], daemon=True
-    ).start()
+    threading.Thread(target=_pass_on, args=[parent, orders], daemon=True).start()
     books, last, told, pause = Books(), None, None, _READ_SECONDS
     try:
         ray_private.connect(

@@ -9,7 +9,7 @@ from ray._private import auto_init_hook, client_mode_hook, ray_constants, state,
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.runtime_env import packaging
-from ray._raylet import AuthenticationTokenLoader
+from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
 SETUP_HOOK_VARIABLE: str = ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 """Names a function that each worker runs as it starts. Unlike the public setting, one actor can set it."""
@@ -34,7 +34,9 @@ class _QuietNode(Node):  # type: ignore[misc]
 
 
 def start_node(head: bool, **parameters: Any) -> tuple[str, str, set[int]]:
-    """Call it in the main thread. Returns the node's id, the head's address, and the pids that it needs alive."""
+    """Call it in the main thread. Returns the node's id, the head's address, and the pids that it
+    needs alive.
+    """
     params = RayParams(
         no_monitor=True,
         include_dashboard=False,

@@ -1,4 +1,6 @@
-"""A template's entry point. It imports Ray only if the user's code does, and then keeps Ray from connecting."""
+"""A template's entry point. It imports Ray only if the user's code does, and then keeps Ray from
+connecting.
+"""
 
 import os
 import sys

@@ -1,4 +1,6 @@
-"""What each Ray worker of a lease does as it starts, the workers of a trial's own tasks and actors included."""
+"""What each Ray worker of a lease does as it starts, the workers of a trial's own tasks and actors
+included.
+"""
 
 import os
 

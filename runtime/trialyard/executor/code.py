@@ -37,7 +37,9 @@ class Code:
     plan: bytes
     modules: bytes
     holds_references: bool
-    """To Ray's objects or actors, which only an actor can use, and which end with the driver that made them."""
+    """To Ray's objects or actors, which only an actor can use, and which end with the driver that
+    made them.
+    """
 
     @classmethod
     def pack(
@@ -84,8 +86,8 @@ class Code:
             return pickle.loads(self.space), pickle.loads(self.plan)
         except Exception as error:
             raise InvalidRequestError(
-                f"The param_space and settings of {experiment} cannot be loaded: {error!r}. Resume it with the "
-                "Python version and the libraries that started it."
+                f"The param_space and settings of {experiment} cannot be loaded: {error!r}. Resume it with "
+                "the Python version and the libraries that started it."
             ) from error
 
 

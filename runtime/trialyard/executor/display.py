@@ -34,7 +34,9 @@ _TABLE_ROWS = 8
 
 
 class Display:
-    """With `verbose=0` it shows only what trials print, a long wait with nothing running, and how to resume."""
+    """With `verbose=0` it shows only what trials print, a long wait with nothing running, and how to
+    resume.
+    """
 
     def __init__(self, settings: Settings, path: Path) -> None:
         self._settings, self._path = settings, path
@@ -81,7 +83,7 @@ class Display:
         if reason and not self._reason:
             self._waiting_since = time.monotonic()
         # A sweep that only waits for its own trials is simply running.
-        causes = reason.splitlines()[1:]
+        causes = [each for each in reason.splitlines()[1:] if ": too small" not in each]
         own = causes and all(each.endswith(f"held by {self._settings.name} (this job)") for each in causes)
         self._reason = "" if own else printable_lines(reason)
 

@@ -36,7 +36,9 @@ class Experiment:
         self._layout = None if callable(plan.resources) else layout_of(plan.resources)
 
     def validate(self) -> None:
-        """A request that depends on the configuration is validated with its trial, and fails that trial alone."""
+        """A request that depends on the configuration is validated with its trial, and fails that
+        trial alone.
+        """
         request = self._layout.request if self._layout else None
         self._cluster = connection.current()
         self._cluster.client.validate(request, self.settings.adaptive, self.settings.options)

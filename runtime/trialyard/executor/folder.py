@@ -3,6 +3,7 @@
 import fcntl
 import itertools
 import os
+import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -99,11 +100,11 @@ def sync_tree(folder: Path) -> None:
 
 
 @contextmanager
-def writing(folder: Path, *also: type[Exception]) -> Iterator[None]:
+def writing(folder: Path) -> Iterator[None]:
     """Turns a failed write into an error that says what is safe."""
     try:
         yield
-    except (OSError, *also) as error:
+    except (OSError, sqlite3.Error) as error:
         raise TrialyardError(
             f"{folder} cannot be written to: {error}. What was stored before is intact; make room and resume."
         ) from None

@@ -150,4 +150,6 @@ class Link:
 
 def _slot_report(lease: int, view: SlotView) -> pb.SlotReport:
     devices = {bundle: pb.Devices(ids=ids) for bundle, ids in view.devices.items()}
-    return pb.SlotReport(lease=lease, state=pb.SlotState.Name(view.state), runs=view.runs, devices=devices)
+    return pb.SlotReport(
+        lease=lease, state=pb.SlotState.ValueType(view.state), runs=view.runs, devices=devices
+    )

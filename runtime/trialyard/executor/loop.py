@@ -28,6 +28,8 @@ from trialyard.trial.messages import Rules
 
 _TICK_SECONDS = 0.25
 """The longest pause between ticks, and the shortest between two reports of mere progress."""
+_MAY_FORK = True
+"""Tests turn it off, to run the same sweep on actors."""
 _REMOVE_SECONDS = 5
 _QUESTION_SECONDS = 1
 
@@ -45,7 +47,9 @@ class Executor:
             settings.metric, settings.stop, settings.trial_timeout, settings.reuse_actors, sweep.search.prunes
         )
         cargo = Cargo(driver.Package(code.modules), driver.share(code.trainable), driver.share(code.space))
-        self._yard = Yard(sweep, cargo, rules, self._inbox.put, display.output, not code.holds_references)
+        self._yard = Yard(
+            sweep, cargo, rules, self._inbox.put, display.output, _MAY_FORK and not code.holds_references
+        )
         self._slots: dict[int, Slot] = {}
         self._removals: list[threading.Thread] = []
         self._newest_lease = 0
@@ -209,7 +213,7 @@ class Executor:
     def _progress(self) -> pb.Progress:
         sweep = self._sweep
         best = sweep.best.score if sweep.best else None
-        metric = sweep.settings.metric
+        metric = sweep.settings.metric or ""
         return pb.Progress(
             total=sweep.total, done=sweep.done, failed=sweep.ended[FAILED], metric=metric, best=best
         )

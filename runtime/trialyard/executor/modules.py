@@ -114,6 +114,7 @@ def _limited(paths: Iterable[Path], root: Path) -> Iterator[Path]:
         if count > limits.SHIPPED_FILES or size > limits.SHIPPED_BYTES:
             raise InvalidRequestError(
                 f"{root} is too large to send to the nodes: the limit is {limits.SHIPPED_FILES:,} files and "
-                f"{format_bytes(limits.SHIPPED_BYTES)}, and {path} passes it. Give the code a folder of its own."
+                f"{format_bytes(limits.SHIPPED_BYTES)}, and {path} passes it. Give the code a folder of its "
+                "own."
             )
         yield path

@@ -112,8 +112,8 @@ class Results:
         names = {name for each in self.trials[:100] for name in flattened(each.metrics)}
         hint = "" if self._metric in names else did_you_mean(self._metric, names)
         raise TrialyardError(
-            f"There is no best trial: no trial's last report has a number for {self._metric!r}, failed trials "
-            f"aside. Reported: {', '.join(sorted(names)) or 'nothing'}.{hint}"
+            f"There is no best trial: no trial's last report has a number for {self._metric!r}, failed "
+            f"trials aside. Reported: {', '.join(sorted(names)) or 'nothing'}.{hint}"
         )
 
     def to_dataframe(self) -> "pandas.DataFrame":
@@ -132,11 +132,6 @@ class Results:
 
     def __repr__(self) -> str:
         return f"Results({self._tally()}, path={str(self.path)!r})"
-
-    def _repr_html_(self) -> str:
-        from trialyard.pages.report import notebook_table
-
-        return notebook_table(self)
 
     def _tally(self) -> str:
         counts = Counter(each.status for each in self.trials)

@@ -108,7 +108,9 @@ class Slot:
         self._crew.send(lambda rank: [task._replace(env=variables[rank]) for task in tasks])
 
     def withdraw(self) -> None:
-        """Takes back the trials that have not started. A gang is only ever sent one, and all ranks start it."""
+        """Takes back the trials that have not started. A gang is only ever sent one, and all ranks
+        start it.
+        """
         if self.trials and not self.withdrawn and not self.is_gang:
             self.withdrawn = True
             self._tell(m.Withdraw())

@@ -116,7 +116,7 @@ class Store(Reader):
         self._outdated: list[str] = []
 
     def set_meta(self, **values: object) -> None:
-        with folder.writing(self.path, sqlite3.Error), self._db:
+        with folder.writing(self.path), self._db:
             pairs = [(key, json.dumps(value)) for key, value in values.items()]
             self._db.executemany("INSERT OR REPLACE INTO meta VALUES (?, ?)", pairs)
 
@@ -131,7 +131,7 @@ class Store(Reader):
     def rewind(self, row: Row) -> None:
         """Drops the reports that came after the trial's checkpoint."""
         if row.reports > row.covered:
-            with folder.writing(self.path, sqlite3.Error):
+            with folder.writing(self.path):
                 self._write_reports()
                 self._db.execute(
                     "DELETE FROM reports WHERE trial = ? AND step > ?", (row.number, row.covered)
@@ -151,7 +151,7 @@ class Store(Reader):
     def commit(self) -> None:
         if not self._changed:
             return
-        with folder.writing(self.path, sqlite3.Error), self._db:
+        with folder.writing(self.path), self._db:
             self._write_reports()
             marks = ", ".join("?" * len(_COLUMNS))
             self._db.executemany(

@@ -144,5 +144,6 @@ def _chosen(given: object, what: str, shorthands: Mapping[str, Callable[[], Any]
     hint = did_you_mean(given, shorthands) if isinstance(given, str) else ""
     noun = kind.__name__.removeprefix("Base").lower()
     raise InvalidRequestError(
-        f"{what} must be {', '.join(map(repr, shorthands))} or an Optuna {noun} object, but is {given!r}.{hint}"
+        f"{what} must be {', '.join(map(repr, shorthands))} or an Optuna {noun} object, but is "
+        f"{given!r}.{hint}"
     )

@@ -203,5 +203,6 @@ class Sweep:
 
     def _count(self, row: Row) -> None:
         self.ended[row.status] += 1
-        if row.status != store.FAILED and self.settings.is_better(row.score, self.best and self.best.score):
+        best = self.best.score if self.best else None
+        if row.status != store.FAILED and self.settings.is_better(row.score, best):
             self.best = row

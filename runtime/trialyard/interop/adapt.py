@@ -29,8 +29,8 @@ def plain_resources(resources: object) -> object:
 def _check_function(trainable: Any) -> None:
     if not callable(trainable) or isinstance(trainable, type):
         raise InvalidRequestError(
-            f"The trainable must be a function of a config, a Ray Tune Trainable or an RLlib AlgorithmConfig, "
-            f"but is {trainable!r:.200}."
+            "The trainable must be a function of a config, a Ray Tune Trainable or an RLlib "
+            f"AlgorithmConfig, but is {trainable!r:.200}."
         )
     try:
         inspect.signature(trainable, follow_wrapped=False).bind({})

@@ -40,7 +40,7 @@ async def start_server(service: Service, token: str, host: str, port: int) -> tu
     server = grpc.aio.server(interceptors=[_TokenCheck(token)], options=_OPTIONS)
     handlers = {method.name: _handler(getattr(service, method.name), method) for method in _SERVICE.methods}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)])
-    checks = health.aio.HealthServicer()  # type: ignore[attr-defined]
+    checks = health.aio.HealthServicer()
     await checks.set(_SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     reflection.enable_server_reflection(
@@ -57,7 +57,7 @@ async def start_server(service: Service, token: str, host: str, port: int) -> tu
     return server, port
 
 
-class _TokenCheck(grpc.aio.ServerInterceptor):  # type: ignore[type-arg]
+class _TokenCheck(grpc.aio.ServerInterceptor):
     def __init__(self, token: str) -> None:
         self._expected = bearer(token)
 

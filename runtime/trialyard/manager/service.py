@@ -144,7 +144,7 @@ class Service:
 
 def _update_from(job: int, report: pb.JobReport) -> events.JobUpdated:
     limits.check_count(len(report.demands), limits.SHAPES_PER_JOB, "request shapes in one job")
-    if any(slot.state not in list(SlotState) for slot in report.slots):
+    if any(slot.state not in pb.SlotState.values() for slot in report.slots):
         raise InvalidRequestError("A slot has a state that does not exist.")
     return events.JobUpdated(
         job,

@@ -1,6 +1,5 @@
 """Checks of the plain numbers that users pass as arguments."""
 
-import math
 from numbers import Integral, Real
 
 from trialyard.model.errors import InvalidRequestError
@@ -17,7 +16,7 @@ def whole_number(value: object, what: str, least: int | None = 0) -> int:
 def finite_number(value: object, what: str, least: float | None = 0) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise InvalidRequestError(f"{what} must be a number, but is {value!r}.")
-    if not -1e300 < value < 1e300 or math.isnan(value):  # type: ignore[operator]
+    if not -1e300 < (value if isinstance(value, int) else float(value)) < 1e300:
         raise InvalidRequestError(f"{what} must be a finite number, but is {value}.")
     if least is not None and value < least:
         raise InvalidRequestError(f"{what} must be at least {least:g}, but is {value}.")

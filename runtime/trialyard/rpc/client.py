@@ -33,7 +33,9 @@ _CHANNEL_OPTIONS = [
 
 
 class Stream(Generic[Sent, Received]):
-    """`send` never blocks. Iterating gives the manager's messages, and raises a `TrialyardError` on a break."""
+    """`send` never blocks. Iterating gives the manager's messages, and raises a `TrialyardError` on a
+    break.
+    """
 
     def __init__(self, client: "Client", method: Any, first: Sent) -> None:
         self._address = client.address

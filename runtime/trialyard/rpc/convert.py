@@ -1,6 +1,7 @@
 """Between the model's values and the wire's messages. What comes off the wire is checked here."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError
@@ -57,7 +58,8 @@ def options_from(message: pb.Options) -> Options:
 
 
 def job_spec_to(spec: JobSpec) -> pb.JobSpec:
-    return pb.JobSpec(**vars(spec) | {"options": options_to(spec.options)})
+    fields: dict[str, Any] = vars(spec) | {"options": options_to(spec.options)}
+    return pb.JobSpec(**fields)
 
 
 def job_spec_from(message: pb.JobSpec) -> JobSpec:

@@ -52,10 +52,7 @@ class Scout:
         # Those that are already giving way come first, or orders would hop from one lease to another.
         chosen = [lease for lease in self._last_chosen.get(ask, ()) if lease not in taken]
         width = _first_width(ask)
-        if owed:
-            width = max(width, len(chosen) // ask.unmet)
-        else:
-            width = max(width, failure.width)
+        width = max(width, len(chosen) // ask.unmet if owed else failure.width)
         sample = dict.fromkeys(chosen[:width])
         for neighbours in self._by_node(ask, chain(chosen, claim.leases_in_reach()), taken):
             sample.update(dict.fromkeys(neighbours))

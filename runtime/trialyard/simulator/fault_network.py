@@ -20,7 +20,8 @@ class World:
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
 
     def at(self, time: float, action: Callable[..., None], *arguments: Any) -> None:
-        heapq.heappush(self._agenda, (time, next(self.numbers), partial(action, *arguments)))
+        call: Callable[[], None] = partial(action, *arguments)
+        heapq.heappush(self._agenda, (time, next(self.numbers), call))
 
     def within(self, least: float, most: float, action: Callable[..., None], *arguments: Any) -> None:
         self.at(self.now + self.random.uniform(least, most), action, *arguments)

@@ -53,7 +53,8 @@ def draw_request(random: Random, adaptive: bool) -> Request:
         case 4 | 5:
             form = Replicas(count)
         case 6:
-            form = random.choice([{"license": 1}, {"label_selector": {"zone": "west"}}])
+            particular: list[ResourceSpec] = [{"license": 1}, {"label_selector": {"zone": "west"}}]
+            form = random.choice(particular)
         case _:
             form = Resources(cpu=random.choice([1, 1, 2, 3]))
     return layout_of(form).request

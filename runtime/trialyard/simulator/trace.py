@@ -67,8 +67,8 @@ def _pod(row: Row) -> Request | None:
         )
     if devices > 1 and share < 1000:
         raise InvalidRequestError(
-            f"the pod asks for {share / 1000:g} of each of {devices} GPUs, but Ray books either a fraction of "
-            "one device or whole devices. Set num_gpu to 1 or gpu_milli to 1000."
+            f"the pod asks for {share / 1000:g} of each of {devices} GPUs, but Ray books either a fraction "
+            "of one device or whole devices. Set num_gpu to 1 or gpu_milli to 1000."
         )
     bundle = make_bundle(_host_amounts(row) | {GPU: devices * share * _MILLI})
     models = sorted({_model(each) for each in row.get("gpu_spec", "").split("|") if each.strip()})
@@ -84,7 +84,8 @@ def _host_amounts(row: Row) -> dict[str, int]:
 def _whole(row: Row, column: str) -> int:
     if not (match := _WHOLE.fullmatch(row[column])):
         raise InvalidRequestError(
-            f"{column} is {row[column][:40]!r}, but must be a whole number from 0 up, written in plain digits."
+            f"{column} is {row[column][:40]!r}, but must be a whole number from 0 up, written in plain "
+            "digits."
         )
     return int(match[1])
 
@@ -133,7 +134,8 @@ def _places(header: list[str], required: Sequence[str], optional: Sequence[str])
         raise InvalidRequestError(
             f"the header lacks {', '.join(missing)}. "
             + (f"Is {slip!r} meant to be {missing[0]}? " if slip else "")
-            + f"The first line must name the columns {', '.join(required)}, and may name {', '.join(optional)}."
+            + f"The first line must name the columns {', '.join(required)}, and may name "
+            f"{', '.join(optional)}."
         )
     return {name: names.index(name) for name in known if name in names}
 

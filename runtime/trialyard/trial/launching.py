@@ -48,7 +48,14 @@ class Forker:
         if self._template is None or self._template.poll() is not None:
             self._channel, theirs = Pipe()
             with theirs:
-                command = [sys.executable, "-P", "-m", self._module, self._spool.path, str(theirs.fileno())]
+                command = [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    self._module,
+                    str(self._spool.path),
+                    str(theirs.fileno()),
+                ]
                 self._template = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]
                 )

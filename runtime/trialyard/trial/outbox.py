@@ -31,7 +31,9 @@ class Outbox:
                 self._news.notify()
 
     def take(self) -> list[Event]:
-        """Lingers a moment for more, unless someone waits on these, since a poll costs far more than an event."""
+        """Lingers a moment for more, unless someone waits on these, since a poll costs far more than
+        an event.
+        """
         with self._news:
             if self._news.wait_for(lambda: self._events, _POLL_SECONDS):
                 self._news.wait_for(lambda: self._urgent, _LINGER_SECONDS)

@@ -1,0 +1,5 @@
+"""`python -m trialyard`."""
+
+from trialyard.cli.main import main
+
+main(prog_name="trialyard")
