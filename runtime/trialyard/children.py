@@ -6,13 +6,15 @@ import queue
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 
 Message = dict[str, Any]
+_CHECK_SECONDS = 0.5
 
 
 class Child:
@@ -40,12 +42,16 @@ class Child:
         with suppress(BrokenPipeError, ValueError):
             print(json.dumps(message), file=self.process.stdin, flush=True)
 
-    def ready(self, what: str, timeout: float) -> Message:
-        """The child's first message, or its error."""
-        try:
-            message = self.messages.get(timeout=timeout)
-        except queue.Empty:
-            raise TrialyardError(f"{what} was not ready after {timeout:g} s.") from None
+    def ready(self, what: str, timeout: float, check: Callable[[], None] = lambda: None) -> Message:
+        """The child's first message, or its error. `check` is called meanwhile, and may raise to give up."""
+        deadline = time.monotonic() + timeout
+        while True:
+            with suppress(queue.Empty):
+                message = self.messages.get(timeout=_CHECK_SECONDS)
+                break
+            if time.monotonic() > deadline:
+                raise TrialyardError(f"{what} was not ready after {timeout:g} s.")
+            check()
         if message is None:
             raise TrialyardError(f"{what} ended with status {self.process.wait()} before it was ready.")
         if "error" in message:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 
 from trialyard import processes
@@ -18,9 +19,9 @@ class RayNode:
         env = os.environ | env | {"TRIALYARD_SPOOL": str(self.spool)}
         self.launcher = Child("trialyard.engine.launcher", settings, env)
 
-    def ready(self) -> Message:
-        """Holds `ray_id` and `ray_address`."""
-        return self.launcher.ready("Ray", _START_SECONDS)
+    def ready(self, check: Callable[[], None]) -> Message:
+        """Holds `ray_id` and `ray_address`. `check` may raise to end the wait."""
+        return self.launcher.ready("Ray", _START_SECONDS, check)
 
     def clean(self, leases: set[int]) -> set[int]:
         """Kills the processes of these leases, and returns those that now have none."""

@@ -1,5 +1,6 @@
 """Commands for nodes: `start`, `stop`, `status` and `drain`."""
 
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -65,10 +66,11 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
         **given,
     )
     home = Home()
-    if not head:
-        node.address = parse_address(node.address)
-        node.name = given.get("name") or starting.worker_name(node.address, home)
-    started, address = starting.start_node(node, home, tied=block)
+    with ExitStack() as stack:
+        if not head:
+            node.address = parse_address(node.address)
+            node.name = given.get("name") or stack.enter_context(starting.worker_name(node.address, home))
+        started, address = starting.start_node(node, home, tied=block)
     click.echo(_welcome(address, home) if head else f"Node {node.name} has joined the cluster at {address}.")
     if block:
         _stay(started, home, node.name)
@@ -105,14 +107,16 @@ def _stay(started: Any, home: Any, name: str) -> None:
     import signal
 
     from trialyard.cluster.nodes import stop_nodes
-    from trialyard.model.errors import TrialyardError
+    from trialyard.model.errors import InvalidRequestError, TrialyardError
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         status = started.daemon.process.wait()
     except KeyboardInterrupt:
         status = 0
-        stop_nodes(home, name)
+        # A service manager signals the daemon too, which may then have cleared itself away already.
+        with suppress(InvalidRequestError):
+            stop_nodes(home, name)
     if status:
         raise TrialyardError(f"Node {name} ended with status {status}. Its logs are in {home.logs}.")
 

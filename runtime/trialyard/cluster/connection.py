@@ -45,7 +45,7 @@ class Connection:
                 raise TrialyardError(
                     f"The head node of {self.client.address} is not up. Try again in a moment."
                 )
-            if self._attached_head not in (None, cluster.head_id):
+            if self._attached_head and not self._is_still_attached(cluster.head_id):
                 self.detach()
             if (address := driver.attached_address()) is None:
                 loopback = is_loopback(cluster.ray_address)
@@ -73,6 +73,14 @@ class Connection:
             self.detach()
             self.snapshots.close()
             self.client.close()
+
+    def _is_still_attached(self, head_id: str) -> bool:
+        """Not if the head, or the node that this driver went through, has been started again."""
+        from trialyard.engine import driver
+
+        if self._attached_head != head_id or driver.attached_address() is None:
+            return False
+        return driver.own_node() in {node.spec.ray_id for node in self.snapshots.living()}
 
     def _own_ip(self) -> str:
         here = [node.spec for node in self.snapshots.living() if is_local(node.spec.ip)]

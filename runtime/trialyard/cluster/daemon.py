@@ -8,7 +8,7 @@ import shutil
 import signal
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -19,7 +19,7 @@ from trialyard.agent.gpus import gpu_ids
 from trialyard.agent.machine import Machine
 from trialyard.agent.ray_node import RayNode
 from trialyard.children import Parent
-from trialyard.cluster.home import Home, NodeRecord
+from trialyard.cluster.home import HEAD_CLAIM, Home, NodeRecord
 from trialyard.cluster.nodes import clear_away
 from trialyard.cluster.settings import NodeSettings, is_loopback
 from trialyard.cluster.supervision import SupervisedManager
@@ -33,8 +33,13 @@ from trialyard.rpc.client import Client
 _MEMORY_SHARE, _OBJECT_STORE_SHARE = 0.7, 0.3
 _LARGEST_OBJECT_STORE = 200 * 10**9
 _HEAD_SECONDS = 60
+_RETRY_SECONDS = 2
 
 log = logging.getLogger(__name__)
+
+
+class HeadReplacedError(TrialyardError):
+    pass
 
 
 class Daemon:
@@ -55,15 +60,23 @@ class Daemon:
         while True:
             try:
                 self._live_once(manager)
+            except HeadReplacedError as error:
+                log.warning("%s", error)
             except TrialyardError as error:
                 if not self._has_joined:
                     raise
                 log.error("%s", error)
-                time.sleep(2)
+                time.sleep(_RETRY_SECONDS)
+            except OSError:
+                # A full disk may be emptied, and the node should then come back by itself.
+                if not self._has_joined:
+                    raise
+                log.exception("Ray could not be started")
+                time.sleep(_RETRY_SECONDS)
 
     def _claim(self) -> NodeRecord:
         node, home = self._node, self._home
-        for name, what in [(node.name, f"A node named {node.name}")] + [(".head", "A head")] * (
+        for name, what in [(node.name, f"A node named {node.name}")] + [(HEAD_CLAIM, "A head")] * (
             not node.address
         ):
             if not (claim := home.claim(name)):
@@ -120,7 +133,7 @@ class Daemon:
             if manager and not self._client:
                 self._connect(f"{self._node.ip}:{manager.ready()}")
             assert self._client
-            started = ray.ready()
+            started = ray.ready(lambda: self._check_head(head_id))
             spec = NodeSpec(
                 self._node.name,
                 started["ray_id"],
@@ -154,6 +167,13 @@ class Daemon:
                 pass
             time.sleep(0.1)
         raise TrialyardError(f"The head at {self._client.address} was not ready after {_HEAD_SECONDS} s.")
+
+    def _check_head(self, head_id: str) -> None:
+        """A Ray node that is told to join a head that has died waits for minutes."""
+        assert self._client
+        with suppress(UnreachableError):
+            if head_id and self._client.cluster().head_id not in ("", head_id):
+                raise HeadReplacedError("The head was started again while this node was joining it.")
 
     def _total(self) -> dict[str, int]:
         node, machine = self._node, self._machine

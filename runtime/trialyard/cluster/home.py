@@ -4,6 +4,8 @@ import fcntl
 import json
 import os
 import secrets
+import time
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO
@@ -11,6 +13,10 @@ from typing import IO
 import platformdirs
 
 from trialyard.model.errors import InvalidRequestError
+
+HEAD_CLAIM = ".head"
+"""Held by the head's daemon, whatever its name. No node's name starts with a dot."""
+_CLAIM_TRIES = 5
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,8 @@ class Home:
     def record(self, name: str) -> NodeRecord | None:
         try:
             return NodeRecord(**json.loads((self._nodes / f"{name}.json").read_text()))
-        except FileNotFoundError:
+        except (FileNotFoundError, ValueError):
+            # A power cut can leave it empty, and has then ended the node's processes too.
             return None
 
     def write(self, record: NodeRecord) -> None:
@@ -84,20 +91,31 @@ class Home:
     def claim(self, name: str) -> IO[str] | None:
         """Holds the name until the file is closed or the process dies. None if another process holds it."""
         file = (self._nodes / f"{name}.lock").open("a")
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            file.close()
-            return None
-        return file
+        # `is_running` holds it for an instant.
+        for _ in range(_CLAIM_TRIES):
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return file
+            time.sleep(0.02)
+        file.close()
+        return None
 
     def is_running(self, name: str) -> bool:
-        with (self._nodes / f"{name}.lock").open("a") as file:
-            try:
+        try:
+            with (self._nodes / f"{name}.lock").open() as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
+        except (BlockingIOError, FileNotFoundError) as error:
+            return isinstance(error, BlockingIOError)
         return False
+
+    def forget_cluster(self) -> None:
+        """Removes the manager's store unless a head runs, so that the next has no nodes or jobs of
+        the last.
+        """
+        if self.manager_store.exists() and self._nodes.exists() and (claim := self.claim(HEAD_CLAIM)):
+            with claim:
+                for path in self.path.glob(f"{self.manager_store.name}*"):
+                    path.unlink(missing_ok=True)
 
 
 def new_token() -> str:

@@ -73,10 +73,8 @@ def stop_nodes(home: Home, name: str | None = None) -> list[str]:
             time.sleep(0.02)
     for record in records:
         clear_away(home, record)
-        if record.head:
-            # The cluster is over, so the next one starts with no nodes or jobs of this one.
-            for path in home.path.glob(f"{home.manager_store.name}*"):
-                path.unlink()
+    if name is None or any(record.head for record in records):
+        home.forget_cluster()
     return [record.name for record in running]
 
 

@@ -4,6 +4,8 @@ import json
 import re
 import secrets
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -76,12 +78,16 @@ def read_pairs(text: str, flag: str, numbers: bool) -> dict[str, Any]:
     return dict(pairs)
 
 
-def worker_name(address: str, home: Home) -> str:
-    """This machine's name, with a suffix if a living node has that."""
+@contextmanager
+def worker_name(address: str, home: Home) -> Iterator[str]:
+    """This machine's name, with a suffix if a living node has that or another `start` is taking it."""
     name = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0]).lstrip("-")[:50] or "node"
     with Client(address, home.token()) as client:
         taken = {node.spec.name for node in client.snapshot().nodes if node.state != "dead"}
-    return f"{name}-{secrets.token_hex(2)}" if name in taken or home.is_running(name) else name
+    home.create()
+    claim = None if name in taken or home.is_running(name) else home.claim(".default-name")
+    with claim or nullcontext():
+        yield name if claim else f"{name}-{secrets.token_hex(2)}"
 
 
 def start_node(node: NodeSettings, home: Home, tied: bool) -> tuple[StartingNode, str]:
@@ -93,15 +99,16 @@ def start_node(node: NodeSettings, home: Home, tied: bool) -> tuple[StartingNode
             "this machine's address on their network."
         )
     home.create()
-    token = home.token()
+    token, running = home.token(), home.address()
     if not node.address:
-        if running := home.address():
+        if running:
             raise InvalidRequestError(
                 f"A cluster is running here already, at {running}. End it with `trialyard stop`."
             )
         home.keep_token(token := token or new_token())
     starting = StartingNode(node, home, token, tied)
     address = starting.ready()
-    # Only a token that the head has accepted replaces the one that is kept here.
-    home.keep_token(token)
+    # Only a token that the head has accepted replaces the kept one, and never that of a running cluster.
+    if not running:
+        home.keep_token(token)
     return starting, address

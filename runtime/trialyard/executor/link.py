@@ -144,7 +144,8 @@ class Link:
                     raise TrialyardError("The cluster's head was started again, which ended this job.")
                 if time.monotonic() > deadline:
                     raise TrialyardError(
-                        f"The manager at {probe.address} has not answered for {_UNREACHABLE_SECONDS} s."
+                        f"The manager at {probe.address} has not answered for {_UNREACHABLE_SECONDS} s. "
+                        "If its machine is up, logs/manager.log in the head's TRIALYARD_HOME says why."
                     )
 
 

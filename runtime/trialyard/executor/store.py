@@ -3,7 +3,7 @@
 import json
 import sqlite3
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, fields
 from operator import attrgetter
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 from trialyard.database import open_database
 from trialyard.executor import checkpoints, folder
-from trialyard.model.errors import InvalidRequestError
+from trialyard.model.errors import InvalidRequestError, TrialyardError
 
 FORMAT = 1
 PENDING, RUNNING, COMPLETED, STOPPED, FAILED = "pending", "running", "completed", "stopped", "failed"
@@ -114,6 +114,7 @@ class Store(Reader):
         self._changed: set[Row] = set()
         self._reports: list[tuple[int, int, float | None, str]] = []
         self._outdated: list[str] = []
+        self._failure: TrialyardError | None = None
 
     def set_meta(self, **values: object) -> None:
         with folder.writing(self.path), self._db:
@@ -131,7 +132,7 @@ class Store(Reader):
     def rewind(self, row: Row) -> None:
         """Drops the reports that came after the trial's checkpoint."""
         if row.reports > row.covered:
-            with folder.writing(self.path):
+            with self._writing():
                 self._write_reports()
                 self._db.execute(
                     "DELETE FROM reports WHERE trial = ? AND step > ?", (row.number, row.covered)
@@ -151,7 +152,7 @@ class Store(Reader):
     def commit(self) -> None:
         if not self._changed:
             return
-        with folder.writing(self.path), self._db:
+        with self._writing(), self._db:
             self._write_reports()
             marks = ", ".join("?" * len(_COLUMNS))
             self._db.executemany(
@@ -170,6 +171,18 @@ class Store(Reader):
             self._db.executescript("PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE;")
         super().close()
         self._lock.close()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A failed write rolls back reports that the rows in memory count, so none may follow it."""
+        if self._failure:
+            raise self._failure
+        try:
+            with folder.writing(self.path):
+                yield
+        except TrialyardError as error:
+            self._failure = error
+            raise
 
     def _write_reports(self) -> None:
         self._db.executemany("INSERT INTO reports VALUES (?, ?, ?, ?)", self._reports)
