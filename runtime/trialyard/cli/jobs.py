@@ -1,4 +1,4 @@
-"""Commands for jobs on a cluster: `why`, `cancel` and `options`."""
+"""Commands for jobs on a cluster: `why`, `cancel`, `logs` and `options`."""
 
 import click
 
@@ -47,6 +47,31 @@ def cancel(address: str | None, job: str) -> None:
 
 
 @click.command()
+@address_option
+@click.argument("job")
+@click.option("--follow", "-f", is_flag=True, help="Keep printing until the job ends.")
+def logs(address: str | None, job: str, follow: bool) -> None:
+    """Print what JOB, an id or a name, and its trials have printed. Run it on the driver's machine.
+
+    \b
+    Example:
+      trialyard logs job-7 --follow
+    """
+    from trialyard.cluster.finding import require_client
+    from trialyard.jobs.logs import log_of
+    from trialyard.text import printable_lines
+
+    with require_client(address) as client:
+        found = client.job(job)
+        for data in log_of(found, follow):
+            click.echo(data, nl=False)
+        found = client.job(found.id)
+    if found.state in ("failed", "cancelled"):
+        ending = f"{found.spec.name} ({found.id}) has ended: {found.state}. {found.reason}"
+        click.echo(printable_lines(ending.strip()), err=True)
+
+
+@click.command()
 def options() -> None:
     """List the scheduler options that -cfg, a job file and ty.run take."""
     from dataclasses import fields
@@ -60,4 +85,4 @@ def options() -> None:
     click.echo("\n".join(table_lines(rows)))
 
 
-COMMANDS = (why, cancel, options)
+COMMANDS = (why, cancel, logs, options)

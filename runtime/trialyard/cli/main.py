@@ -9,6 +9,7 @@ import click
 
 from trialyard.cli import cluster, experiments, jobs
 from trialyard.cli.release import release
+from trialyard.cli.run import run
 from trialyard.cli.simulate import simulate
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
 
@@ -38,5 +39,5 @@ def main() -> None:
     """
 
 
-for _command in (*cluster.COMMANDS, *jobs.COMMANDS, *experiments.COMMANDS, release, simulate):
+for _command in (*cluster.COMMANDS, *jobs.COMMANDS, *experiments.COMMANDS, run, release, simulate):
     main.add_command(_command)

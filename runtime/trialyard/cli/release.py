@@ -85,6 +85,64 @@ def list_tests(files: tuple[Path, ...], **filters: tuple[str, ...]) -> None:
         raise SystemExit(1)
 
 
+@release.command("run")
+@click.argument("file", type=_TEST_FILE)
+@click.argument("names", metavar="[NAME]...", nargs=-1)
+@click.option("--smoke-test", is_flag=True, help="Run each test's smoke form.")
+@click.option(
+    "--address", metavar="HOST:PORT", help="Use this cluster.  [default: a fresh one for each test]"
+)
+@click.option(
+    "--output",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="For logs and reports.  [default: trialyard_results/release-TIME]",
+)
+def run_tests(
+    file: Path, names: tuple[str, ...], smoke_test: bool, address: str | None, output: Path | None
+) -> None:
+    """Validate the tests in FILE, or those that NAMEs pick, and run them one after another.
+
+    The exit status is 1 if a test has an error or does not pass.
+
+    \b
+    Examples:
+      trialyard release run release_tests.yaml --smoke-test
+      trialyard release run release_tests.yaml 'train_*' --address 10.0.0.5:7400
+    """
+    import time
+    from functools import partial
+
+    from trialyard.cluster.settings import parse_address
+    from trialyard.release.batch import run_batch
+    from trialyard.release.clusters import existing_cluster, local_cluster
+    from trialyard.release.display import finding_lines
+    from trialyard.release.findings import counted
+    from trialyard.release.selection import named
+    from trialyard.release.suite import load_suite
+
+    open_cluster = partial(existing_cluster, parse_address(address)) if address else local_cluster
+    suite = load_suite([file])
+    # An error of the whole file may be why a name is not found.
+    tests = [] if suite.errors_for([]) else named(suite.tests, names)
+    if errors := suite.errors_for(tests):
+        _echo(finding_lines(errors), err=True)
+        raise click.ClickException(f"{counted(len(errors), 'error')}, so nothing was run.")
+    if not tests:
+        raise click.UsageError(f"{file} holds no tests.")
+    chosen = {test.name for test in tests}
+    _echo(finding_lines(finding for finding in suite.findings if finding.test in chosen), err=True)
+    results = run_batch(
+        [form for test in tests if (form := test.smoke if smoke_test else test.full)],
+        open_cluster,
+        output or Path("trialyard_results", time.strftime("release-%Y%m%d-%H%M%S")),
+        suite_name=file.stem,
+        smoke_test=smoke_test,
+        say=click.echo,
+    )
+    raise SystemExit(0 if all(result.status == "passed" for result in results) else 1)
+
+
 def _echo(lines: list[str], err: bool = False) -> None:
     for line in lines:
         click.echo(line, err=err)

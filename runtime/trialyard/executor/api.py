@@ -55,7 +55,8 @@ def run(
     settings, storage = checked_settings(given), folder.storage_folder(storage_path)
     adapted = adapt(trainable, param_space, resources)
     space, plan = ParamSpace(adapted.param_space), Plan(adapted.resources, search, early_stopping)
-    code = Code.pack(adapted.trainable, adapted.origin, space, plan, adapted.modules)
+    modules = getattr(trainable, "shipped_archive", adapted.modules)
+    code = Code.pack(adapted.trainable, adapted.origin, space, plan, modules)
     experiment = Experiment(settings, code, space, plan)
     path = folder.make_folder(storage, settings.name, numbered=name is None)
     if name is None:

@@ -11,6 +11,8 @@ from typing import IO, Any, Self
 
 import psutil
 
+from trialyard import processes
+
 GRACE_SECONDS = 3
 _POLL_SECONDS = 0.05
 
@@ -19,13 +21,14 @@ class Shell:
     """A context manager. What a command leaves in the background lives until the block ends.
 
     So `prepare` can start a server for the script. A daemon that has left both its process group and its
-    parent is not seen here; it falls to the subreaper's sweep when the cluster is closed.
+    parent is found by its mark, and gets only the SIGKILL.
     """
 
     def __init__(self, folder: Path, env: Mapping[str, str], log: IO[Any]) -> None:
         self._folder = folder
         self._env = env
         self._log = log
+        self._mark = processes.Mark(processes.new_family())
         self._commands: list[subprocess.Popen[bytes]] = []
 
     def __enter__(self) -> Self:
@@ -39,21 +42,26 @@ class Shell:
             psutil.wait_procs(roots + descendants, GRACE_SECONDS)
         finally:
             self._signal(descendants, signal.SIGKILL)
+            processes.kill_until_gone(self._mark.__eq__)
             for command in self._commands:
                 command.wait()
 
     def run(self, command_line: str, timeout: float) -> int | None:
         """The exit status, negative for a signal, or None if the command is still running at the timeout."""
         command = subprocess.Popen(
-            ["bash", "-c", command_line],
+            # It starts nothing before it has its mark.
+            ["bash", "-c", 'read -r; exec bash -c "$0" </dev/null', command_line],
             cwd=self._folder,
             env=self._env,
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=subprocess.STDOUT,
             start_new_session=True,
         )
         self._commands.append(command)
+        processes.set_mark(self._mark, command.pid)
+        assert command.stdin
+        command.stdin.close()
         deadline = time.monotonic() + timeout
         # Not reaped until the block ends, so that no stranger can take the number of its process group.
         while not (end := os.waitid(os.P_PID, command.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.model.errors import TrialyardError
+from trialyard.trial.command_side import CHECKPOINT_VARIABLE, REPORT_VARIABLE, CommandSide, Exchange
 from trialyard.trial.session import Session
 
 CONTEXT_VARIABLE = "TRIALYARD_CONTEXT"
@@ -29,17 +30,17 @@ def report(metrics: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None
     It does not return if the report ends the attempt: a `stop` condition is met, the trial is stopped early,
     or it was asked to give way and this report has a checkpoint.
     """
-    current_session("report").report(metrics, checkpoint)
+    _attempt("report").report(metrics, checkpoint)
 
 
 def get_checkpoint() -> Path | None:
     """The folder that this attempt starts from, or None on a first start."""
-    return current_session("get_checkpoint").checkpoint
+    return _attempt("get_checkpoint").checkpoint
 
 
 def should_checkpoint() -> bool:
     """True once the trial has been asked to give way. Its next report with a checkpoint ends the attempt."""
-    return current_session("should_checkpoint").should_checkpoint()
+    return _attempt("should_checkpoint").should_checkpoint()
 
 
 def get_context() -> Context:
@@ -52,6 +53,16 @@ def get_context() -> Context:
 
 def context_env(trial_id: str | None, rank: int, world_size: int) -> dict[str, str]:
     return {CONTEXT_VARIABLE: json.dumps([trial_id, rank, world_size])}
+
+
+def _attempt(call: str) -> Session | CommandSide:
+    return Session.current or _command_side() or current_session(call)
+
+
+def _command_side() -> CommandSide | None:
+    if not all(name in os.environ for name in (REPORT_VARIABLE, CHECKPOINT_VARIABLE, CONTEXT_VARIABLE)):
+        return None
+    return CommandSide(Exchange(Path(os.environ[REPORT_VARIABLE]).parent), get_context().rank)
 
 
 def current_session(call: str) -> Session:

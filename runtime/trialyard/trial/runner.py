@@ -19,7 +19,7 @@ from trialyard.model.errors import InvalidRequestError
 from trialyard.model.param_space import ParamSpace
 from trialyard.trial.api import context_env
 from trialyard.trial.messages import Ended, Outcome, Started, Task, trial_id
-from trialyard.trial.session import AttemptOver, Session
+from trialyard.trial.session import AttemptFailedError, AttemptOver, Session
 from trialyard.trial.spool import Spool
 
 _ERROR_LENGTH = 20_000
@@ -82,6 +82,8 @@ class Runner:
             _report_returned(session, asyncio.run(returned) if inspect.iscoroutine(returned) else returned)
         except AttemptOver:
             pass
+        except AttemptFailedError as failure:
+            outcome, error = Outcome.FAILED, str(failure)
         except BaseException as raised:
             if not (isinstance(raised, SystemExit) and not raised.code):
                 outcome, error = Outcome.FAILED, _traceback(raised)

@@ -19,6 +19,10 @@ class AttemptOver(BaseException):
     """Unwinds the trial's code. It is no `Exception`, so that `except Exception` lets it pass."""
 
 
+class AttemptFailedError(TrialyardError):
+    """Fails the attempt with this message and no traceback."""
+
+
 class Session:
     """Safe to use from any thread of the trial."""
 
@@ -27,6 +31,8 @@ class Session:
     def __init__(self, channel: Connection, spool: Spool, setup: Setup, task: Task) -> None:
         self.setup, self.trial, self.reports = setup, task.trial, task.reports
         self.checkpoint = spool.restored(task.trial) if task.restore else None
+        self.scratch = spool.path
+        """A folder that is removed with the lease."""
         self.outcome: Outcome | None = None
         self._channel, self._spool, self._pid = channel, spool, os.getpid()
         self._lock = threading.RLock()
@@ -34,8 +40,13 @@ class Session:
         self._in_spool = 0
         self._verdict: Verdict | None = None
 
-    def report(self, metrics: object, checkpoint: object = None, returned: bool = False) -> None:
-        """Raises `AttemptOver` if this report ends the attempt, unless the trainable has `returned` it."""
+    def report(
+        self, metrics: object, checkpoint: object = None, returned: bool = False, pause: bool = True
+    ) -> None:
+        """Raises `AttemptOver` if this report ends the attempt, unless the trainable has `returned` it.
+
+        Without `pause`, the caller decides when to give way.
+        """
         plain, rules = plain_metrics(metrics), self.setup.rules
         with self._lock:
             self._check()
@@ -58,7 +69,7 @@ class Session:
             )
             if met or (asks and self._await_verdict()):
                 self.leave(Outcome.STOPPED)
-            if folder and self.should_checkpoint():
+            if folder and pause and self.should_checkpoint():
                 self.leave(Outcome.PAUSED)
 
     def save(self, checkpoint: object) -> None:

@@ -1,0 +1,1 @@
+"""Sweeps of commands, described by a job file."""
