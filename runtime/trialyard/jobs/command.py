@@ -25,6 +25,7 @@ SHIPPED_FOLDER = "job-folder"
 """Inside the package. No import can name it, so a job's random.py hides nothing from Ray's workers."""
 _POLL_SECONDS = 0.02
 _CLOCK_TICK_SECONDS = 0.01
+"""After this long, a write gives a file a later time than it has, so its fingerprint differs."""
 _UNWIND_SECONDS = 3
 _GAVE_WAY = (0, TERMINATED, -signal.SIGTERM)
 
@@ -70,6 +71,7 @@ def _lay_out(session: Session, exchange: Exchange, work: Path) -> None:
         shutil.copytree(Path(shipped, SHIPPED_FOLDER), work, dirs_exist_ok=True)
     if session.checkpoint:
         shutil.copytree(session.checkpoint, exchange.state, dirs_exist_ok=True)
+        time.sleep(_CLOCK_TICK_SECONDS)
 
 
 class _Attempt:
@@ -130,7 +132,7 @@ class _Attempt:
 
     def _report_with_state(self, metrics: dict[str, Any]) -> None:
         with self._group.frozen():
-            # Lets the signal land, and makes sure that the next write gets a later time than the last.
+            # It also lets the signal land.
             time.sleep(_CLOCK_TICK_SECONDS)
             self._saved = fingerprint(self._exchange.state)
             self._report(metrics, self._state())

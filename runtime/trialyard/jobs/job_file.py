@@ -202,17 +202,17 @@ class _Reader:
 
 def _amounts(name: str, value: Any) -> Any:
     lowered = name.lower()
-    if lowered not in ARGUMENT_NAMES:
-        if near := get_close_matches(lowered.removeprefix("num_"), ARGUMENT_NAMES, 1, _SLIP):
-            raise InvalidRequestError(
-                f"unknown key {name!r}. Did you mean {near[0]!r}? A custom resource of this name goes under "
-                "custom_resources."
-            )
+    near = get_close_matches(lowered.removeprefix("num_"), ARGUMENT_NAMES, 1, _SLIP)
+    if near and lowered not in ARGUMENT_NAMES:
+        raise InvalidRequestError(
+            f"unknown key {name!r}. Did you mean {near[0]!r}? A custom resource of this name goes under "
+            "custom_resources."
+        )
     if isinstance(value, dict) and lowered != "label_selector":
         return {key: unquoted(each) for key, each in value.items()}
     return unquoted(value)
 
 
-def _filler(name: str) -> dict[str, int]:
+def _filler(name: str) -> dict[str, Any]:
     """`cpu: 0` is checked apart from the keys that keep its bundle from being empty."""
     return {"memory": 1} if name.lower() == "cpu" else {}

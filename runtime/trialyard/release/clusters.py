@@ -4,8 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import psutil
-
+from trialyard.agent.machine import Machine
 from trialyard.cluster.finding import attach_env, require_client
 from trialyard.cluster.local_nodes import LocalNodes
 from trialyard.release.findings import counted
@@ -30,7 +29,8 @@ def existing_cluster(address: str, form: Form, variables: Mapping[str, str]) -> 
 
 
 def available_memory() -> int:
-    return psutil.virtual_memory().available
+    machine = Machine()
+    return machine.memory - machine.memory_used()
 
 
 def _described(client: Client, description: str) -> Cluster:

@@ -1,0 +1,2 @@
+head_node:
+  resources: {CPU: 2}
