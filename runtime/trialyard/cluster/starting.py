@@ -1,5 +1,6 @@
 """`trialyard start`: from flags and a config file to a node that outlives the command."""
 
+import itertools
 import json
 import re
 import secrets
@@ -13,7 +14,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from trialyard.cluster.home import Home, new_token
 from trialyard.cluster.nodes import StartingNode
-from trialyard.cluster.settings import NodeSettings, check_own_ip, is_loopback
+from trialyard.cluster.settings import NodeSettings, check_own_ip, is_local, is_loopback
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.limits import check_name
 from trialyard.model.queues import parse_queue, parse_queues
@@ -90,6 +91,20 @@ def worker_name(address: str, home: Home) -> Iterator[str]:
         yield name if claim else f"{name}-{secrets.token_hex(2)}"
 
 
+def _check_ports(node: NodeSettings) -> None:
+    """Ray's head waits a long time for a port that is taken, and then does not name it."""
+    flags = {"--port": node.port, "--ray-port": node.ray_port, "--dashboard-port": node.dashboard_port}
+    for (flag, port), (other, its_port) in itertools.combinations(flags.items(), 2):
+        if port and port == its_port:
+            raise InvalidRequestError(f"{flag} and {other} are both {port}. Each needs a port of its own.")
+    for flag in ("--port", "--ray-port"):
+        if flags[flag] and not is_local(node.ip, flags[flag]):
+            raise InvalidRequestError(
+                f"The head cannot listen on {node.ip}:{flags[flag]}: the port is taken. Choose another "
+                f"{flag}; 0 picks a free one."
+            )
+
+
 def start_node(node: NodeSettings, home: Home, tied: bool) -> tuple[StartingNode, str]:
     """Returns once it has joined, with the manager's address."""
     check_own_ip(node.ip)
@@ -98,14 +113,17 @@ def start_node(node: NodeSettings, home: Home, tied: bool) -> tuple[StartingNode
             f"The head at {node.address} cannot reach this node on {node.ip}. Add --node-ip-address with "
             "this machine's address on their network."
         )
-    home.create()
     token, running = home.token(), home.address()
     if not node.address:
         if running:
             raise InvalidRequestError(
                 f"A cluster is running here already, at {running}. End it with `trialyard stop`."
             )
-        home.keep_token(token := token or new_token())
+        _check_ports(node)
+        token = token or new_token()
+    home.create()
+    if not node.address:
+        home.keep_token(token)
     starting = StartingNode(node, home, token, tied)
     address = starting.ready()
     # Only a token that the head has accepted replaces the kept one, and never that of a running cluster.
