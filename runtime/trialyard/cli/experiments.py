@@ -62,12 +62,28 @@ def results(path: Path, as_csv: bool, as_json: bool, html: Path | None) -> None:
     if as_csv and as_json:
         raise click.UsageError("Give --csv or --json, not both.")
     found = load(path)
+    if html:
+        _write_page(found, html)
     if as_csv:
         exports.write_csv(found, sys.stdout)
     elif as_json:
         exports.write_json(found, sys.stdout)
     elif not html:
         click.echo(exports.summary(found))
+
+
+def _write_page(found: "Results", file: Path) -> None:
+    from trialyard.model.errors import InvalidRequestError
+    from trialyard.pages.report import report_page
+
+    if file.resolve().is_relative_to(found.path.resolve()) and file.exists() and file.suffix != ".html":
+        raise InvalidRequestError(f"{file} is a part of the experiment. Give --html another file.")
+    page = report_page(found._for_pages())
+    try:
+        file.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise InvalidRequestError(f"{file} cannot be written: {error.strerror}.") from None
+    click.echo(f"Wrote {file}.", err=True)
 
 
 COMMANDS = (resume, results)

@@ -23,7 +23,7 @@ from trialyard.cluster.home import HEAD_CLAIM, Home, NodeRecord
 from trialyard.cluster.nodes import clear_away
 from trialyard.cluster.settings import NodeSettings, is_loopback
 from trialyard.cluster.supervision import SupervisedManager
-from trialyard.logs import log_to
+from trialyard.logs import bound_stderr, log_to
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.quantities import CPU, GPU, MEMORY, STEP
 from trialyard.model.specs import NodeSpec
@@ -54,6 +54,7 @@ class Daemon:
 
     def run(self) -> NoReturn:
         log_to(self._home.logs / f"agent-{self._node.name}.log")
+        bound_stderr(self._home.logs / f"agent-{self._node.name}.err")
         manager = None if self._node.address else self._start_manager()
         if self._node.address:
             self._connect(self._node.address)

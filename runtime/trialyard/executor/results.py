@@ -20,6 +20,8 @@ from trialyard.trial.metrics import flattened
 if TYPE_CHECKING:
     import pandas
 
+    from trialyard.pages.report import Sweep
+
 FIELDS = ("id", "config", "status", "metrics", "history", "checkpoint", "error", "failures", "preemptions")
 
 
@@ -132,6 +134,16 @@ class Results:
 
     def __repr__(self) -> str:
         return f"Results({self._tally()}, path={str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        from trialyard.pages.report import notebook_table
+
+        return notebook_table(self._for_pages())
+
+    def _for_pages(self) -> "Sweep":
+        from trialyard.pages.report import Sweep
+
+        return Sweep(self._name, self._tally(), self._metric, self._mode, self.trials, self._ranked())
 
     def _tally(self) -> str:
         counts = Counter(each.status for each in self.trials)

@@ -6,8 +6,9 @@ A tick runs without yielding, so whatever else reads the core sees committed sta
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
+from trialyard.dashboard.app import Dashboard
 from trialyard.manager.peers import AgentPeer, JobPeer
 from trialyard.manager.store import Store
 from trialyard.model.errors import TrialyardError
@@ -37,8 +38,7 @@ class Manager:
         """By `ray_id`."""
         self.drivers: dict[Job, JobPeer] = {}
         self.progress: dict[Job, pb.Progress] = {}
-        self.observers: list[Callable[[Decisions, float], None]] = []
-        """Called after each tick with what it decided and the seconds that it took."""
+        self.dashboard = Dashboard(self)
         self._first_version = time.time_ns()
         self._inbox: list[tuple[events.Event, asyncio.Future[None] | None]] = []
         self._arrived = asyncio.Event()
@@ -76,8 +76,7 @@ class Manager:
             last = started
             decisions = self._tick()
             took = time.monotonic() - started
-            for observer in self.observers:
-                observer(decisions, took)
+            self.dashboard.history.note_tick(decisions, took)
             # Under load, this gives the streams half of the time, and makes the next batch larger.
             await asyncio.sleep(min(took, _IDLE_TICK) if took > 0.002 else 0)
 

@@ -8,29 +8,44 @@ import sqlite3
 from pathlib import Path
 
 from trialyard import processes
-from trialyard.children import Parent
+from trialyard.children import Message, Parent
+from trialyard.dashboard.app import Dashboard
 from trialyard.logs import log_to
 from trialyard.manager.loop import Manager
-from trialyard.manager.server import start_server
+from trialyard.manager.server import bound_server
 from trialyard.manager.service import Service
 from trialyard.manager.store import Store
-from trialyard.model.errors import TrialyardError
+from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.queues import parse_queues
 
 
 async def serve(parent: Parent) -> None:
     settings = parent.settings
     manager = Manager(Store(Path(settings["store"])), parse_queues(settings["queues"]))
-    _server, port = await start_server(
-        Service(manager), settings["token"], settings["host"], settings["port"]
-    )
-    parent.send({"port": port, "dashboard_port": settings["dashboard_port"]})
-    logging.info("the manager listens on port %d", port)
+    service = Service(manager)
+    # First, so that of two ports that are both taken, the user hears of the one that they chose.
+    server, port = await bound_server(service, settings["token"], settings["host"], settings["port"])
+    dashboard_port = _open_dashboard(manager.dashboard, settings)
+    service.dashboard_url = manager.dashboard.url(settings["host"])
+    await server.start()
+    parent.send({"port": port, "dashboard_port": dashboard_port, "has_run": True})
+    logging.info("the manager listens on port %d, and its dashboard on %d", port, dashboard_port)
     try:
         await manager.run()
     except sqlite3.Error as error:
         logging.error("cannot write %s: %s", settings["store"], error)
         raise TrialyardError(f"The manager cannot write {settings['store']}: {error}.") from None
+
+
+def _open_dashboard(dashboard: Dashboard, settings: Message) -> int:
+    try:
+        return dashboard.listen(settings["dashboard_host"], settings["dashboard_port"], settings["token"])
+    except InvalidRequestError as error:
+        # A cluster that is running must not stop because its dashboard's port was taken during a restart.
+        if not settings.get("has_run"):
+            raise
+        logging.warning("%s", error)
+        return dashboard.listen(settings["dashboard_host"], 0, settings["token"])
 
 
 def main() -> None:

@@ -12,6 +12,7 @@ from trialyard.scheduler.core import Core
 from trialyard.scheduler.state import Job, Lease, Node
 
 _BACKLOG = 10_000
+_QUIET_PERCENT = 5
 
 
 class Peer:
@@ -40,8 +41,21 @@ class AgentPeer(Peer):
         super().__init__()
         self.node, self.heard_at = node, now
         self.usage = pb.Usage()
+        self.quiet_since: dict[str, float] = {}
         self._told: set[int] = set()
         self._groups: set[int] = set()
+
+    def measured(self, usage: pb.Usage, now: float) -> None:
+        # A new message each time: protobuf frees nothing that was ever copied into one that lives on.
+        self.usage = pb.Usage()
+        self.usage.CopyFrom(usage)
+        self.usage.cpu_percent = _percent(usage.cpu_percent)
+        before, self.quiet_since = self.quiet_since, {}
+        for gpu in self.usage.gpus:
+            if gpu.HasField("percent"):
+                gpu.percent = percent = _percent(gpu.percent)
+                if percent < _QUIET_PERCENT:
+                    self.quiet_since[gpu.id] = before.get(gpu.id, now)
 
     def remove_groups(self, leases: list[int]) -> None:
         # Any that do not fit come up again, since the head reports the groups that exist.
@@ -84,6 +98,10 @@ class JobPeer(Peer):
             released=not job.leases,
             version=version,
         )
+
+
+def _percent(value: float) -> float:
+    return min(value, 100) if value > 0 else 0
 
 
 def _view(core: Core, lease: Lease) -> pb.Lease:

@@ -35,8 +35,8 @@ _OPTIONS = [
 Handler = Callable[[Any, Context], Awaitable[Any]]
 
 
-async def start_server(service: Service, token: str, host: str, port: int) -> tuple[grpc.aio.Server, int]:
-    """Returns the running server and its port."""
+async def bound_server(service: Service, token: str, host: str, port: int) -> tuple[grpc.aio.Server, int]:
+    """Returns the server, yet to be started, and its port."""
     server = grpc.aio.server(interceptors=[_TokenCheck(token)], options=_OPTIONS)
     handlers = {method.name: _handler(getattr(service, method.name), method) for method in _SERVICE.methods}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)])
@@ -53,7 +53,6 @@ async def start_server(service: Service, token: str, host: str, port: int) -> tu
             f"The manager cannot listen on {host}:{port}: the port is taken, or the address is not this "
             "machine's. Choose another --port (0 picks a free one) or --node-ip-address."
         ) from None
-    await server.start()
     return server, port
 
 

@@ -31,12 +31,13 @@ Context = grpc.aio.ServicerContext[Any, Any]
 class Service:
     """A method refuses by raising a `TrialyardError`, which the server turns into a status."""
 
-    def __init__(self, manager: Manager, dashboard_url: str = "") -> None:
-        self._manager, self._core, self._dashboard_url = manager, manager.core, dashboard_url
+    def __init__(self, manager: Manager) -> None:
+        self._manager, self._core = manager, manager.core
+        self.dashboard_url = ""
         self._snapshot = pb.Snapshot()
 
     async def GetCluster(self, _: pb.GetClusterRequest, context: Context) -> pb.Cluster:
-        cluster = pb.Cluster(dashboard_url=self._dashboard_url)
+        cluster = pb.Cluster(dashboard_url=self.dashboard_url)
         if head := self._manager.head_agent:
             cluster.ray_address, cluster.head_id = head.node.spec.ray_address, head.node.spec.ray_id
         return cluster
@@ -56,7 +57,7 @@ class Service:
     async def GetStatus(self, message: pb.GetStatusRequest, context: Context) -> pb.Status:
         return pb.Status(
             manager_pid=os.getpid(),
-            dashboard_url=self._dashboard_url,
+            dashboard_url=self.dashboard_url,
             nodes=views.measured_nodes(self._manager),
             queues=views.queue_views(self._manager),
             jobs=[] if message.without_jobs else views.job_views(self._manager),
@@ -94,7 +95,7 @@ class Service:
         peer.heard_at = manager.now
         if report.HasField("usage"):
             limits.check_count(report.usage.ByteSize(), 64 * limits.GPUS_PER_NODE + 64, "bytes of usage")
-            peer.usage.CopyFrom(report.usage)
+            peer.measured(report.usage, manager.now)
         if report.cleaned:
             await manager.apply(events.Cleaned(spec.ray_id, tuple(report.cleaned)))
         if report.HasField("books") and spec.is_head:
@@ -133,6 +134,8 @@ class Service:
                 metric=progress.metric[: limits.NAME_LENGTH],
                 best=best,
             )
+            if best is not None:
+                self._manager.dashboard.history.note_best(job, best)
         if report.outcome:
             if report.outcome not in _OUTCOMES:
                 raise InvalidRequestError(f"A job's outcome is one of {', '.join(_OUTCOMES)}.")

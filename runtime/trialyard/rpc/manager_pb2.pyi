@@ -271,6 +271,7 @@ class Cluster(google.protobuf.message.Message):
     """Both are empty while the head's own node is not connected."""
     head_id: builtins.str
     dashboard_url: builtins.str
+    """Holds a key that opens the dashboard and nothing else."""
     def __init__(
         self,
         *,
@@ -396,15 +397,18 @@ class GpuUsage(google.protobuf.message.Message):
     MEMORY_BYTES_FIELD_NUMBER: builtins.int
     id: builtins.str
     percent: builtins.float
+    """Left out where the device does not tell, as on a MIG slice."""
     memory_bytes: builtins.int
     def __init__(
         self,
         *,
         id: builtins.str = ...,
-        percent: builtins.float = ...,
+        percent: builtins.float | None = ...,
         memory_bytes: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id", "memory_bytes", b"memory_bytes", "percent", b"percent"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_percent", b"_percent", "percent", b"percent"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_percent", b"_percent", "id", b"id", "memory_bytes", b"memory_bytes", "percent", b"percent"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_percent", b"_percent"]) -> typing.Literal["percent"] | None: ...
 
 global___GpuUsage = GpuUsage
 

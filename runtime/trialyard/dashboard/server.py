@@ -1,0 +1,109 @@
+"""The dashboard's HTTP server: who may read, and nothing that writes."""
+
+import hashlib
+import hmac
+import logging
+import socket
+import sys
+import threading
+from collections.abc import Callable, Mapping
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from socketserver import ThreadingTCPServer
+from typing import Any, NamedTuple
+from urllib.parse import parse_qs
+
+from trialyard.rpc.access import same_secret
+
+CONNECTIONS = 64
+_REFUSAL = "This page needs a key. Open the link that `trialyard status` prints.\n"
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": "frame-ancestors 'none'",
+    "Referrer-Policy": "no-referrer",
+    "X-Content-Type-Options": "nosniff",
+}
+
+log = logging.getLogger(__name__)
+
+
+class Route(NamedTuple):
+    content_type: str
+    read: Callable[[], bytes]
+
+
+def read_only_key(token: str) -> str:
+    """Opens the dashboard and nothing else. The token, which allows running code, cannot be had from it."""
+    return hmac.new(token.encode(), b"trialyard dashboard", hashlib.sha256).hexdigest()[:32]
+
+
+class Server(ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+    request_queue_size = CONNECTIONS
+
+    def __init__(self, host: str, port: int, token: str, routes: Mapping[str, Route]) -> None:
+        self.routes, self.token, self.key = routes, token, read_only_key(token)
+        # Browsers share cookies between the ports of a host, so each cluster's has a name of its own.
+        self.cookie = f"trialyard-{hashlib.sha256(self.key.encode()).hexdigest()[:8]}"
+        self._places = threading.Semaphore(CONNECTIONS)
+        super().__init__((host, port), _Handler)
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        if self._places.acquire(blocking=False):
+            super().process_request(request, client_address)
+        else:
+            self.shutdown_request(request)
+
+    def finish_request(self, request: Any, client_address: Any) -> None:
+        try:
+            super().finish_request(request, client_address)
+        finally:
+            self._places.release()
+
+    def handle_error(self, request: socket.socket | tuple[bytes, socket.socket], client_address: Any) -> None:
+        if not isinstance(sys.exception(), ConnectionError):
+            log.exception("the dashboard could not answer")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+    server_version, sys_version = "trialyard", ""
+    timeout = 10
+
+    def do_GET(self) -> None:
+        path, _, query = self.path.partition("?")
+        server = self.server
+        given = self._credential(query)
+        if not (same_secret(given, server.key) or same_secret(given, server.token)):
+            self._answer(HTTPStatus.UNAUTHORIZED, _REFUSAL.encode(), {"WWW-Authenticate": "Bearer"})
+        elif route := server.routes.get(path):
+            cookie = f"{server.cookie}={server.key}; HttpOnly; SameSite=Lax"
+            headers = {"Content-Type": route.content_type} | ({"Set-Cookie": cookie} if path == "/" else {})
+            self._answer(HTTPStatus.OK, route.read(), headers)
+        else:
+            self._answer(HTTPStatus.NOT_FOUND, b"There is no such page. Try / or /metrics.\n", {})
+
+    do_HEAD = do_GET
+
+    def _credential(self, query: str) -> str:
+        """From the link, else from a bearer header, else from the cookie."""
+        if in_link := parse_qs(query, keep_blank_values=True).get("token"):
+            return in_link[0]
+        scheme, _, secret = self.headers.get("Authorization", "").partition(" ")
+        if scheme.lower() == "bearer":
+            return secret.strip()
+        # Not SimpleCookie, which drops them all if another program on this host has set an odd one.
+        cookies = (each.strip().partition("=") for each in self.headers.get("Cookie", "").split(";"))
+        return next((value for name, _, value in cookies if name == self.server.cookie), "")
+
+    def _answer(self, status: HTTPStatus, body: bytes, headers: dict[str, str]) -> None:
+        self.send_response(status)
+        usual = {"Content-Type": "text/plain; charset=utf-8", "Content-Length": str(len(body))}
+        for name, value in (_HEADERS | usual | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body)
+
+    def log_message(self, format: str, *args: Any) -> None:
+        """A request's line may hold the token."""
