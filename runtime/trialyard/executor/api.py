@@ -17,8 +17,8 @@ from trialyard.executor.results import Results
 from trialyard.executor.settings import checked_settings
 from trialyard.executor.store import Store
 from trialyard.interop.adapt import adapt
+from trialyard.interop.computed import ComputingSpace
 from trialyard.model.errors import InvalidRequestError
-from trialyard.model.param_space import ParamSpace
 from trialyard.model.resources import ResourceSpec
 
 _RESUME_WAIT_SECONDS = 60
@@ -54,7 +54,7 @@ def run(
     given = locals() | {"name": _default_name(trainable) if name is None else name}
     settings, storage = checked_settings(given), folder.storage_folder(storage_path)
     adapted = adapt(trainable, param_space, resources)
-    space, plan = ParamSpace(adapted.param_space), Plan(adapted.resources, search, early_stopping)
+    space, plan = ComputingSpace(adapted.param_space), Plan(adapted.resources, search, early_stopping)
     modules = getattr(trainable, "shipped_archive", adapted.modules)
     code = Code.pack(adapted.trainable, adapted.origin, space, plan, modules)
     experiment = Experiment(settings, code, space, plan)

@@ -44,7 +44,12 @@ class Executor:
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         settings = sweep.settings
         rules = Rules(
-            settings.metric, settings.stop, settings.trial_timeout, settings.reuse_actors, sweep.search.prunes
+            settings.metric,
+            settings.stop,
+            settings.trial_timeout,
+            settings.reuse_actors,
+            sweep.search.prunes,
+            settings.name,
         )
         cargo = Cargo(driver.Package(code.modules), driver.share(code.trainable), driver.share(code.space))
         self._yard = Yard(

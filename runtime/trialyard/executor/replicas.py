@@ -1,8 +1,13 @@
 """What is particular to a gang of replicas: the variables of each rank, and one end for them all."""
 
+import re
+
 from trialyard.engine.host import Ready
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.trial.messages import Ended, Outcome
+
+_LOST_PEER = re.compile("by peer|Broken pipe|DistNetworkError|DistStoreError|ncclRemoteError")
+_ERRORS_SHOWN = 3
 
 
 def rank_variables(ranks: list[Ready], places: list[pb.Place]) -> list[dict[str, str]]:
@@ -38,5 +43,7 @@ def joint_end(ends: dict[int, Ended]) -> Ended:
     if any(end.outcome == Outcome.NEEDS_ACTOR for end in ends.values()):
         return first._replace(outcome=Outcome.NEEDS_ACTOR)
     if errors := [f"Rank {rank}: {end.error}" for rank, end in ends.items() if end.outcome == Outcome.FAILED]:
-        return first._replace(outcome=Outcome.FAILED, error="\n\n".join(errors[:3]))
+        # The rank that died first is often the last to be heard of.
+        errors.sort(key=lambda error: bool(_LOST_PEER.search(error)))
+        return first._replace(outcome=Outcome.FAILED, error="\n\n".join(errors[:_ERRORS_SHOWN]))
     return first

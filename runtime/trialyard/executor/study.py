@@ -14,6 +14,7 @@ from trialyard.executor.configs import picks_from
 from trialyard.executor.search import Search
 from trialyard.executor.settings import Settings
 from trialyard.executor.store import FAILED, Row
+from trialyard.interop.refusals import refuse_algorithm
 from trialyard.model.errors import InvalidRequestError, did_you_mean
 from trialyard.model.param_space import ParamSpace, Picks
 from trialyard.model.spaces import Choice, Domain, Float, Integer
@@ -28,15 +29,15 @@ _PRUNERS: dict[str, Callable[[], Any]] = {
 class StudySearch(Search):
     def __init__(self, space: ParamSpace, settings: Settings, sampler: object, pruner: object) -> None:
         super().__init__(space, settings)
-        if settings.metric is None:
-            raise InvalidRequestError(
-                "search and early_stopping need metric and mode, to know what is better."
-            )
         self.learns, self.prunes = sampler is not None, pruner is not None
         # Trials that still run count as poor ones, so that parallel trials do not all try the same.
         tpe = {"tpe": lambda: optuna.samplers.TPESampler(seed=settings.seed % 2**32, constant_liar=True)}
         sampler = _chosen(sampler, "search", tpe, optuna.samplers.BaseSampler)
         pruner = _chosen(pruner, "early_stopping", _PRUNERS, optuna.pruners.BasePruner)
+        if settings.metric is None:
+            raise InvalidRequestError(
+                "search and early_stopping need metric and mode, to know what is better."
+            )
         level = optuna.logging.get_verbosity()
         optuna.logging.set_verbosity(logging.WARNING)
         self._study = optuna.create_study(
@@ -49,6 +50,7 @@ class StudySearch(Search):
         optuna.logging.set_verbosity(level)
         self._open: dict[int, optuna.Trial] = {}
         self._steps: dict[int, int] = {}
+        self._asked = 0
         self._recalled = False
 
     def draw(self, number: int) -> Picks:
@@ -58,7 +60,7 @@ class StudySearch(Search):
             # A seeded sampler would otherwise repeat the draws that it made before the resume.
             self._study.sampler.reseed_rng()
             self._recalled = False
-        return self._ask(number, self.space.grid_picks(number), super().draw(number))
+        return self._ask(number, self.space.grid_picks(number))
 
     def should_stop(self, number: int, step: int, score: float) -> bool:
         # A restarted trial repeats the steps after its checkpoint, and those have been judged.
@@ -85,26 +87,30 @@ class StudySearch(Search):
     def recall(self, row: Row, scores: Iterable[tuple[int, float]]) -> None:
         self._recalled = True
         if self.learns:
-            picks = picks_from(row.picks)
-            self._ask(row.number, picks, picks)
+            self._ask(row.number, picks_from(row.picks))
+            if isinstance(self._study.sampler, optuna.samplers.QMCSampler):
+                # It counts its draws, and would otherwise start its sequence again.
+                self._trial(row.number).relative_params  # noqa: B018
         for step, score in scores if self.prunes else ():
             self.should_stop(row.number, step, score)
         if row.is_finished:
             self.finish(row)
 
     def _trial(self, number: int) -> optuna.Trial:
-        if number not in self._open:
-            self._open[number] = self._study.ask()
+        # Optuna's numbers are kept equal to ours, since Hyperband's brackets go by them, also after a resume.
+        while self._asked <= number:
+            self._open[self._asked] = self._study.ask()
+            self._asked += 1
         return self._open[number]
 
-    def _ask(self, number: int, fixed: Picks, drawn: Picks) -> Picks:
-        """`drawn` answers for the domains that Optuna has no distribution for."""
+    def _ask(self, number: int, fixed: Picks) -> Picks:
+        """`fixed` holds the grid's picks, or all the picks of a trial that is recalled."""
         given = {}
 
         def note(name: str, domain: Domain) -> Any:
             if name in fixed and isinstance(domain, Choice | Float | Integer):
                 given[name] = _categories(domain)[fixed[name]] if isinstance(domain, Choice) else fixed[name]
-            return fixed[name] if name in fixed else drawn.get(name, 0)
+            return fixed.get(name, 0)
 
         if fixed:
             self.space.pick(note)
@@ -122,9 +128,20 @@ class StudySearch(Search):
                 case Integer(lower, upper, log, step):
                     last = range(lower, upper, step)[-1]
                     return trial.suggest_int(name, lower, last, log=log, step=1 if log else step)
-            return drawn[name] if name in drawn else domain.draw(Random())
+            # Optuna has no distribution for it.
+            return (
+                fixed[name]
+                if name in fixed
+                else domain.draw(Random(f"{self._settings.seed}/{number}/{name}"))
+            )
 
-        return self.space.pick(suggest)
+        try:
+            return self.space.pick(suggest)
+        except ValueError as error:
+            sampler = type(self._study.sampler).__name__
+            raise InvalidRequestError(
+                f"Optuna's {sampler} cannot draw from this param_space: {error}"
+            ) from error
 
 
 def _categories(choice: Choice) -> list[Any]:
@@ -141,6 +158,7 @@ def _chosen(given: object, what: str, shorthands: Mapping[str, Callable[[], Any]
         return given
     if isinstance(given, str) and given.lower() in shorthands:
         return shorthands[given.lower()]()
+    refuse_algorithm(given, what)
     hint = did_you_mean(given, shorthands) if isinstance(given, str) else ""
     noun = kind.__name__.removeprefix("Base").lower()
     raise InvalidRequestError(

@@ -1,9 +1,16 @@
-"""Reduces whatever `run` is given to a function of a config, a plain space and plain resources."""
+"""Reduces whatever `run` is given to a function of a config, a plain space and plain resources.
 
-import inspect
+Ray Tune takes seconds to import and is optional, so the modules that need it are loaded only if the user's
+code has loaded Tune.
+"""
+
+import sys
 from typing import Any, NamedTuple
 
+from trialyard.interop.functions import check_function
+from trialyard.interop.refusals import refuse_runner
 from trialyard.model.errors import InvalidRequestError
+from trialyard.trial.imports import after_import
 
 
 class Adapted(NamedTuple):
@@ -17,27 +24,54 @@ class Adapted(NamedTuple):
 
 
 def adapt(trainable: Any, param_space: Any, resources: Any) -> Adapted:
-    adapted = Adapted(trainable, param_space, resources, trainable)
-    _check_function(adapted.trainable)
-    return adapted
+    refuse_runner(trainable)
+    origin = trainable
+    if isinstance(trainable, str) and trainable.isidentifier():
+        trainable = _named(trainable)
+    if "ray.tune" in sys.modules:
+        from trialyard.interop.tune_objects import adapt_tune
+
+        trainable, param_space, resources, origin = adapt_tune(trainable, param_space, resources)
+    check_function(trainable)
+    return Adapted(_Hearing(trainable), param_space, resources, origin)
 
 
 def plain_resources(resources: object) -> object:
-    return resources
+    if "ray.tune" not in sys.modules:
+        return resources
+    from trialyard.interop.tune_resources import from_factory
+
+    return from_factory(resources)
 
 
-def _check_function(trainable: Any) -> None:
-    if not callable(trainable) or isinstance(trainable, type):
-        raise InvalidRequestError(
-            "The trainable must be a function of a config, a Ray Tune Trainable or an RLlib "
-            f"AlgorithmConfig, but is {trainable!r:.200}."
-        )
+def _named(name: str) -> object:
     try:
-        inspect.signature(trainable, follow_wrapped=False).bind({})
-    except TypeError as error:
+        from trialyard.interop.tune_objects import registered_trainable
+    except ImportError as error:
         raise InvalidRequestError(
-            f"The trainable is called with one argument, its config, and cannot be: {error}. Bind other "
-            "arguments with functools.partial."
+            f"The trainable {name!r} is a name, which only RLlib's algorithms have, and RLlib cannot be "
+            f"imported: {error}. Pass the function itself, or install ray[rllib]."
         ) from None
-    except ValueError:
-        pass  # It is built in, and has no signature.
+    return registered_trainable(name)
+
+
+class _Hearing(NamedTuple):
+    """Unpickles as the function itself, in a process where `tune.report` reaches the trial's session.
+
+    Any function may turn out to import Tune, and Tune without a session drops its reports.
+    """
+
+    function: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _hearing, (self.function,)
+
+
+def _hearing(function: object) -> object:
+    def install() -> None:
+        from trialyard.interop import tune_session
+
+        tune_session.install()
+
+    after_import("ray.tune", install)
+    return function

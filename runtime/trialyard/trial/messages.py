@@ -21,6 +21,7 @@ class Rules:
     reuse: bool = False
     verdicts: bool = False
     """A report with a score waits to hear whether the trial is stopped early."""
+    experiment: str = ""
 
 
 @dataclass(frozen=True)

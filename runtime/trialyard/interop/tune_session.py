@@ -1,0 +1,111 @@
+"""What Tune's calls inside a trial reach in place of Tune's own session."""
+
+import os
+import shutil
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ray.tune import Checkpoint, PlacementGroupFactory
+
+from trialyard.interop import tune_private
+from trialyard.model.errors import InvalidRequestError
+from trialyard.trial.api import current_session
+from trialyard.trial.messages import Outcome, trial_id
+from trialyard.trial.session import Session
+
+
+class TuneSession:
+    """Serves whichever attempt runs in this process. Its attributes are those that Tune reads."""
+
+    # A rank would tell Tune that this is a worker of Ray Train.
+    world_rank = world_size = local_rank = local_world_size = node_rank = None
+
+    def __init__(self) -> None:
+        self._timed: Session | None = None
+        self._began = self._reported = 0.0
+
+    def start_clock(self) -> None:
+        """Only the first call of an attempt counts."""
+        if Session.current is not self._timed:
+            self._timed = Session.current
+            self._began = self._reported = time.monotonic()
+
+    def report(self, metrics: Any, checkpoint: Any = None) -> None:
+        self.start_clock()
+        session, now = current_session("report"), time.monotonic()
+        if checkpoint is not None and not hasattr(checkpoint, "as_directory"):
+            raise InvalidRequestError(
+                f"tune.report takes a tune.Checkpoint, but got {checkpoint!r:.200}. Make one with "
+                "tune.Checkpoint.from_directory."
+            )
+        done = False
+        if isinstance(metrics, Mapping):
+            metrics = {"time_this_iter_s": now - self._reported, "time_total_s": now - self._began, **metrics}
+            done = bool(metrics.get("done"))
+        self._reported = now
+        with nullcontext() if checkpoint is None else checkpoint.as_directory() as folder:
+            session.report(metrics, folder, returned=done)
+        if done:
+            session.leave(Outcome.COMPLETED)
+
+    @property
+    def loaded_checkpoint(self) -> Any:
+        folder = current_session("get_checkpoint").checkpoint
+        return folder and Checkpoint.from_directory(folder)
+
+    @property
+    def trial_id(self) -> str:
+        return trial_id(current_session("get_context").trial)
+
+    trial_name = trial_id
+
+    @property
+    def experiment_name(self) -> str:
+        return current_session("get_context").setup.rules.experiment
+
+    @property
+    def trial_resources(self) -> Any:
+        return PlacementGroupFactory(current_session("get_context").setup.bundles)
+
+    @property
+    def trial_dir(self) -> str:
+        """It is under the lease's folder, which the node's agent removes."""
+        setup = current_session("get_context").setup
+        folder = Path(os.environ["TRIALYARD_SPOOL"], str(setup.lease), f"{self.trial_id}-{setup.rank}")
+        folder.mkdir(exist_ok=True)
+        return str(folder)
+
+    @property
+    def storage(self) -> NoReturn:
+        raise InvalidRequestError(
+            "Tune's get_storage is not supported, since nodes need not see storage_path. Put the files in a "
+            "checkpoint."
+        )
+
+
+SESSION = TuneSession()
+
+
+def install() -> None:
+    tune_private.set_session(SESSION)
+
+
+@contextmanager
+def in_trial_dir(enter: bool) -> Iterator[Path]:
+    """Code written for Tune takes its working folder to be its own, and writes fixed names there."""
+    SESSION.start_clock()
+    folder = Path(SESSION.trial_dir)
+    os.environ["TUNE_ORIG_WORKING_DIR"] = os.getcwd()
+    try:
+        with chdir(folder) if enter else nullcontext():
+            yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def wants_trial_dir() -> bool:
+    """Tune's own switch, read in the driver."""
+    return os.environ.get("RAY_CHDIR_TO_TRIAL_DIR") != "0"

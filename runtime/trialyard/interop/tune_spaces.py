@@ -1,0 +1,85 @@
+"""Tune's search spaces, as ours. Those that Optuna can search become our own kinds; Tune draws the rest."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from random import Random
+from typing import Any
+
+from ray.tune.search import sample
+
+from trialyard.interop.computed import Computed
+from trialyard.model import limits, spaces
+from trialyard.model.errors import InvalidRequestError
+from trialyard.model.param_space import is_container
+
+
+def plain_space(space: Any) -> Any:
+    return {key: _plain(value, 1) for key, value in space.items()} if isinstance(space, Mapping) else space
+
+
+def _plain(value: Any, depth: int) -> Any:
+    if depth > 2 * limits.NESTING:
+        return value  # ParamSpace refuses it.
+    if isinstance(value, sample.Domain):
+        value = _domain(value)
+    if isinstance(value, spaces.Choice):
+        return spaces.Choice(tuple(_plain(each, depth + 1) for each in value.values))
+    if not is_container(value):
+        return value
+    if isinstance(value, dict):
+        return {key: _plain(each, depth + 1) for key, each in value.items()}
+    return type(value)(_plain(each, depth + 1) for each in value)
+
+
+def _domain(domain: Any) -> Any:
+    if isinstance(domain, sample.Function):
+        return Computed(_SampleFrom(domain.func, domain.pass_config))
+    sampler, step = domain.get_sampler(), None
+    if type(sampler) is sample.Quantized:
+        sampler, step = sampler.get_sampler(), sampler.q
+    log = isinstance(sampler, sample.LogUniform)
+    if type(domain) is sample.Categorical and domain.is_grid():
+        return spaces.grid_search(domain.categories)
+    if log or isinstance(sampler, sample.Uniform):
+        if type(domain) is sample.Categorical:
+            return spaces.choice(domain.categories)
+        if type(domain) is sample.Float:
+            (spaces.loguniform if log else spaces.uniform)(domain.lower, domain.upper)
+            return spaces.Float(float(domain.lower), float(domain.upper), log, step and float(step))
+        if type(domain) is sample.Integer and step in (None, 1):
+            spaces.randint(domain.lower, domain.upper)
+            return spaces.Integer(int(domain.lower), int(domain.upper), log)
+        if type(domain) is sample.Integer and not log:
+            return _multiples(domain.lower, domain.upper, int(step or 1))
+    return _DrawnByTune(domain)
+
+
+def _multiples(lower: int, upper: int, step: int) -> spaces.Domain:
+    """With a step above 1, Tune includes the upper bound."""
+    first = math.ceil(lower / step) * step
+    if first > upper:
+        raise InvalidRequestError(f"qrandint({lower}, {upper}, {step}) holds no multiple of {step}.")
+    return spaces.Integer(first, int(upper) + 1, step=step)
+
+
+@dataclass(frozen=True)
+class _DrawnByTune(spaces.Domain):
+    domain: Any
+
+    def draw(self, random: Random) -> Any:
+        return self.domain.sample(random_state=random.getrandbits(64))
+
+
+@dataclass(frozen=True)
+class _SampleFrom:
+    function: Callable[..., Any]
+    takes_config: bool
+
+    def __call__(self, config: dict[str, Any]) -> Any:
+        value = self.function(config) if self.takes_config else self.function()
+        if isinstance(value, dict) and list(value) == [spaces.GRID_KEY]:
+            raise InvalidRequestError(
+                "A grid cannot come from sample_from. List its combinations in one grid."
+            )
+        return value.sample(config) if isinstance(value, sample.Domain) else value
