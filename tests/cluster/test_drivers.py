@@ -45,7 +45,12 @@ def test_modules_beside_the_script_are_shipped_and_stored(cluster, drivers, tmp_
 
 
 def test_a_function_with_no_file_works_as_in_a_notebook(cluster):
-    source = "import trialyard as ty\nk = 4\ndef f(c): return {'v': k}\nprint(ty.run(f, verbose=0).trials[0].metrics['v'])"
+    source = """
+import trialyard as ty
+k = 4
+def f(c): return {'v': k}
+print(ty.run(f, verbose=0).trials[0].metrics['v'])
+"""
     done = subprocess.run(
         [sys.executable, "-"], input=source, env=os.environ | cluster.env, capture_output=True, text=True
     )
@@ -59,7 +64,8 @@ def train(config):
     for step in range(10):
         ty.report({"loss": config["x"] / (step + 1)})
         time.sleep(0.15)
-ty.run(train, param_space={"x": ty.grid_search([1, 2])}, metric="loss", mode="min", name="[b]live", max_concurrent_trials=1)
+space = {"x": ty.grid_search([1, 2])}
+ty.run(train, param_space=space, metric="loss", mode="min", name="[b]live", max_concurrent_trials=1)
 """
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))

@@ -8,14 +8,14 @@ import textwrap
 import time
 
 SHARED_NODES = [
-    {"name": "head", "num_cpus": 2, "labels": {"zone": "east"}},
+    {"name": "head", "num_cpus": 2, "resources": {"seat": 4}, "labels": {"zone": "east"}},
     {"name": "worker", "num_cpus": 2, "num_gpus": 2, "resources": {"a100": 2}, "labels": {"zone": "west"}},
 ]
 SHARED_QUEUES = {
     "heavy": {"weight": 2},
     "light": {"weight": 1},
     "capped": {"limit": {"CPU": 3}, "max_priority": 5},
-    "owner": {"guarantee": {"CPU": 2}},
+    "owner": {"guarantee": {"seat": 2}},
 }
 
 

@@ -12,7 +12,7 @@ from trialyard.manager import views
 from trialyard.manager.loop import Manager
 from trialyard.manager.peers import AgentPeer, JobPeer, Peer
 from trialyard.model import limits
-from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
 from trialyard.model.slots import SlotState
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
@@ -45,6 +45,8 @@ class Service:
     async def Validate(self, message: pb.ValidateRequest, context: Context) -> pb.DryRun:
         request = convert.request_from(message.request) if message.HasField("request") else None
         result = dry_run(self._core.ledger, request, message.adaptive, convert.options_from(message.options))
+        if result.missing and not message.options.node_wait_timeout:
+            raise InfeasibleError(result.missing)
         return pb.DryRun(max_concurrent=result.max_concurrent, nodes=result.nodes, missing=result.missing)
 
     async def GetSnapshot(self, message: pb.GetSnapshotRequest, context: Context) -> pb.Snapshot:
