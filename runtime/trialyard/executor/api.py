@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trialyard.executor import checkpoints, folder
+from trialyard.executor import folder
 from trialyard.executor.code import Code, Plan
 from trialyard.executor.experiment import Experiment
 from trialyard.executor.results import Results
@@ -96,8 +96,6 @@ def resume(path: str | os.PathLike[str], trainable: Any = None) -> Results:
             if trainable is not None:
                 code.write(place, generation + 1)
                 store.set_meta(generation=generation + 1)
-            named = {name for row in store.rows() for name in (row.checkpoint, row.best_checkpoint) if name}
-            checkpoints.discard_unnamed(place, named)
             experiment.end_earlier_job(place)
             experiment.execute(store)
     return experiment.results(place)

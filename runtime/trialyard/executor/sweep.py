@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from trialyard.executor import store
+from trialyard.executor import checkpoints, store
 from trialyard.executor.configs import config_text, picks_from, picks_value
 from trialyard.executor.search import Search
 from trialyard.executor.settings import UNLIMITED, Settings
@@ -75,14 +75,17 @@ class Sweep:
 
     def recall(self) -> None:
         """Takes over the trials that the store holds."""
+        named: set[str] = set()
         for row in self.store.rows():
             self.drawn += 1
+            named.update(filter(None, (row.checkpoint, row.best_checkpoint)))
             self.search.recall(row, self.store.scores(row.number))
             if row.is_finished:
                 self._count(row)
             else:
                 row.status = store.PENDING
                 self._admit(row, self.search.space.config(picks_from(row.picks)))
+        checkpoints.discard_unnamed(self.store.path, named)
 
     def draw(self, free_slots: int) -> None:
         # With shapes that depend on the draw, one trial must wait for its shape to be asked for.

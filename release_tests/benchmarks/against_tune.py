@@ -1,0 +1,146 @@
+"""trialyard against Ray Tune and bare pools, on one cluster that is already up.
+
+Each time runs from the call to its return, actor start-up included, and is the median of --repeats.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import tempfile
+import time
+
+import trialyard as ty
+
+CPUS = 2
+
+
+def empty(config):
+    return {"score": 1}
+
+
+def reporting(config):
+    if config["through"] == "tune":
+        from ray.tune import report
+    else:
+        report = ty.report
+    for step in range(config["reports"]):
+        report({"step": step})
+
+
+def ours(trainable, count, reuse=False, space=None):
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        results = ty.run(
+            trainable,
+            param_space=space,
+            num_samples=count,
+            reuse_actors=reuse,
+            storage_path=folder,
+            verbose=0,
+        )
+        seconds = time.perf_counter() - began
+    assert [trial.status for trial in results.trials] == ["completed"] * count, results.trials[0].error
+    return seconds
+
+
+def tune(trainable, count, reuse=False, space=None):
+    from ray import tune
+
+    with tempfile.TemporaryDirectory() as folder:
+        began = time.perf_counter()
+        results = tune.Tuner(
+            trainable,
+            param_space=space,
+            tune_config=tune.TuneConfig(num_samples=count, reuse_actors=reuse),
+            run_config=tune.RunConfig(storage_path=folder, verbose=0),
+        ).fit()
+        seconds = time.perf_counter() - began
+    assert len(results) == count and not results.errors
+    return seconds
+
+
+def actor_pool(count):
+    import ray
+    from ray.util import ActorPool
+
+    @ray.remote(num_cpus=1)
+    class Worker:
+        def run(self, config):
+            return {"score": 1}
+
+    began = time.perf_counter()
+    workers = [Worker.remote() for _ in range(CPUS)]
+    done = list(
+        ActorPool(workers).map_unordered(lambda worker, config: worker.run.remote(config), [{}] * count)
+    )
+    seconds = time.perf_counter() - began
+    for worker in workers:
+        ray.kill(worker)
+    assert len(done) == count
+    return seconds
+
+
+def process_pool(trainable, count):
+    os.environ["OMP_NUM_THREADS"] = "1"
+    began = time.perf_counter()
+    with multiprocessing.get_context("spawn").Pool(CPUS) as pool:
+        pool.map(trainable, [{}] * count, chunksize=1)
+    return time.perf_counter() - began
+
+
+def cases(scale):
+    """By name, the sides to time. The first is ours."""
+    from digits_fit import fit
+
+    fresh, reused, many, reports, fits = (max(2, int(n * scale)) for n in (100, 2000, 20_000, 5000, 200))
+    return {
+        "fresh": {"trialyard": lambda: ours(empty, fresh), "tune": lambda: tune(empty, fresh)},
+        "reused": {"trialyard": lambda: ours(empty, reused, True), "tune": lambda: tune(empty, reused, True)},
+        "pool": {"trialyard": lambda: ours(empty, many, True), "actor_pool": lambda: actor_pool(many)},
+        "reports": {
+            "trialyard": lambda: ours(reporting, 4, space={"reports": reports, "through": "trialyard"}),
+            "tune": lambda: tune(reporting, 4, space={"reports": reports, "through": "tune"}),
+        },
+        "fits": {
+            "trialyard": lambda: ours(fit, fits),
+            "process_pool": lambda: process_pool(fit, fits),
+            "tune": lambda: tune(fit, fits),
+        },
+    }
+
+
+def settle():
+    """Waits until the side before has left, and Ray has replaced the workers that it used."""
+    while ty.available_resources().get("CPU") != CPUS:
+        time.sleep(0.1)
+    time.sleep(3)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="fresh, reused, pool, reports, fits; all by default")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--without", default="", help="a side to leave out, such as tune")
+    parser.add_argument("--smoke", action="store_true")
+    arguments = parser.parse_args()
+    chosen, figures = cases(0.01 if arguments.smoke else 1), {}
+    with ty.LocalCluster([{"num_cpus": CPUS}]):
+        for name in arguments.names or chosen:
+            times = {side: [] for side in chosen[name] if side != arguments.without}
+            for _ in range(1 if arguments.smoke else arguments.repeats):
+                for side, seconds in times.items():
+                    settle()
+                    seconds.append(chosen[name][side]())
+            medians = {side: statistics.median(seconds) for side, seconds in times.items()}
+            ratios = {side: medians[side] / medians["trialyard"] for side in medians if side != "trialyard"}
+            figures[name] = {"seconds": medians, "times_as_fast_as": ratios}
+            print(name, json.dumps(figures[name]), flush=True)
+    if path := os.environ.get("TEST_OUTPUT_JSON"):
+        with open(path, "w") as file:
+            json.dump(figures, file)
+
+
+if __name__ == "__main__":
+    main()
