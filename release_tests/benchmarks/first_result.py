@@ -1,6 +1,6 @@
 """From a new Python process, with no cluster running, to the first result: trialyard against Ray Tune.
 
-Tune's side calls ray.init(), whose head asks cloud metadata addresses where it runs. So this script moves into a
+Tune's side calls ray.init(), whose head asks cloud metadata addresses where it runs. So each side runs in a
 network namespace of its own, which needs `unshare` and `ip`.
 """
 

@@ -1,0 +1,43 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+import trialyard as ty
+from trialyard.cli.main import main
+
+
+def test_every_public_name_loads_and_is_in_the_manual():
+    manual = (Path(__file__).parents[2] / "docs/api.md").read_text()
+    for name in ty.__all__:
+        assert getattr(ty, name).__name__ == name
+        assert re.search(rf"`(ty\.)?{name}\b", manual), name
+
+
+def test_importing_and_help_load_nothing_heavy():
+    source = """
+import sys, trialyard as ty
+from trialyard.cli.main import main
+ty.report, ty.uniform, ty.Resources, ty.load
+main(["--help"], standalone_mode=False)
+print(sorted({"grpc", "numpy", "optuna", "pydantic", "ray"} & set(sys.modules)))
+"""
+    assert subprocess.check_output([sys.executable, "-c", source], text=True).endswith("\n[]\n")
+
+
+@pytest.mark.parametrize("command", sorted(set(main.commands) - {"options"}))
+def test_help_has_an_example(command):
+    assert re.search(
+        rf"Examples?:\n\s+trialyard {command}", CliRunner().invoke(main, [command, "--help"]).output
+    )
+
+
+def test_version_and_completion():
+    assert re.fullmatch(r"trialyard \d+\.\d+\.\d+\n", CliRunner().invoke(main, ["--version"]).output)
+    env = {"_TRIALYARD_COMPLETE": "bash_complete", "COMP_WORDS": "trialyard sta", "COMP_CWORD": "1"}
+    shown = subprocess.check_output([sys.executable, "-m", "trialyard"], env=os.environ | env, text=True)
+    assert shown.split() == ["plain,start", "plain,status"]
