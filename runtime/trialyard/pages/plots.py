@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from random import Random
 from typing import Any, NamedTuple
 
 from trialyard.text import brief
@@ -51,11 +52,11 @@ class NumberAxis:
         if self._is_flat:
             return [(low, brief(float(low)))]
         if self.is_log:
-            factors = (1, 3) if self._high - self._low < 2.5 else (1,)
+            factors = (1, 3) if self._high - self._low < 3.2 else (1,)
             powers = range(math.floor(self._low), math.ceil(self._high) + 1)
             values = [v for power in powers for each in factors if low <= (v := each * 10.0**power) <= high]
-            return [(value, f"{value:g}") for value in values[:: math.ceil(len(values) / 6)]]
-        rough = max((high - low) / 5, self._whole)
+            return [(value, f"{value:g}") for value in values[:: math.ceil(len(values) / 7)]]
+        rough = max((high - low) / 6, self._whole)
         unit = 10.0 ** math.floor(math.log10(rough))
         step = next(each * unit for each in (1, 2, 5, 10, 20) if each * unit >= rough)
         multiples = range(math.ceil(low / step - 1e-9), math.floor(high / step + 1e-9) + 1)
@@ -75,12 +76,14 @@ class CategoryAxis:
             names.sort()
         width = (end - start) / len(names)
         self._places = {name: round(start + (index + 0.5) * width, 1) for index, name in enumerate(names)}
+        self._spread, self._random = min(abs(width) / 4, 20), Random(0)
         labelled = names[:: math.ceil(len(names) / 8)]
         length = _LABEL_CHARACTERS // len(labelled)
         self.ticks = [Tick(self._places[name], brief(shown[name], length)) for name in labelled]
 
     def at(self, value: object) -> float:
-        return self._places[repr(value)]
+        """A little to one side, so that trials with the same score do not hide each other."""
+        return round(self._places[repr(value)] + self._random.uniform(-self._spread, self._spread), 1)
 
 
 @dataclass(frozen=True)

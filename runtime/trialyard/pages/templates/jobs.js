@@ -24,7 +24,20 @@ function trialsCell({ number, total, done, failed, running }) {
   if (!total) return html("td");
   const bar = gauge([[colourOf(number), done - failed], ["var(--alarm)", failed], [`${colourOf(number)}55`, running]], total);
   return html("td", "trials", bar, `${count(done)} / ${count(total)}`,
-    running && html("small", "", ` ${count(running)} running`), failed && html("small", "failed", ` ${count(failed)} failed`));
+    running && html("small", "", ` · ${count(running)} running`), failed && html("small", "failed", ` · ${count(failed)} failed`));
+}
+
+// The causes are folded away for a job that runs, unless the reader has said otherwise.
+const unfolded = new Map();
+
+function reasonFor({ number, state, reason }) {
+  const [first, ...causes] = reason.split("\n");
+  if (!causes.length) return first;
+  const summary = html("summary", "", first), details = html("details", "", summary, ...causes.map((cause) => html("p", "", cause)));
+  details.open = unfolded.get(number) ?? state === "waiting";
+  details.dataset.job = number;
+  summary.addEventListener("click", () => unfolded.set(number, !details.open));
+  return details;
 }
 
 function drawJobs({ jobs, jobs_left_out: leftOut, now }) {
@@ -33,9 +46,9 @@ function drawJobs({ jobs, jobs_left_out: leftOut, now }) {
     name.title = job.name;
     const row = html("tr", "job", name, html("td", job.state, job.state), html("td", "", job.queue),
       html("td", "", String(job.priority), job.adaptive && html("small", "", " adaptive")),
-      html("td", "", job.holds), trialsCell(job), bestCell(job, now));
+      html("td", "holds", job.holds), trialsCell(job), bestCell(job, now));
     if (!job.reason) return [row];
-    const reason = html("td", "", html("pre", "", job.reason));
+    const reason = html("td", "", reasonFor(job));
     reason.colSpan = row.cells.length;
     return [row, html("tr", "reason", reason)];
   });
@@ -85,18 +98,18 @@ function queueRow({ name, used, guarantee, limit, capacity }) {
   const whole = Math.max(capacity, used, guarantee ?? 0, limit ?? 0);
   const own = Math.min(used, guarantee ?? used);
   const bar = gauge([["#5b7fb8", own], ["#5b7fb877", used - own]], whole);
-  const facts = [`holds ${amount(name, used)}`];
+  const facts = [];
   for (const [kind, value] of Object.entries({ guarantee, limit })) {
     if (value === null) continue;
     bar.appendChild(html("i", `notch ${kind}`)).style.left = `${whole ? (100 * value) / whole : 0}%`;
     facts.push(`${kind} ${amount(name, value)}`);
   }
-  return [html("small", "", name), html("div", "", bar, html("small", "", facts.join(" · ")))];
+  return [html("small", "", name), html("div", "", bar, facts.length && html("small", "", facts.join(" · "))), html("small", "", amount(name, used))];
 }
 
 function drawQueues({ queues }) {
   fill(byId("queues"), queues.map(({ name, weight, waiting, resources }) => html("div", "queue",
-    html("div", "", html("b", "", name), weight !== 1 && html("small", "", ` weight ${weight}`),
-      waiting && html("small", "waiting", ` ${plural(waiting, "job")} in line`), !resources.length && html("small", "", " holds nothing")),
+    html("div", "", html("b", "", name), weight !== 1 && html("small", "", ` · weight ${weight}`),
+      waiting && html("small", "waiting", ` · ${plural(waiting, "job")} in line`), !resources.length && html("small", "", " · holds nothing")),
     ...resources.flatMap(queueRow))));
 }

@@ -22,7 +22,7 @@ function drawTotals({ totals, nodes }) {
 function nodeGauge(what, holders, whole, used, names) {
   const element = gauge(coloured(holders), whole, used);
   const held = holders.map(([job, part]) => `${names[job]}: ${amount(what, part)}`);
-  element.title = [what, ...(held.length ? held : ["free"]), used === null ? "use is not measured" : `${used}% in use`].join("\n");
+  element.title = [whole === 1 ? what : `${what}: ${amount(what, whole)} in all`, ...(held.length ? held : ["free"]), used === null ? "use is not measured" : `${used}% in use`].join("\n");
   return element;
 }
 
@@ -53,7 +53,7 @@ function nodeCard(node, names, many) {
       bar.classList.add("ruled");
       bar.style.setProperty("--count", total);
     }
-    row(label, bar, outOf(what, reserved(holders), total));
+    row(label, bar, what === "CPU" ? outOf(what, reserved(holders), total) : amount(what, reserved(holders)));
   }
   return card;
 }
