@@ -5,7 +5,8 @@ state=$TRIALYARD_CHECKPOINT_DIR/state
 
 step=0 x=0
 if [ -f "$state" ]; then
-    read -r step x < "$state"
+    last=$(tail -n 1 "$state")
+    step=${last% *} x=${last#* }
     echo "going on from step $step"
 fi
 
@@ -17,6 +18,6 @@ while [ "$step" -lt "$steps" ]; do
     loss=$(awk -v x="$x" 'BEGIN { printf "%.6g", (x - 3) ^ 2 }')
     [ -z "$asked" ] || exit 143
     step=$((step + 1))
-    echo "$step $x" > "$state"
+    echo "$step $x" >> "$state"
     echo "{\"step\": $step, \"loss\": $loss}" >> "$TRIALYARD_REPORT_FILE"
 done

@@ -167,6 +167,7 @@ def test_the_example_runs_detached_is_preempted_and_ends_as_if_undisturbed(clust
     assert trial.metrics["loss"] == pytest.approx(9 * 0.98**40, rel=1e-5)
 
 
+@pytest.mark.slow
 def test_a_cancelled_job_resumes_from_its_stored_folder_and_what_it_saved_on_sigterm(cluster):
     gate = Path("gate").absolute()
     keys = {"resources": {"label_selector": HEAD}, "adaptive": True}
@@ -218,11 +219,29 @@ def test_a_python_command_behind_a_shell_gives_way_at_its_next_checkpoint(cluste
     assert trial.metrics["world"] == str(replicas)
 
 
+def test_a_command_that_ignores_sigterm_is_killed_and_goes_on_from_its_last_report(cluster):
+    script = """
+        [ -f "$TRIALYARD_CHECKPOINT_DIR/state" ] && echo '{"step": 2}' >> "$TRIALYARD_REPORT_FILE" && exit 0
+        trap '' TERM
+        touch "$TRIALYARD_CHECKPOINT_DIR/state"
+        echo '{"step": 1}' >> "$TRIALYARD_REPORT_FILE"
+        sleep 600
+    """
+    keys = {"resources": {"label_selector": HEAD}, "adaptive": True, "options": {"grace_period": 0.5}}
+    path = write_job({"a.sh": script}, name="deaf", command="sh a.sh", **keys)
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(run_job, load_job(path))
+        await_reports("deaf", 1)
+        preempt()
+        (trial,) = running.result().trials
+    assert (trial.status, trial.preemptions, trial.failures, steps(trial)) == ("completed", 1, 0, [1, 2])
+
+
 def test_options_from_the_command_line_reach_validation_and_a_dry_run_stores_nothing(cluster):
     path = write_job(name="dry", command="echo {x}", param_space={"x": "a b"}, options={"queue": "capped"})
     shown = cli(cluster.env, "run", path, "--dry-run", "-cfg", "priority=5;grace_period=2").stdout
     assert "queue=capped, priority=5, grace_period=2" in shown
-    assert "at most 3 at once" in shown
+    assert "at most 2 at once" in shown  # The other two CPUs are guaranteed to `owner`.
     assert "echo 'a b'" in shown
     for flag in ("--dry-run", "--detach"):
         refused = cli(cluster.env, "run", path, flag, "-cfg", "priority=6", check=False)

@@ -50,7 +50,10 @@ def test_a_local_cluster_is_shaped_like_the_compute_file_and_nothing_outlives_it
     compute = """
         head_node_type: {instance_type: m5.large, resources: {cpu: 1}}
         worker_node_types:
-          - {name: gpu, instance_type: g4dn.xlarge, max_workers: 3, resources: {cpu: 1, custom_resources: {key: 2}}}
+          - name: gpu
+            instance_type: g4dn.xlarge
+            max_workers: 3
+            resources: {cpu: 1, custom_resources: {key: 2}}
     """
     daemon = (
         "(setsid env -i sh -c 'echo $$ > daemon; exec sleep 600' &); until [ -s daemon ]; do sleep 0.1; done"
