@@ -11,6 +11,7 @@ from support.sharing import GatedSweep, is_undisturbed
 
 CPU = "Resources(cpu=1)"
 GPU = "Resources(cpu=0, gpu=1)"
+SEAT = "Resources(cpu=0, custom_resources={'seat': 1})"
 
 
 @pytest.fixture
@@ -62,7 +63,8 @@ def shares_as_trials_end(sweeps, slots, rounds):
         return sum(len(going(each, ended)) for each in sweeps) == slots
 
     for _ in range(rounds):
-        for each, number in [(each, number) for each in sweeps for number in going(each, ended)]:
+        running = [(each, number) for each in sweeps for number in going(each, ended)]
+        for each, number in running:
             each.end(number)
             ended[each].add(number)
             wait_until(is_full, "the slot to be used again")
@@ -102,8 +104,8 @@ def test_an_elastic_trial_goes_from_four_learners_to_two_and_back_with_its_state
 
 @pytest.mark.slow
 def test_an_idle_guarantee_is_lent_and_taken_back_from_a_higher_priority(sweep):
-    borrower = sweep("borrower", CPU, trials=4, adaptive=True, priority=50).until_saved(4)
-    owner = sweep("rightful", CPU, trials=3, queue="owner").until_started(2)
+    borrower = sweep("borrower", SEAT, trials=4, adaptive=True, priority=50).until_saved(4)
+    owner = sweep("rightful", SEAT, trials=3, queue="owner").until_started(2)
     owner.until_waiting("held by borrower")
     assert len(owner.attempts) == 2
     owner.finish()

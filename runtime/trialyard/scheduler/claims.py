@@ -83,14 +83,22 @@ class Claim:
             fairer = self._job_share < self._line.share_of(job_use)
         return Ground.FAIR_SHARE if fairer else Ground.NONE
 
-    def leases_in_reach(self) -> Iterator[Lease]:
-        """The leases of every job that it has some ground against, found without looking at the others."""
-        for queue, priority, jobs in self._line.holders():
-            for job in jobs:
-                if not self._ground(queue, priority, job.claimed, queue.claimed.total):
-                    break
-                if job is not self.job:
-                    yield from job.leases.values()
+    def reaches(self, job: Job, least: Ground = Ground.FAIR_SHARE) -> bool:
+        return self._ground(job.queue, job.priority, job.claimed, job.queue.claimed.total) >= least
+
+    def leases_in_reach(self, evictable: bool = False) -> Iterator[Lease]:
+        """The leases of every job that it has some ground against, found without looking at the others.
+
+        It may be read over several passes.
+        """
+        least = Ground.PRECEDENCE if evictable else Ground.FAIR_SHARE
+        for largest, jobs in self._line.holders():
+            if (largest.spec.adaptive or not evictable) and self.reaches(largest, least):
+                for job in jobs:
+                    if job is not self.job and job.claimed:
+                        if not self.reaches(job, least):
+                            break
+                        yield from list(job.leases.values())[::-1]
 
     def victims(
         self, leases: Iterable[Lease], taken: dict[Lease, set[int]], starving_at: float | None = None

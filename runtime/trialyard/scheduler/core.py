@@ -252,6 +252,10 @@ class Core:
             lease.since = self._now
         self._stale |= report.state != lease.slot
         lease.slot, lease.runs = report.state, report.runs
+        if lease.slot == SlotState.IDLE and not lease.job.spec.pinned:
+            self.ledger.idle[lease] = None
+        else:
+            self.ledger.idle.pop(lease, None)
         for index, ids in report.devices.items():
             if index not in lease.confirmed and 0 <= index < len(lease.pieces):
                 piece = lease.pieces[index]

@@ -47,6 +47,8 @@ class Ledger:
         """Every living node as if nothing ran on it."""
         self.ending: dict[Lease, None] = {}
         self.elastic: dict[Lease, None] = {}
+        self.idle: dict[Lease, None] = {}
+        """Slots that are between two trials, and could be asked back."""
         self.draining: dict[Node, None] = {}
         self.decisions = Decisions()
 
@@ -116,6 +118,7 @@ class Ledger:
             lease.keep = ()
         lease.ending, lease.order, lease.deadline = why, Order.ENDED, None
         lease.reported = {}
+        self.idle.pop(lease, None)
         lease.uncleaned = {node.spec.name for node in self._nodes_of(lease)}
         self._count(lease, 1)
         self.decisions.leases[lease] = None

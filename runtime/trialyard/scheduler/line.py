@@ -1,7 +1,8 @@
 """Shares, and the order in which waiting requests are served."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 from trialyard.model.quantities import Amounts, add_into
@@ -36,7 +37,7 @@ class Line:
     def __init__(self) -> None:
         self.capacity: dict[str, int] = {}
         self.lanes: dict[Lane, list[tuple[float, int, int, Ask]]] = {}
-        self._holders: dict[tuple[Queue, int], list[tuple[float, int, Job]]] = {}
+        self._holders: dict[tuple[Queue, int, bool], list[tuple[float, int, Job]]] = {}
         self._listed: dict[Job, list[tuple[Lane, int]]] = {}
         self._holding: set[Job] = set()
 
@@ -62,10 +63,19 @@ class Line:
     def waiting(self) -> Iterator[Ask]:
         return (entry[-1] for entries in self.lanes.values() for entry in entries)
 
-    def holders(self) -> Iterator[tuple[Queue, int, Iterable[Job]]]:
-        """The jobs with leases that could be asked back, by queue and priority, largest share first."""
-        for (queue, priority), entries in self._holders.items():
-            yield queue, priority, (entry[-1] for entry in reversed(entries))
+    def holders(self) -> Iterator[tuple[Job, Iterator[Job]]]:
+        """The jobs whose leases could be asked back, grouped by queue, priority and whether they are adaptive.
+
+        The lowest priority comes first, and in a group the largest share, which also comes by itself. It may
+        be read while the line changes.
+        """
+        for group in sorted(self._holders, key=itemgetter(1)):
+            if entries := self._holders.get(group):
+                yield entries[-1][-1], self._members(group)
+
+    def _members(self, group: tuple[Queue, int, bool]) -> Iterator[Job]:
+        for entry in self._holders.get(group, [])[::-1]:
+            yield entry[-1]
 
     def charge(self, job: Job, amounts: Amounts, sign: int) -> None:
         add_into(job.claimed, amounts, sign)
@@ -79,7 +89,7 @@ class Line:
 
     def update(self, job: Job) -> None:
         """Files the job anew, after its share or its demand changed."""
-        group = (job.queue, job.priority)
+        group = (job.queue, job.priority, job.spec.adaptive)
         for lane, shape in self._listed.pop(job, ()):
             entries = self.lanes[lane]
             del entries[bisect_left(entries, (job.share, job.number, shape))]

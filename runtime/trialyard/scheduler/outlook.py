@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from trialyard.model.quantities import Amounts
+from trialyard.model.request import Request
 from trialyard.model.slots import Order
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.quota import add_use, excess, plus
@@ -56,6 +57,11 @@ class Outlook:
     @property
     def differs(self) -> bool:
         return bool(self._later)
+
+    def frees_room_for(self, request: Request) -> bool:
+        """Whether a bundle of it would fit on one of the nodes where the future differs."""
+        rooms = (*self._soon.values(), *self._later.values())
+        return any(not room.short(bundle) for bundle in set(request.bundles) for room in rooms)
 
     def uses(self, later: bool) -> dict[Queue, Use]:
         """A copy of what every queue will use."""

@@ -16,17 +16,19 @@ from trialyard.scheduler.growth import Growth
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.line import Lane, lane_of
 from trialyard.scheduler.outlook import Hold, Mark, Outlook
+from trialyard.scheduler.pauses import Pauses
 from trialyard.scheduler.placement import Placement, place
 from trialyard.scheduler.preemption import RoomMaker, Way, commit
+from trialyard.scheduler.scout import Scout
 from trialyard.scheduler.state import Ask, Lease
 
 # Bounds on one pass. What they leave out is taken up as earlier promises are kept.
 _PROMISES = 256
 _SLOW_PROMISES_PER_ASK = 16
+_SAMPLED_SLOW_PROMISES = 4
 _STARVING_TRIES = 8
 _NODES_TO_WAIT_ON = 32
-_CHEAP_SEARCH = 200
-_SECONDS_PER_CANDIDATE = 0.001
+_NEXT_BATCH = 0.05
 _SECOND_LOOK = 0.25
 
 
@@ -38,8 +40,8 @@ class Memory:
     """Leases for which others are giving way, by ask and by whether that is slow."""
     waits_on: dict[Ask, list[str]] = field(default_factory=dict)
     holds: dict[str, list[Hold]] = field(default_factory=dict)
-    retry_at: dict[Lane, float] = field(default_factory=dict)
-    """When to repeat a long search for victims that failed."""
+    scout: Scout | None = None
+    pauses: Pauses = field(default_factory=Pauses)
     marked: list[Lease] = field(default_factory=list)
     wake_at: float = math.inf
 
@@ -48,7 +50,8 @@ class Pass:
     def __init__(self, ledger: Ledger, last: Memory, fresh: set[Lease], now: float) -> None:
         self._ledger, self._last, self._fresh, self._now = ledger, last, fresh, now
         self._outlook = Outlook(ledger)
-        self._next = Memory(retry_at={lane: at for lane, at in last.retry_at.items() if at > now})
+        self._scout = Scout(ledger, last.scout, now)
+        self._next = Memory(scout=self._scout, pauses=last.pauses)
         self._owed_asks = {ask for ask, _ in last.owed}
         self._owed_beyond = {
             ask.job.queue: ask.job.priority
@@ -60,6 +63,7 @@ class Pass:
         self._slow_promises: Counter[Ask] = Counter()
         self._starving_tries = 0
         self._recalled: set[Ask] = set()
+        self._recalling: Claim | None = None
 
     def run(self) -> Memory:
         self._clear_draining_nodes()
@@ -69,7 +73,7 @@ class Pass:
         self._outlook.close()
         self._give_orders()
         self._next.holds = self._outlook.holds
-        self._wake_at(min(growth.wake_at, *self._next.retry_at.values(), math.inf))
+        self._wake_at(min(growth.wake_at, self._scout.wake_at))
         return self._next
 
     def _clear_draining_nodes(self) -> None:
@@ -127,7 +131,7 @@ class Pass:
         if self._promises >= _PROMISES or self._slow_promises[ask] >= _SLOW_PROMISES_PER_ASK:
             return False
         claim = Claim(ledger.line, job, ask.amounts)
-        return self._make_room(ask, claim) or self._stop_starving(ask, claim, allowed)
+        return self._make_room(ask, claim, allowed) or self._stop_starving(ask, claim, allowed)
 
     def _borrow(self, ask: Ask) -> Placement | None:
         """Room that is kept for someone's long wait may go to work that they could evict."""
@@ -149,25 +153,45 @@ class Pass:
         with self._outlook.showing(lent):
             return place(self._ledger.pool, ask.request) if lent else None
 
-    def _make_room(self, ask: Ask, claim: Claim) -> bool:
-        lane = lane_of(ask)
-        if lane in self._next.retry_at:
-            return False
-        candidates = self._victims(claim, list(claim.leases_in_reach()))
-        if not candidates and not self._outlook.differs:
-            return False
-        maker = self._room_maker(ask, claim)
-        way = maker.find(candidates)
-        if way is None:
-            if len(candidates) > _CHEAP_SEARCH:
-                self._next.retry_at[lane] = self._now + len(candidates) * _SECONDS_PER_CANDIDATE
-            return False
-        if way.harm == Harm.RECALL and len(way.victims) == 1 and ask not in self._recalled:
-            self._recalled.add(ask)
-            for victim in maker.stand_ins(candidates):
-                self._outlook.mark(victim.lease, Mark(Order.PAUSE))
-        self._promise(ask, claim, way)
-        return True
+    def _make_room(self, ask: Ask, claim: Claim, allowed: bool) -> bool:
+        if not self._scout.thorough:
+            way = self._find_in_samples(ask, claim, allowed)
+            if way and way.harm == Harm.RECALL and len(way.victims) == 1:
+                self._recalling = self._recalling or claim
+        else:
+            candidates = self._victims(claim, self._scout.everything(claim))
+            way = self._find(ask, claim, allowed, candidates)
+            if way and way.harm == Harm.RECALL and len(way.victims) == 1 and ask not in self._recalled:
+                self._recalled.add(ask)
+                for victim in self._room_maker(ask, claim).stand_ins(candidates):
+                    self._outlook.mark(victim.lease, Mark(Order.PAUSE))
+        if way:
+            self._promise(ask, claim, way)
+        return way is not None
+
+    def _find_in_samples(self, ask: Ask, claim: Claim, allowed: bool) -> Way | None:
+        """Room that can be had now comes before room that waits for a trial to end."""
+        scout, taken = self._scout, self._outlook.taken
+        at_hand = scout.at_hand(ask, taken)
+
+        def find(sample: list[Lease], slow: bool) -> Way | None:
+            victims = self._victims(claim, list(dict.fromkeys(at_hand + sample)))
+            way = self._find(ask, claim, allowed, [v for v in victims if slow or v.harm < Harm.RECALL])
+            return way if way and (slow or not way.slow) else None
+
+        for slow in (False, True) if self._slow_promises.total() < _SAMPLED_SLOW_PROMISES else (False,):
+            if way := find([], slow):
+                return way
+            if sample := scout.sample(ask, claim, slow, taken):
+                if way := find(sample, slow):
+                    return way
+                scout.failed(ask, slow)
+        return None
+
+    def _find(self, ask: Ask, claim: Claim, allowed: bool, candidates: list[Victim]) -> Way | None:
+        if candidates or (self._outlook.frees_room_for(ask.request) if allowed else self._outlook.differs):
+            return self._room_maker(ask, claim).find(candidates)
+        return None
 
     def _stop_starving(self, ask: Ask, claim: Claim, allowed: bool) -> bool:
         """The first blocked request that holds nothing keeps what frees up on the nodes that it waits for."""
@@ -217,6 +241,7 @@ class Pass:
         if way.harm == Harm.WAIT:
             return
         self._outlook.promise(ask)
+        self._scout.found(ask, (victim.lease for victim in way.victims))
         self._promises += 1
         self._slow_promises[ask] += way.slow
         if way.victims or ask in self._owed_asks:
@@ -224,11 +249,16 @@ class Pass:
             self._next.owed[ask, way.slow] += 1
 
     def _give_orders(self) -> None:
-        marks = self._outlook.marks
-        for lease in dict.fromkeys((*self._last.marked, *marks)):
+        marks, pauses = self._outlook.marks, self._next.pauses
+        changed = pauses.advance(self._ledger, self._recalling)
+        if pauses.behind:
+            self._wake_at(self._now + _NEXT_BATCH)
+        for lease in dict.fromkeys((*self._last.marked, *marks, *changed)):
             if lease.ending:
                 continue
-            order, timed, keep = marks.get(lease, Mark(Order.KEEP))
+            order, timed, keep = marks.get(lease) or Mark(
+                Order.PAUSE if lease in pauses.leases else Order.KEEP
+            )
             deadline = lease.deadline if timed else None
             if timed and deadline is None:
                 deadline = self._now + lease.job.spec.options.grace_period

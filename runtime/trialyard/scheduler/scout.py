@@ -1,9 +1,10 @@
-"""Which leases a search for victims weighs, and how often, so that a pass does not grow with the cluster."""
+"""Which leases a search for victims weighs, and when, so that a pass does not grow with the cluster."""
 
 import math
+from collections import deque
 from collections.abc import Container, Iterable, Iterator
-from itertools import chain
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from itertools import chain, islice
 
 from trialyard.model.labels import mismatch
 from trialyard.scheduler.claims import Claim
@@ -12,19 +13,28 @@ from trialyard.scheduler.line import Lane, lane_of
 from trialyard.scheduler.state import Ask, Lease
 
 CROWD = 256
-"""While the cluster has no more leases than this, a search weighs all that are in reach."""
+"""With more leases than this in the cluster, a search weighs a sample of them."""
+_THOROUGH = 2000
+"""So does any search once its pass has weighed this many."""
 _SAMPLE, _SAMPLE_PER_BUNDLE = 16, 8
-_WIDER, _WIDEST = 8, 16_384
-_IN_VAIN = 200
-"""Leases that a pass may weigh to no effect. Further lanes are left to a later pass."""
+_WIDER, _WIDEST = 4, 256
+_IN_VAIN = 100
+"""Sampled leases that a pass may weigh to no effect. Further lanes are left to a later pass."""
 _LATER = 0.25
-_SECONDS_PER_LEASE = 0.002
+_SECONDS_PER_LEASE = 0.001
+_REST = 2.0
+"""Seconds from a walk that found nothing to the next."""
 
 
-class _Failure(NamedTuple):
-    retry_at: float
+@dataclass
+class _Hunt:
+    """One lane's walk over the leases in its reach, which goes on from pass to pass until it finds room."""
+
+    nodes: Iterator[list[Lease]]
     width: int
-    """How many leases the next search weighs."""
+    sample: list[Lease] = field(default_factory=list)
+    retry_at: float = 0.0
+    exhausted: bool = False
 
 
 class Scout:
@@ -32,67 +42,83 @@ class Scout:
 
     def __init__(self, ledger: Ledger, last: "Scout | None", now: float) -> None:
         self._ledger, self._now = ledger, now
-        self.crowded = len(ledger.leases) > CROWD
         self.wake_at = math.inf
-        self._chosen: dict[Ask, list[Lease]] = {}
-        self._failures: dict[Lane, _Failure] = {}
+        self._chosen: dict[Ask, deque[list[Lease]]] = {}
+        self._hunts: dict[tuple[Lane, bool], _Hunt] = {}
         self._last_chosen = last._chosen if last else {}
-        self._last_failures = last._failures if last else {}
-        self._in_vain = 0
+        self._last_hunts = {key: h for key, h in last._hunts.items() if not h.sample} if last else {}
+        self._weighed = self._in_vain = 0
 
-    def leases(self, ask: Ask, claim: Claim, owed: bool, taken: Container[Lease]) -> list[Lease] | None:
-        """None if this is not the time to search. An ask that is owed room always searches."""
-        lane = lane_of(ask)
-        failure = self._last_failures.get(lane, _Failure(self._now, 0))
-        if not owed and (failure.retry_at > self._now or self._in_vain > _IN_VAIN):
-            self._put_off(lane, failure)
-            return None
-        if not self.crowded:
-            return list(claim.leases_in_reach())
-        # Those that are already giving way come first, or orders would hop from one lease to another.
-        chosen = [lease for lease in self._last_chosen.get(ask, ()) if lease not in taken]
-        width = _first_width(ask)
-        width = max(width, len(chosen) // ask.unmet if owed else failure.width)
-        sample = dict.fromkeys(chosen[:width])
-        for neighbours in self._by_node(ask, chain(chosen, claim.leases_in_reach()), taken):
-            sample.update(dict.fromkeys(neighbours))
-            if len(sample) >= width:
-                break
-        return list(sample)
+    @property
+    def thorough(self) -> bool:
+        return len(self._ledger.leases) <= CROWD and self._weighed < _THOROUGH
+
+    def everything(self, claim: Claim) -> list[Lease]:
+        leases = list(claim.leases_in_reach())
+        self._weighed += len(leases)
+        return leases
+
+    def at_hand(self, ask: Ask, taken: Container[Lease]) -> list[Lease]:
+        """Idle slots, and those that are giving way to the ask, or orders would hop from lease to lease."""
+        ways = self._last_chosen.get(ask)
+        idle = (lease for lease in self._ledger.idle if lease not in taken)
+        return [*(ways.popleft() if ways else ()), *islice(idle, _first_width(ask))]
+
+    def sample(self, ask: Ask, claim: Claim, slow: bool, taken: Container[Lease]) -> list[Lease]:
+        """The next leases to weigh, if it is time. Unless `slow`, around those that could be interrupted."""
+        key = lane_of(ask), slow
+        hunt = self._hunts.get(key) or self._last_hunts.get(key)
+        if hunt and hunt.retry_at > self._now:
+            self._hunts[key] = hunt
+            self.wake_at = min(self.wake_at, hunt.retry_at)
+            return []
+        if not hunt or hunt.exhausted:
+            leads = claim.leases_in_reach() if slow else self._interruptible(claim)
+            if not (first := next(leads, None)):
+                return []
+            hunt = _Hunt(self._by_node(ask, chain([first], leads)), _first_width(ask))
+        self._hunts[key] = hunt
+        if self._in_vain > _IN_VAIN:
+            self.wake_at = min(self.wake_at, self._now + _LATER)
+            return []
+        sample = [lease for lease in hunt.sample if _has_more(lease, taken)]
+        while len(sample) < hunt.width and (here := next(hunt.nodes, None)) is not None:
+            sample += [lease for lease in here if _has_more(lease, taken)]
+        hunt.sample, hunt.exhausted = sample, len(sample) < hunt.width
+        return sample
 
     def found(self, ask: Ask, victims: Iterable[Lease]) -> None:
-        self._chosen.setdefault(ask, []).extend(victims)
+        self._chosen.setdefault(ask, deque()).append(list(victims))
 
-    def failed(self, ask: Ask, weighed: int) -> None:
-        """The next search is wider. It waits the longer, the more this one cost and the later its lane is."""
-        self._in_vain += weighed
-        if weighed and (self.crowded or self._in_vain > _IN_VAIN):
-            pause = weighed * _SECONDS_PER_LEASE * (1 + len(self._failures))
-            self._put_off(lane_of(ask), _Failure(self._now + pause, min(_WIDEST, weighed * _WIDER)))
+    def failed(self, ask: Ask, slow: bool) -> None:
+        """The next sample is wider. It waits the longer, the more this one cost and the later its lane is."""
+        hunt = self._hunts[lane_of(ask), slow]
+        self._in_vain += len(hunt.sample)
+        pause = len(hunt.sample) * _SECONDS_PER_LEASE * len(self._hunts)
+        hunt.retry_at = self._now + pause + _REST * hunt.exhausted
+        hunt.sample, hunt.width = [], min(hunt.width * _WIDER, _WIDEST + _WIDER * _first_width(ask))
+        self.wake_at = min(self.wake_at, hunt.retry_at)
 
-    def _put_off(self, lane: Lane, failure: _Failure) -> None:
-        self._failures[lane] = failure
-        due = failure.retry_at if failure.retry_at > self._now else self._now + _LATER
-        self.wake_at = min(self.wake_at, due)
+    def _interruptible(self, claim: Claim) -> Iterator[Lease]:
+        grown = (x for x in list(self._ledger.elastic) if len(x.pieces) > len(x.ask.request.bundles))
+        return chain((x for x in grown if claim.reaches(x.job)), claim.leases_in_reach(evictable=True))
 
-    def _by_node(self, ask: Ask, leads: Iterable[Lease], taken: Container[Lease]) -> Iterator[list[Lease]]:
+    def _by_node(self, ask: Ask, leads: Iterable[Lease]) -> Iterator[list[Lease]]:
         """A node's leases go together, since a large bundle needs several victims on one node."""
-        request, seen = ask.request, set()
+        ledger, request, seen = self._ledger, ask.request, set()
         bundles = set(request.bundles)
         # A queue at its limit gains from a victim wherever that sits.
-        anywhere = self._ledger.excess(ask.job.queue, ask.job.spec.adaptive, ask.amounts)
-        for lead in leads:
-            if lead.ending:
-                continue
-            for name, _, _ in lead.pieces:
-                if name in seen:
-                    continue
+        anywhere = ledger.excess(ask.job.queue, ask.job.spec.adaptive, ask.amounts)
+        for name in (piece.node for lead in leads for piece in lead.pieces):
+            if name not in seen and (room := ledger.empty.rooms.get(name)):
                 seen.add(name)
-                room = self._ledger.empty.rooms[name]
                 if anywhere or not (mismatch(request.selector, room.labels) or all(map(room.short, bundles))):
-                    here = self._ledger.nodes[name].leases.values()
-                    # An elastic lease that has given up some pieces may have more to give.
-                    yield [x for x in here if not x.ending and (x not in taken or x.ask.request.spare)]
+                    yield list(ledger.nodes[name].leases.values())
+
+
+def _has_more(lease: Lease, taken: Container[Lease]) -> bool:
+    """An elastic lease that has given up some pieces may have more to give."""
+    return not lease.ending and (lease not in taken or bool(lease.ask.request.spare))
 
 
 def _first_width(ask: Ask) -> int:
