@@ -16,7 +16,9 @@ class RayNode:
         self.family: int = settings["family"]
         self.spool = Path(settings["temp_dir"]) / "spool"
         self.spool.mkdir(exist_ok=True)
-        env = os.environ | env | {"TRIALYARD_SPOOL": str(self.spool)}
+        env = (
+            os.environ | env | {"TRIALYARD_SPOOL": str(self.spool), "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
+        )
         self.launcher = Child("trialyard.engine.launcher", settings, env)
 
     def ready(self, check: Callable[[], None]) -> Message:

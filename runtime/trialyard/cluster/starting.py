@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
-from trialyard.cluster.home import Home, new_token
+from trialyard.cluster.home import HEAD_CLAIM, Home, new_token
 from trialyard.cluster.nodes import StartingNode
 from trialyard.cluster.settings import NodeSettings, check_own_ip, is_local, is_loopback
 from trialyard.model.errors import InvalidRequestError
@@ -115,7 +115,8 @@ def start_node(node: NodeSettings, home: Home, tied: bool) -> tuple[StartingNode
         )
     token, running = home.token(), home.address()
     if not node.address:
-        if running:
+        # Nodes that outlived their head are waiting for this one.
+        if running and home.is_running(HEAD_CLAIM):
             raise InvalidRequestError(
                 f"A cluster is running here already, at {running}. End it with `trialyard stop`."
             )

@@ -15,6 +15,7 @@ from trialyard.model.errors import InvalidRequestError
 
 RayError: type[Exception] = ray.exceptions.RayError
 OutOfMemoryError: type[Exception] = ray.exceptions.OutOfMemoryError
+_INLINE_BYTES = 2**20
 
 
 def attached_address() -> str | None:
@@ -37,8 +38,9 @@ def own_node() -> str:
 
 
 def share(data: bytes) -> Any:
-    """A reference that brings `data` to each node once."""
-    return ray.put(data)
+    """An argument that brings `data` to an actor. If it is large, it travels to each node once."""
+    # Ray may try to fetch an object from a node that has just died, and then waits 10 s for it.
+    return data if len(data) < _INLINE_BYTES else ray.put(data)
 
 
 def pickled(value: object, what: str, by_value: Any = None) -> tuple[bytes, bool]:

@@ -32,6 +32,8 @@ def main() -> None:
     parent = Parent()
     family, parameters = parent.settings["family"], parent.settings["ray"]
     head = "gcs_address" not in parameters
+    # It keeps Ray from logging our SIGTERM as a crash. Ray has read it, and workers should not inherit it.
+    del os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"]
 
     def end(*_: object) -> NoReturn:
         processes.kill_until_gone(lambda mark: mark.family == family)

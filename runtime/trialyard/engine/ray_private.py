@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import ray
-from ray._private import auto_init_hook, client_mode_hook, ray_constants, state, worker
+from ray._private import auto_init_hook, client_mode_hook, ray_constants, services, state, worker
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.runtime_env import packaging
@@ -19,6 +19,9 @@ SYSTEM_CONFIG = {
     "raylet_report_resources_period_milliseconds": 20,
     "gcs_create_placement_group_retry_min_interval_ms": 10,
     "gcs_create_placement_group_retry_max_interval_ms": 50,
+    # Ray would go on counting on a silent node for over a minute. This is 15 s, soon after the manager.
+    "health_check_period_ms": 1000,
+    "health_check_timeout_ms": 2000,
     # A worker for each declared CPU would be wasted, since ours have runtime environments of their own.
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
@@ -37,6 +40,8 @@ def start_node(head: bool, **parameters: Any) -> tuple[str, str, set[int]]:
     """Call it in the main thread. Returns the node's id, the head's address, and the pids that it
     needs alive.
     """
+    # To word a message, Ray would find this machine's address by aiming a socket at a public DNS server.
+    services.get_node_ip_address = lambda address=None: parameters["node_ip_address"]
     params = RayParams(
         no_monitor=True,
         include_dashboard=False,
@@ -86,3 +91,4 @@ def instead_of_connecting(leave: Callable[..., NoReturn]) -> None:
     """Has every call that would connect to Ray, start it, or ask whether it is there, call `leave`."""
     auto_init_hook.auto_init_ray = client_mode_hook.auto_init_ray = leave
     ray.init = worker.init = ray.is_initialized = worker.Worker.check_connected = leave
+    state.GlobalState._connect_and_get_accessor = leave
