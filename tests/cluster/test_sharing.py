@@ -185,7 +185,7 @@ def test_a_wait_for_gpus_that_a_plain_ray_job_holds_names_it(sweep):
         ({"cpu": 1}, {"options": {"queue": "haevy"}}, ty.InvalidRequestError, "Did you mean 'heavy'"),
         ({"cpu": 1}, {"options": {"queue": "capped", "priority": 6}}, ty.InvalidRequestError, "which is 5"),
         (ty.Replicas(4), {"options": {"queue": "capped"}}, ty.InfeasibleError, "limited to 3 CPU"),
-        (ty.Replicas(3), {}, ty.InfeasibleError, "guaranteed to other queues"),
+        ({"seat": 3}, {}, ty.InfeasibleError, "guaranteed to other queues"),
         (ty.Learners(num_learners=(1, 2)), {}, ty.InvalidRequestError, "adaptive=True"),
     ],
 )

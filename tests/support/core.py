@@ -45,6 +45,12 @@ class Yard:
     def ledger(self):
         return self.core.ledger
 
+    def join(self, *nodes):
+        """Many at once, with one check at the end."""
+        for spec in nodes:
+            self.core.handle(events.NodeJoined(spec), self.now)
+        self.tick()
+
     def handle(self, event):
         self.core.handle(event, self.now)
         check_books(self.core)
@@ -73,7 +79,8 @@ class Yard:
 
     def restart(self, reconnect=True):
         stored = [(kind, json.loads(text)) for (kind, _), text in self.store.items()]
-        self.core, self.now = restore(self.queues, stored)
+        core, self.now = restore(self.queues, stored)
+        self.core, core.crowd = core, self.core.crowd
         check_books(self.core)
         if reconnect:
             for each in list(self.ledger.nodes.values()):

@@ -6,21 +6,18 @@ from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, TrialyardError, did_you_mean
 from trialyard.model.queues import QueueConfig
 from trialyard.model.slots import Order, SlotState
-from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.model.specs import NodeSpec
 from trialyard.scheduler import events
+from trialyard.scheduler.docket import HISTORY, Docket
 from trialyard.scheduler.explain import Explainer
 from trialyard.scheduler.ledger import Decisions, Ledger
 from trialyard.scheduler.planner import Memory, Pass
 from trialyard.scheduler.policy import Policy, default_policy
-from trialyard.scheduler.state import Ask, Ending, Job, Lease, Node, NodeState, amounts_of
-from trialyard.scheduler.validation import check_for_good, missing_nodes, queue_for
+from trialyard.scheduler.scout import CROWD
+from trialyard.scheduler.state import Ending, Job, Lease, Node, NodeState, amounts_of
 
-DRIVER_PATIENCE = 10.0
-"""Seconds that a job outlives its driver's connection."""
 NODE_PATIENCE = 15.0
 """Seconds that agents have to find a manager that has restarted."""
-HISTORY = 200
-"""Ended jobs, and dead nodes, that are still shown."""
 
 
 class StaleNodeError(TrialyardError):
@@ -34,19 +31,19 @@ class Core:
         self.ledger = Ledger(queues, policy or default_policy())
         self.version = 0
         """Rises with each tick that changed nodes, leases or jobs."""
+        self.crowd = CROWD
+        """Simulations lower it, to plan a small cluster the way that a large one is planned."""
         self.head: NodeSpec | None = None
-        self.by_key: dict[str, Job] = {}
+        self._docket = Docket(self.ledger)
+        self.by_key = self._docket.by_key
         self.by_ray_id: dict[str, Node] = {}
         self._now = 0.0
         self._memory = Memory()
         self._stale = self._resized = False
         self._successors: set[Lease] = set()
         self._absent_nodes: dict[Node, float] = {}
-        self._absent_jobs: dict[Job, float] = {}
-        self._awaiting_nodes: dict[Ask, float] = {}
         self._to_rebook: dict[Node, None] = {}
         self._with_outside_use: set[str] = set()
-        self._ended: dict[Job, None] = {}
         self._dead: dict[Node, None] = {}
 
     def handle(self, event: events.Event, now: float) -> None:
@@ -69,31 +66,32 @@ class Core:
                     for lease in filter(None, map(node.leases.get, leases)):
                         self._cleaned(lease, node)
             case events.JobConnected(spec):
-                self._connect(spec)
+                self._docket.connect(spec, now)
             case events.JobAbsent(number):
-                if job := self._active(number):
-                    self._absent_jobs.setdefault(job, now + DRIVER_PATIENCE)
+                if job := self._docket.active(number):
+                    self._docket.note_absent(job, now)
             case events.JobUpdated():
-                if (job := self._active(event.job)) and event.revision > job.revision:
+                if (job := self._docket.active(event.job)) and event.revision > job.revision:
                     self._update(job, event)
             case events.JobEnded(number, outcome, reason):
-                if job := self._active(number):
-                    self._end_job(job, outcome, reason)
+                if job := self._docket.active(number):
+                    self._docket.end(job, outcome, reason, now)
 
     def tick(self, now: float) -> Decisions:
         self._now = now
         self._expire()
         self._rebook()
+        self._stale |= self._docket.changed
         if self._resized:
             self.ledger.line.rescale()
         if self._stale or now >= self._memory.wake_at:
             fresh = {lease for lease in self._successors if not lease.ending}
-            self._memory = Pass(self.ledger, self._memory, fresh, now).run()
+            self._memory = Pass(self.ledger, self._memory, fresh, now, self.crowd).run()
             self._successors = set()
         self._forget()
         decisions, self.ledger.decisions = self.ledger.decisions, Decisions()
         self.version += bool(decisions or self._stale)
-        self._stale = self._resized = False
+        self._stale = self._resized = self._docket.changed = False
         return decisions
 
     def explainer(self) -> Explainer:
@@ -101,17 +99,7 @@ class Core:
 
     def find_job(self, id_or_name: str) -> Job:
         """By name, an active job comes before ended ones, and then the newest."""
-        jobs = self.ledger.jobs.values()
-        found = [job for job in jobs if job.id == id_or_name] or [
-            j for j in jobs if j.spec.name == id_or_name
-        ]
-        if not found:
-            hint = did_you_mean(id_or_name, {job.spec.name for job in list(jobs)[-HISTORY:]})
-            raise InvalidRequestError(f"There is no job {id_or_name!r}.{hint} `trialyard status` lists them.")
-        if len(active := [job for job in found if not job.outcome]) > 1:
-            ids = ", ".join(job.id for job in active[:10])
-            raise InvalidRequestError(f"Several jobs are named {id_or_name!r}. Give an id: {ids}.")
-        return (active or found)[-1]
+        return self._docket.find(id_or_name)
 
     def resume(self, now: float) -> None:
         """Takes up a ledger that was loaded from the store. Everyone gets time to reconnect."""
@@ -122,16 +110,7 @@ class Core:
                 self._dead[node] = None
             else:
                 self._absent_nodes[node] = now + NODE_PATIENCE
-        for job in self.ledger.jobs.values():
-            self.by_key[job.spec.key] = job
-            if job.outcome:
-                self._ended[job] = None
-            else:
-                self._absent_jobs[job] = now + DRIVER_PATIENCE
-                for ask in job.asks.values():
-                    if ask.unmet and not ask.held and job.spec.options.node_wait_timeout:
-                        self._judge(ask)
-                self.ledger.line.update(job)
+        self._docket.resume(now)
         self._memory.marked = [lease for lease in self.ledger.leases.values() if lease.order]
         self.ledger.decisions = Decisions()
         self._stale = self._resized = True
@@ -168,9 +147,7 @@ class Core:
         self.ledger.set_state(node, NodeState.DRAINING if draining else NodeState.ALIVE)
         self._index(node)
         self._stale = self._resized = True
-        for ask in [ask for ask in self._awaiting_nodes if not self._missing(ask)]:
-            del self._awaiting_nodes[ask]
-            self.ledger.decisions.jobs[ask.job] = None
+        self._docket.note_new_node()
 
     def _lose(self, node: Node) -> None:
         if node.state == NodeState.DEAD:
@@ -186,7 +163,7 @@ class Core:
             self._cleaned(lease, node)
         for job in self.ledger.jobs.values():
             if not job.outcome and job.spec.driver_node == node.spec.ray_id:
-                self._end_job(job, "failed", f"its driver's node, {node.spec.name}, died")
+                self._docket.end(job, "failed", f"its driver's node, {node.spec.name}, died", self._now)
         self._stale = self._resized = True
 
     def _drop_node(self, node: Node) -> None:
@@ -276,26 +253,6 @@ class Core:
             self._stale |= node.room is not before
         self._to_rebook = {}
 
-    # Jobs
-
-    def _active(self, number: int) -> Job | None:
-        job = self.ledger.jobs.get(number)
-        return job if job and not job.outcome else None
-
-    def _connect(self, spec: JobSpec) -> None:
-        ledger, job = self.ledger, self.by_key.get(spec.key)
-        if job is None:
-            queue = queue_for(ledger, spec.options)
-            limits.check_count(len(ledger.jobs) - len(self._ended) + 1, limits.ACTIVE_JOBS, "active jobs")
-            job = Job(ledger.next_job, spec, queue, self._now)
-            self.by_key[spec.key] = ledger.jobs[job.number] = job
-            ledger.next_job += 1
-        elif job.abandoned:
-            job.outcome, job.outcome_reason, job.abandoned = "", "", False
-            del self._ended[job]
-        self._absent_jobs.pop(job, None)
-        ledger.decisions.jobs[job] = None
-
     def _update(self, job: Job, event: events.JobUpdated) -> None:
         limits.check_count(len(event.demands), limits.SHAPES_PER_JOB, "request shapes in one job")
         job.revision, job.running, job.pending = event.revision, event.running, event.pending
@@ -304,61 +261,7 @@ class Core:
         for report in event.slots:
             if (held := job.leases.get(report.lease)) and not held.ending:
                 self._note_slot(held, report)
-        demands = {demand.shape: demand for demand in event.demands}
-        if {s: d.wanted for s, d in demands.items() if d.wanted} == {
-            s: a.wanted for s, a in job.asks.items() if a.wanted
-        }:
-            return
-        for shape, demand in demands.items():
-            if shape not in job.asks and demand.wanted:
-                job.asks[shape] = Ask(job, shape, demand.request)
-                self._judge(job.asks[shape])
-        for shape, ask in job.asks.items():
-            self._want(ask, demands[shape].wanted if shape in demands else 0)
-        self._refile(job)
-
-    def _want(self, ask: Ask, wanted: int) -> None:
-        if not ask.unmet:
-            ask.waiting_since = self._now
-        ask.wanted = wanted
-        if not wanted:
-            self._awaiting_nodes.pop(ask, None)
-
-    def _refile(self, job: Job) -> None:
-        leased = {lease.ask for lease in job.leases.values()}
-        job.asks = {shape: ask for shape, ask in job.asks.items() if ask.wanted or ask in leased}
-        self.ledger.line.update(job)
-        self.ledger.decisions.jobs[job] = None
-        self._stale = True
-
-    def _judge(self, ask: Ask) -> None:
-        job = ask.job
-        try:
-            check_for_good(job.queue, ask.request, job.spec.adaptive)
-        except TrialyardError as error:
-            ask.refusal = str(error)
-            return
-        for bundle in ask.request.bundles:
-            self.ledger.pool.policy.observe(bundle, ask.request.selector)
-        if ask.shape not in job.feasible and self._missing(ask):
-            self._awaiting_nodes[ask] = self._now + job.spec.options.node_wait_timeout
-
-    def _missing(self, ask: Ask) -> str:
-        """Once a shape has been found feasible, nodes that leave make it wait, not fail."""
-        missing = missing_nodes(self.ledger, ask.job.queue, ask.request, ask.job.spec.adaptive)
-        if not missing and len(ask.job.feasible) < limits.SHAPES_PER_JOB:
-            ask.job.feasible.add(ask.shape)
-        return missing
-
-    def _end_job(self, job: Job, outcome: str, reason: str) -> None:
-        job.outcome, job.outcome_reason, job.running, job.pending = outcome, reason, 0, 0
-        self._absent_jobs.pop(job, None)
-        self._ended[job] = None
-        for lease in job.leases.values():
-            self.ledger.end(lease, Ending.JOB_ENDED)
-        for ask in job.asks.values():
-            self._want(ask, 0)
-        self._refile(job)
+        self._docket.set_demand(job, event.demands, self._now)
 
     # Time
 
@@ -366,13 +269,7 @@ class Core:
         now = self._now
         for node in [node for node, at in self._absent_nodes.items() if at <= now]:
             self._lose(node)
-        for job in [job for job, at in self._absent_jobs.items() if at <= now]:
-            self._end_job(job, "failed", "its driver went away")
-            job.abandoned = True
-        for ask in [ask for ask, at in self._awaiting_nodes.items() if at <= now]:
-            del self._awaiting_nodes[ask]
-            ask.refusal = self._missing(ask)
-            self._refile(ask.job)
+        self._docket.expire(now)
         for lease in self._memory.marked:
             if lease.deadline is not None and lease.deadline <= now:
                 self.ledger.end(lease, Ending.KILLED)
@@ -381,7 +278,4 @@ class Core:
     def _forget(self) -> None:
         while len(self._dead) > HISTORY:
             self._drop_node(next(iter(self._dead)))
-        while len(self._ended) > HISTORY and not (job := next(iter(self._ended))).leases:
-            del self._ended[job], self.ledger.jobs[job.number], self.by_key[job.spec.key]
-            self.ledger.decisions.jobs.pop(job, None)
-            self.ledger.decisions.forgotten.append(job)
+        self._docket.forget_old()

@@ -1,6 +1,4 @@
-"""How much of a node's free GPU the expected requests could use, and how much of that a bundle would
-spoil.
-"""
+"""How much of a node's free GPU the expected requests could use, and how much a bundle would spoil."""
 
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
@@ -84,9 +82,7 @@ class Appraiser:
     def _worth(
         self, room: Room, asked: Amounts, fed: float, parts: tuple[int, ...], unused: int, fitting: ShapeSet
     ) -> float:
-        """Of the room less `asked`, given its free GPU units: in all, on shared devices and on unused
-        ones.
-        """
+        """Of the room less `asked`, given its free GPU units: in all, on shared devices, on unused ones."""
         if not fed:
             return 0.0
         free = room.free
@@ -102,9 +98,7 @@ class Appraiser:
         return worth
 
     def _take_stock(self, room: Room) -> tuple[tuple[int, ...], int, ShapeSet, float]:
-        """What is free on its shared devices, ascending, and its unused ones; the shapes allowed; its
-        worth.
-        """
+        """The room on its shared devices, ascending, and on unused ones; the shapes allowed; its worth."""
         parts = tuple(sorted([free for free in room.devices if 0 < free < STEP]))
         unused = room.devices.count(STEP) * STEP
         allowed = self._allowed(tuple(room.labels.items()))
@@ -115,9 +109,7 @@ class Appraiser:
         return sum(1 << bit for bit, shape in enumerate(self._shapes) if not mismatch(shape.selector, labels))
 
     def _make_prices(self, fitting: ShapeSet) -> tuple[_Prices, _Prices]:
-        """For fractions, which see one device at a time, and for whole GPUs, which see all the unused
-        ones.
-        """
+        """For fractions, which see one device at a time, and for whole GPUs, which see all unused ones."""
         fractions: dict[int, float] = defaultdict(float)
         wholes: dict[int, float] = defaultdict(float)
         for bit, shape in enumerate(self._shapes):

@@ -64,7 +64,7 @@ class Line:
         return (entry[-1] for entries in self.lanes.values() for entry in entries)
 
     def holders(self) -> Iterator[tuple[Job, Iterator[Job]]]:
-        """The jobs whose leases could be asked back, grouped by queue, priority and whether they are adaptive.
+        """The jobs whose leases could be asked back, grouped by queue, priority and being adaptive.
 
         The lowest priority comes first, and in a group the largest share, which also comes by itself. It may
         be read while the line changes.

@@ -58,9 +58,9 @@ class Outlook:
     def differs(self) -> bool:
         return bool(self._later)
 
-    def frees_room_for(self, request: Request) -> bool:
+    def frees_room_for(self, request: Request, later: bool) -> bool:
         """Whether a bundle of it would fit on one of the nodes where the future differs."""
-        rooms = (*self._soon.values(), *self._later.values())
+        rooms = (*self._soon.values(), *self._later.values()) if later else self._soon.values()
         return any(not room.short(bundle) for bundle in set(request.bundles) for room in rooms)
 
     def uses(self, later: bool) -> dict[Queue, Use]:

@@ -47,10 +47,10 @@ class Memory:
 
 
 class Pass:
-    def __init__(self, ledger: Ledger, last: Memory, fresh: set[Lease], now: float) -> None:
+    def __init__(self, ledger: Ledger, last: Memory, fresh: set[Lease], now: float, crowd: int) -> None:
         self._ledger, self._last, self._fresh, self._now = ledger, last, fresh, now
         self._outlook = Outlook(ledger)
-        self._scout = Scout(ledger, last.scout, now)
+        self._scout = Scout(ledger, last.scout, now, crowd)
         self._next = Memory(scout=self._scout, pauses=last.pauses)
         self._owed_asks = {ask for ask, _ in last.owed}
         self._owed_beyond = {
@@ -160,7 +160,7 @@ class Pass:
                 self._recalling = self._recalling or claim
         else:
             candidates = self._victims(claim, self._scout.everything(claim))
-            way = self._find(ask, claim, allowed, candidates)
+            way = self._find(ask, claim, allowed, candidates, slow=True)
             if way and way.harm == Harm.RECALL and len(way.victims) == 1 and ask not in self._recalled:
                 self._recalled.add(ask)
                 for victim in self._room_maker(ask, claim).stand_ins(candidates):
@@ -176,7 +176,7 @@ class Pass:
 
         def find(sample: list[Lease], slow: bool) -> Way | None:
             victims = self._victims(claim, list(dict.fromkeys(at_hand + sample)))
-            way = self._find(ask, claim, allowed, [v for v in victims if slow or v.harm < Harm.RECALL])
+            way = self._find(ask, claim, allowed, [v for v in victims if slow or v.harm < Harm.RECALL], slow)
             return way if way and (slow or not way.slow) else None
 
         for slow in (False, True) if self._slow_promises.total() < _SAMPLED_SLOW_PROMISES else (False,):
@@ -188,8 +188,11 @@ class Pass:
                 scout.failed(ask, slow)
         return None
 
-    def _find(self, ask: Ask, claim: Claim, allowed: bool, candidates: list[Victim]) -> Way | None:
-        if candidates or (self._outlook.frees_room_for(ask.request) if allowed else self._outlook.differs):
+    def _find(
+        self, ask: Ask, claim: Claim, allowed: bool, candidates: list[Victim], slow: bool
+    ) -> Way | None:
+        outlook = self._outlook
+        if candidates or (outlook.frees_room_for(ask.request, slow) if allowed else outlook.differs):
             return self._room_maker(ask, claim).find(candidates)
         return None
 

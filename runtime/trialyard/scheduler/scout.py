@@ -40,8 +40,8 @@ class _Hunt:
 class Scout:
     """Serves one pass, and is read by the next. Losing it costs some searching and nothing else."""
 
-    def __init__(self, ledger: Ledger, last: "Scout | None", now: float) -> None:
-        self._ledger, self._now = ledger, now
+    def __init__(self, ledger: Ledger, last: "Scout | None", now: float, crowd: int) -> None:
+        self._ledger, self._now, self._crowd = ledger, now, crowd
         self.wake_at = math.inf
         self._chosen: dict[Ask, deque[list[Lease]]] = {}
         self._hunts: dict[tuple[Lane, bool], _Hunt] = {}
@@ -51,7 +51,7 @@ class Scout:
 
     @property
     def thorough(self) -> bool:
-        return len(self._ledger.leases) <= CROWD and self._weighed < _THOROUGH
+        return len(self._ledger.leases) <= self._crowd and self._weighed < _THOROUGH
 
     def everything(self, claim: Claim) -> list[Lease]:
         leases = list(claim.leases_in_reach())

@@ -42,6 +42,8 @@ class Manager:
     def __init__(self, world: World, queues: Mapping[str, QueueConfig]) -> None:
         self._world, self._queues = world, queues
         self.core = Core(queues)
+        if world.random.random() < 0.25:
+            self.core.crowd = 0
         self.up = True
         self.seen: Counter[str] = Counter()
         """How leases ended, and how often it restarted."""
@@ -84,7 +86,8 @@ class Manager:
     def _restart(self) -> None:
         stored = [(kind, json.loads(text)) for (kind, _), text in self._store.items()]
         self._world.random.shuffle(stored)
-        self.core, now = restore(self._queues, stored)
+        core, now = restore(self._queues, stored)
+        self.core, core.crowd = core, self.core.crowd
         self._clock_lag, self.up = self._world.now - now, True
         self.seen["manager restarts"] += 1
         check_books(self.core)

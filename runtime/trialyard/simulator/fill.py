@@ -85,9 +85,7 @@ def arrivals(pods: Sequence[Request], capacity: int, chance: random.Random) -> l
 
 
 def offer_each(core: Core, pods: Sequence[Request]) -> None:
-    """One tick a pod. Each placed pod has a job of its own, unless that would be more jobs than a
-    core takes.
-    """
+    """One tick a pod. Each placed pod has a job of its own, unless that would be too many jobs."""
     per_job = math.ceil(len(pods) / limits.ACTIVE_JOBS)
     job = None
     held: list[Demand] = []

@@ -25,6 +25,8 @@ class History:
     def __init__(self, seed):
         self.random = random = Random(seed)
         self.yard = Yard(*draw_machines(random), queues=draw_queues(random))
+        if seed % 3 == 2:
+            self.yard.core.crowd = 0
         for _ in range(random.randint(5, 40)):
             random.choice([self.submit, self.submit, self.react, self.react, self.finish, self.disturb])()
 
