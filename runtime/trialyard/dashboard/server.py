@@ -16,7 +16,10 @@ from urllib.parse import parse_qs
 from trialyard.rpc.access import same_secret
 
 CONNECTIONS = 64
-_REFUSAL = "This page needs a key. Open the link that `trialyard status` prints.\n"
+REFUSAL = (
+    "This page needs a key. Open the link that `trialyard start` printed, which is also dashboard_url in "
+    "`trialyard status --json`."
+)
 _HEADERS = {
     "Cache-Control": "no-store",
     "Content-Security-Policy": "frame-ancestors 'none'",
@@ -75,7 +78,7 @@ class _Handler(BaseHTTPRequestHandler):
         server = self.server
         given = self._credential(query)
         if not (same_secret(given, server.key) or same_secret(given, server.token)):
-            self._answer(HTTPStatus.UNAUTHORIZED, _REFUSAL.encode(), {"WWW-Authenticate": "Bearer"})
+            self._answer(HTTPStatus.UNAUTHORIZED, REFUSAL.encode(), {"WWW-Authenticate": "Bearer"})
         elif route := server.routes.get(path):
             cookie = f"{server.cookie}={server.key}; HttpOnly; SameSite=Lax"
             headers = {"Content-Type": route.content_type} | ({"Set-Cookie": cookie} if path == "/" else {})

@@ -40,7 +40,7 @@ def test_the_key_and_the_token_both_open_it_in_a_link_or_a_header(live, path, se
 def test_without_them_it_shows_nothing(live, path, query):
     status, headers, text = fetch(f"{live.root}{path}{query}")
     assert (status, headers["Set-Cookie"]) == (401, None)
-    assert text == "This page needs a key. Open the link that `trialyard status` prints.\n"
+    assert text == server.REFUSAL
 
 
 def test_the_cookie_holds_the_key_even_if_the_link_held_the_token(live):

@@ -19,7 +19,7 @@ function showLink(problem) {
 async function fetchState() {
   try {
     const answer = await fetch("state", { signal: AbortSignal.timeout(15000) });
-    if (answer.status === 401) return "The cluster's token has changed. Open the link that trialyard status prints.";
+    if (answer.status === 401) return "The cluster's token has changed. Open the link that trialyard start printed.";
     state = await answer.json();
     return "";
   } catch {
