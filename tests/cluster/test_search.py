@@ -15,6 +15,7 @@ from support.urgent import history, urgent_work
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
+@pytest.mark.slow
 def test_tpe_and_asha_reach_97_percent_on_digits_in_under_half_the_epochs(cluster, drivers):
     output = drivers.start(cluster.env, (EXAMPLES / "early_stopping.py").read_text()).finish()
     used, unpruned = map(int, re.search(r"^Epochs: (\d+) of (\d+)", output, re.M).groups())
