@@ -23,6 +23,7 @@ from trialyard.scheduler.state import Ending, Job, NodeState
 SILENCE = 10.0
 """Seconds without a report after which a node is dead."""
 _IDLE_TICK = 0.25
+_LULL = 0.004
 _LONGEST_STEP = 1.0
 """The clock skips what a tick is late by beyond this, so that nobody is blamed for our own absence."""
 _FORCED = (Ending.KILLED, Ending.NODE_LOST, Ending.JOB_ENDED, Ending.REBOOKED)
@@ -77,8 +78,15 @@ class Manager:
             decisions = self._tick()
             took = time.monotonic() - started
             self.dashboard.history.note_tick(decisions, took)
-            # Under load, this gives the streams half of the time, and makes the next batch larger.
-            await asyncio.sleep(min(took, _IDLE_TICK) if took > 0.002 else 0)
+            await self._gather(min(took, _IDLE_TICK))
+
+    async def _gather(self, seconds: float) -> None:
+        """Leaves the time to the streams while events keep coming, so that under load a tick has many."""
+        deadline, seen = time.monotonic() + seconds, -1
+        await asyncio.sleep(0)
+        while time.monotonic() + _LULL < deadline and (len(self._inbox) > seen or not seen):
+            seen = len(self._inbox)
+            await asyncio.sleep(_LULL)
 
     def _tick(self) -> Decisions:
         inbox, self._inbox = self._inbox, []

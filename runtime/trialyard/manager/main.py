@@ -1,6 +1,7 @@
 """The manager's process. The head's agent starts it, and starts it again if it dies."""
 
 import asyncio
+import gc
 import logging
 import os
 import resource
@@ -56,6 +57,9 @@ def main() -> None:
     # Each agent and driver holds a socket.
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # By default the collector walks every node and stream over and over, and finds next to nothing.
+    gc.freeze()
+    gc.set_threshold(20_000)
     with parent.told_of_errors():
         asyncio.run(serve(parent))
 

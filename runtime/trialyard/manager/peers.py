@@ -12,6 +12,7 @@ from trialyard.scheduler.core import Core
 from trialyard.scheduler.state import Job, Lease, Node
 
 _BACKLOG = 10_000
+_AHEAD_BYTES, _AHEAD_MESSAGES = 2**16, 64
 _QUIET_PERCENT = 5
 
 
@@ -21,6 +22,14 @@ class Peer:
         self.closed = False
         self._has_news = asyncio.Event()
         self._has_news.set()
+        self._ahead = 0
+
+    def may_run_ahead(self, size: int) -> bool:
+        """Whether its next message may be read before this one, of `size` bytes, has been applied."""
+        self._ahead += max(size, _AHEAD_BYTES // _AHEAD_MESSAGES)
+        if self._ahead >= _AHEAD_BYTES:
+            self._ahead = 0
+        return self._ahead > 0
 
     def wake(self) -> None:
         self._has_news.set()
@@ -75,6 +84,7 @@ class JobPeer(Peer):
     def __init__(self, job: Job) -> None:
         super().__init__()
         self.job = job
+        self.last_reason = ""
         self._changed: dict[Lease, None] | None = None
         """None when it is to be told everything."""
 

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
@@ -94,4 +94,8 @@ def _handler(method: Handler, declared: Any) -> Any:
         if declared.client_streaming
         else grpc.unary_unary_rpc_method_handler
     )
-    return make(call, response_serializer=getattr(pb, declared.output_type.name).SerializeToString)
+    return make(call, response_serializer=_encoded)
+
+
+def _encoded(answer: Message | bytes) -> bytes:
+    return answer if isinstance(answer, bytes) else answer.SerializeToString()

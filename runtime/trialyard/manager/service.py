@@ -34,7 +34,7 @@ class Service:
     def __init__(self, manager: Manager) -> None:
         self._manager, self._core = manager, manager.core
         self.dashboard_url = ""
-        self._snapshot = pb.Snapshot()
+        self._snapshots, self._reasons = views.Snapshots(manager), views.Reasons(manager)
 
     async def GetCluster(self, _: pb.GetClusterRequest, context: Context) -> pb.Cluster:
         cluster = pb.Cluster(dashboard_url=self.dashboard_url)
@@ -49,12 +49,10 @@ class Service:
             raise InfeasibleError(result.missing)
         return pb.DryRun(max_concurrent=result.max_concurrent, nodes=result.nodes, missing=result.missing)
 
-    async def GetSnapshot(self, message: pb.GetSnapshotRequest, context: Context) -> pb.Snapshot:
+    async def GetSnapshot(self, message: pb.GetSnapshotRequest, context: Context) -> pb.Snapshot | bytes:
         if message.known_version == self._manager.version:
             return pb.Snapshot(version=message.known_version)
-        if self._snapshot.version != self._manager.version:
-            self._snapshot = views.snapshot(self._manager)
-        return self._snapshot
+        return self._snapshots.encoded()
 
     async def GetStatus(self, message: pb.GetStatusRequest, context: Context) -> pb.Status:
         return pb.Status(
@@ -67,12 +65,12 @@ class Service:
 
     async def GetJob(self, message: pb.JobName, context: Context) -> pb.Job:
         job = self._core.find_job(limits.check_name(message.job, "A job's name"))
-        return views.job_view(self._manager, job, self._core.explainer())
+        return views.job_view(self._manager, job, self._reasons.of(job))
 
     async def Cancel(self, message: pb.JobName, context: Context) -> pb.Job:
         job = self._core.find_job(limits.check_name(message.job, "A job's name"))
         await self._manager.apply(events.JobEnded(job.number, "cancelled", "it was cancelled"))
-        return views.job_view(self._manager, job, self._core.explainer())
+        return views.job_view(self._manager, job)
 
     async def Drain(self, message: pb.DrainRequest, context: Context) -> pb.Node:
         name = limits.check_name(message.node, "A node's name")
@@ -99,7 +97,7 @@ class Service:
             limits.check_count(report.usage.ByteSize(), 64 * limits.GPUS_PER_NODE + 64, "bytes of usage")
             peer.measured(report.usage, manager.now)
         if report.cleaned:
-            await manager.apply(events.Cleaned(spec.ray_id, tuple(report.cleaned)))
+            await self._pass_on(peer, events.Cleaned(spec.ray_id, tuple(report.cleaned)), report.ByteSize())
         if report.HasField("books") and spec.is_head:
             leases = self._core.ledger.leases
             peer.remove_groups([n for n in report.books.leases if n not in leases or leases[n].ending])
@@ -144,7 +142,14 @@ class Service:
             reason = convert.text_from(report.reason, "a job's reason")
             await self._manager.apply(events.JobEnded(job.number, report.outcome, reason))
         elif report.revision:
-            await self._manager.apply(_update_from(job.number, report))
+            await self._pass_on(peer, _update_from(job.number, report), report.ByteSize())
+
+    async def _pass_on(self, peer: Peer, event: events.Event, size: int) -> None:
+        """For events that are never refused. A burst of them takes one tick, not one each."""
+        if peer.may_run_ahead(size):
+            self._manager.post(event)
+        else:
+            await self._manager.apply(event)
 
 
 def _update_from(job: int, report: pb.JobReport) -> events.JobUpdated:
@@ -181,7 +186,7 @@ async def _converse(
     news: Callable[[], object],
     context: Context,
 ) -> None:
-    """Reads and writes at once. One message is read at a time, so a flood waits in the sender."""
+    """Reads and writes at once. Reading stays little ahead of the ticks, so a flood waits in the sender."""
 
     async def listen() -> None:
         try:

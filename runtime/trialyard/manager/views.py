@@ -1,15 +1,16 @@
 """The core's state as the messages that clients read."""
 
+import time
 from dataclasses import replace
 
 from trialyard.manager.loop import Manager
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.scheduler.explain import Explainer
 from trialyard.scheduler.state import Job, Node, NodeState
 
 _NODES_WALKED = 20_000
 """A full explanation walks every node, so in a list of jobs only the first get one."""
+_EXPLAINING_SHARE, _CREDIT_SECONDS = 0.1, 1.0
 
 
 def node_view(node: Node, usage: pb.Usage | None = None) -> pb.Node:
@@ -40,7 +41,7 @@ def queue_views(manager: Manager) -> list[pb.Queue]:
     ]
 
 
-def job_view(manager: Manager, job: Job, explainer: Explainer, detailed: bool = True) -> pb.Job:
+def job_view(manager: Manager, job: Job, waiting_reason: str = "") -> pb.Job:
     return pb.Job(
         id=job.id,
         spec=convert.job_spec_to(replace(job.spec, key="")),
@@ -48,7 +49,7 @@ def job_view(manager: Manager, job: Job, explainer: Explainer, detailed: bool = 
         reason=job.outcome_reason,
         running=job.running,
         pending=job.pending,
-        waiting_reason=explainer.explain(job, detailed) or "",
+        waiting_reason=waiting_reason,
         held=job.claimed,
         progress=manager.progress.get(job),
     )
@@ -58,11 +59,54 @@ def job_views(manager: Manager) -> list[pb.Job]:
     ledger, explainer = manager.core.ledger, manager.core.explainer()
     views, budget = [], _NODES_WALKED
     for job in ledger.jobs.values():
-        views.append(job_view(manager, job, explainer, detailed=budget > 0))
+        views.append(job_view(manager, job, explainer.explain(job, detailed=budget > 0) or ""))
         budget -= (len(ledger.nodes) + 20) * bool(views[-1].waiting_reason)
     return views
 
 
-def snapshot(manager: Manager) -> pb.Snapshot:
-    nodes = [node_view(node) for node in manager.core.ledger.nodes.values()]
-    return pb.Snapshot(version=manager.version, nodes=nodes, queues=queue_views(manager))
+class Reasons:
+    """Each waiting driver asks for its reason every second, which on a large cluster is too dear.
+
+    Once explaining has taken more than its share of the time, a job gets its last reason again.
+    """
+
+    def __init__(self, manager: Manager) -> None:
+        self._manager = manager
+        self._paid_at = 0.0
+
+    def of(self, job: Job) -> str:
+        started, driver = time.monotonic(), self._manager.drivers.get(job)
+        in_line = any(ask.unmet for ask in job.asks.values())
+        if driver and driver.last_reason and in_line and self._paid_at > started + _CREDIT_SECONDS:
+            return driver.last_reason
+        cpu = time.thread_time()
+        reason = self._manager.core.explainer().explain(job) or ""
+        self._paid_at = max(self._paid_at, started) + (time.thread_time() - cpu) / _EXPLAINING_SHARE
+        if driver:
+            driver.last_reason = reason if in_line else ""
+        return reason
+
+
+class Snapshots:
+    """A version is encoded once for all its readers, and only the nodes that changed are encoded anew."""
+
+    def __init__(self, manager: Manager) -> None:
+        self._manager = manager
+        self._version, self._encoded = 0, b""
+        self._nodes: dict[Node, tuple[object, bytes]] = {}
+
+    def encoded(self) -> bytes:
+        manager = self._manager
+        if self._version != manager.version:
+            self._nodes = {node: self._node(node) for node in manager.core.ledger.nodes.values()}
+            rest = pb.Snapshot(version=manager.version, queues=queue_views(manager)).SerializeToString()
+            # In protobuf, messages laid end to end are one message with all their repeated fields.
+            self._encoded = b"".join([rest, *(data for _, data in self._nodes.values())])
+            self._version = manager.version
+        return self._encoded
+
+    def _node(self, node: Node) -> tuple[object, bytes]:
+        standing, known = (node.room, node.state, dict(node.outside)), self._nodes.get(node)
+        if known and known[0] == standing:
+            return known
+        return standing, pb.Snapshot(nodes=[node_view(node)]).SerializeToString()
