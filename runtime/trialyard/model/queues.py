@@ -7,7 +7,7 @@ from trialyard.model import limits
 from trialyard.model.checks import finite_number
 from trialyard.model.errors import InvalidRequestError, did_you_mean
 from trialyard.model.options import DEFAULT_QUEUE, check_priority
-from trialyard.model.quantities import Amounts, describe, parse_amounts
+from trialyard.model.quantities import CPU, GPU, Amounts, describe, parse_amounts
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ def parse_queue(settings: object) -> QueueConfig:
     given = {key: value for key, value in (settings or {}).items() if value is not None}
     guarantee = {k: v for k, v in parse_amounts(given.get("guarantee", {}), "guarantee").items() if v}
     limit = parse_amounts(given.get("limit", {}), "limit")
+    for name in (*guarantee, *limit):
+        if (meant := name.upper().removeprefix("NUM_").removesuffix("S")) in (CPU, GPU) and meant != name:
+            raise InvalidRequestError(f"{name!r} would be a custom resource. Write {meant}.")
     for name, units in guarantee.items():
         if units > limit.get(name, units):
             raise InvalidRequestError(

@@ -35,6 +35,7 @@ class Decisions:
 class Ledger:
     def __init__(self, queues: Mapping[str, QueueConfig], policy: Policy) -> None:
         self.queues = {name: Queue(name, config) for name, config in queues.items()}
+        self._has_quotas = any(config.limit or config.guarantee for config in queues.values())
         self.nodes: dict[str, Node] = {}
         self.jobs: dict[int, Job] = {}
         self.leases: dict[int, Lease] = {}
@@ -73,6 +74,8 @@ class Ledger:
 
     def excess(self, queue: Queue, adaptive: bool, amounts: Amounts) -> Excess | None:
         """What forbids a grant now: quotas must hold both at once and when all promises are kept."""
+        if not self._has_quotas:
+            return None
         queues, capacity = self.queues.values(), self.line.capacity
         return excess(queue, adaptive, amounts, {q: q.booked for q in queues}, capacity) or excess(
             queue, adaptive, amounts, {q: q.claimed for q in queues}, capacity

@@ -50,16 +50,15 @@ class Outlook:
         self.taken: dict[Lease, set[int]] = {}
         """The pieces that have been promised to someone."""
         self.marks: dict[Lease, Mark] = {}
-        for lease in ledger.ending:
-            leaving = (piece for index, piece in enumerate(lease.pieces) if index not in lease.keep)
-            self.move([piece for piece in leaving if piece.node not in lease.lost], 1)
+        self._looked = False
 
     @property
     def differs(self) -> bool:
-        return bool(self._later)
+        return bool(self._later or self._ledger.ending)
 
     def frees_room_for(self, request: Request, later: bool) -> bool:
         """Whether a bundle of it would fit on one of the nodes where the future differs."""
+        self._look()
         rooms = (*self._soon.values(), *self._later.values()) if later else self._soon.values()
         return any(not room.short(bundle) for bundle in set(request.bundles) for room in rooms)
 
@@ -80,6 +79,7 @@ class Outlook:
 
     def move(self, pieces: Iterable[Piece], sign: int) -> None:
         """Frees (1) or fills (-1) room in both futures."""
+        self._look()
         for name, bundle, devices in pieces:
             if self._track(name):
                 for rooms in (self._soon, self._later):
@@ -88,10 +88,12 @@ class Outlook:
 
     def booked(self, pieces: Iterable[Piece], sign: int) -> None:
         """Follows a change that the ledger has made in the present."""
-        self.move([piece for piece in pieces if piece.node in self._later], sign)
+        if self._looked:
+            self.move([piece for piece in pieces if piece.node in self._later], sign)
 
     def exchange_later(self, leaving: Sequence[Piece], placement: Sequence[Piece], sure: bool) -> None:
         """Keeps what the placement needs beyond `leaving`. Only if `sure` may others have what is left."""
+        self._look()
         names = [name for name in dict.fromkeys(p.node for p in (*leaving, *placement)) if self._track(name)]
         before = {name: (self._soon[name], self._later[name]) for name in names}
         self.move(leaving, 1)
@@ -124,6 +126,7 @@ class Outlook:
 
     def rooms(self, later: bool) -> dict[str, Room]:
         """Of the nodes where the future differs from the present."""
+        self._look()
         return self._later if later else self._soon
 
     @contextmanager
@@ -143,6 +146,16 @@ class Outlook:
             self._ledger.line.charge(job, amounts, -sign)
         for name in self._later:
             self._ledger.offer(self._ledger.nodes[name])
+
+    def _look(self) -> None:
+        """Frees the room of ending leases in both futures. A pass in which all fits never needs to."""
+        if self._looked:
+            return
+        self._looked = True
+        for lease in self._ledger.ending:
+            for index, (name, bundle, devices) in enumerate(lease.pieces):
+                if index not in lease.keep and name not in lease.lost and self._track(name):
+                    self._soon[name] = self._later[name] = self._soon[name].give(bundle, devices)
 
     def _track(self, name: str) -> bool:
         """False for a node that takes no work."""

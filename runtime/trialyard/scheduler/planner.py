@@ -19,8 +19,9 @@ from trialyard.scheduler.outlook import Hold, Mark, Outlook
 from trialyard.scheduler.pauses import Pauses
 from trialyard.scheduler.placement import Placement, place
 from trialyard.scheduler.preemption import RoomMaker, Way, commit
+from trialyard.scheduler.quota import within_guarantee
 from trialyard.scheduler.scout import Scout
-from trialyard.scheduler.state import Ask, Lease
+from trialyard.scheduler.state import Ask, Lease, Queue
 
 # Bounds on one pass. What they leave out is taken up as earlier promises are kept.
 _PROMISES = 256
@@ -30,6 +31,10 @@ _STARVING_TRIES = 8
 _NODES_TO_WAIT_ON = 32
 _NEXT_BATCH = 0.05
 _SECOND_LOOK = 0.25
+
+_Source = Lane | tuple[Ask, bool]
+_Turn = tuple[tuple[int, ...], tuple[float, ...]]
+"""What counts before its queue's share, and what counts after it. The lowest goes first."""
 
 
 @dataclass
@@ -84,18 +89,29 @@ class Pass:
                     self._outlook.mark(lease, Mark(Order.EVICT, True) if adaptive else Mark(Order.RETURN))
 
     def _serve_line(self) -> None:
-        """A source is a lane, or an ask that is owed room. Ranks move, so each is checked when drawn."""
-        tie = count()
-        sources: list[Lane | tuple[Ask, bool]] = [*self._last.owed, *self._ledger.line.lanes]
-        heap = [(turn[0], next(tie), source) for source in sources if (turn := self._turn(source))]
-        heapq.heapify(heap)
+        """A source is a lane, or an ask that is owed room. Turns move, so each is checked when drawn.
+
+        Each queue has a heap of its own, or every grant, by moving its share, would unsettle all its lanes.
+        """
+        tie, line = count(), self._ledger.line
+        heaps: dict[Queue, list[tuple[_Turn, int, _Source]]] = {}
+        sources: list[_Source] = [*self._last.owed, *line.lanes]
+        for source in sources:
+            if found := self._turn(source):
+                heapq.heappush(heaps.setdefault(found[1].job.queue, []), (found[0], next(tie), source))
+
+        def first_turn(queue: Queue) -> tuple[object, ...]:
+            standing, seniority = heaps[queue][0][0]
+            return standing, line.queue_share(queue), seniority
+
         blocked: set[Lane] = set()
-        while heap:
+        while queues := [queue for queue, heap in heaps.items() if heap]:
+            heap = heaps[min(queues, key=first_turn) if len(queues) > 1 else queues[0]]
             drawn, _, source = heapq.heappop(heap)
-            if source in blocked or not (turn := self._turn(source)):
+            if source in blocked or not (found := self._turn(source)):
                 continue
-            rank, ask = turn
-            if rank <= drawn:
+            turn, ask = found
+            if turn <= drawn:
                 owed = not isinstance(source, Lane)
                 if not self._serve(ask, owed):
                     if not owed:
@@ -103,9 +119,9 @@ class Pass:
                     continue
                 if not isinstance(source, Lane):
                     self._last.owed[source] -= 1
-            heapq.heappush(heap, (rank, next(tie), source))
+            heapq.heappush(heap, (turn, next(tie), source))
 
-    def _turn(self, source: Lane | tuple[Ask, bool]) -> tuple[tuple[float, ...], Ask] | None:
+    def _turn(self, source: _Source) -> tuple[_Turn, Ask] | None:
         """Room that is about to be free goes to whom it was made for; slower room, only among equals."""
         if isinstance(source, Lane):
             ask, owed, slow = self._ledger.line.first(source), False, True
@@ -113,10 +129,11 @@ class Pass:
             ask, owed, slow = source[0] if self._last.owed[source] else None, True, source[1]
         if ask is None or not ask.unmet:
             return None
-        rank = self._ledger.line.rank(ask)
+        job = ask.job
         # Or the queue's lesser work would be granted each slot that is recalled from it, over and over.
-        spoken_for = not owed and ask.job.priority <= self._owed_beyond.get(ask.job.queue, -math.inf)
-        return (slow, rank.beyond_guarantee or spoken_for, rank.minus_priority, not owed, *rank[2:]), ask
+        spoken_for = not owed and job.priority <= self._owed_beyond.get(job.queue, -math.inf)
+        beyond = spoken_for or not within_guarantee(job.queue, ask.amounts)
+        return ((slow, beyond, -job.priority, not owed), (job.share, job.number, ask.shape)), ask
 
     def _serve(self, ask: Ask, owed: bool) -> bool:
         """Grants or promises one lease. Returns whether it is worth asking for another."""

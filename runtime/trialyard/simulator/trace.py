@@ -20,7 +20,7 @@ _POD_COLUMNS = ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli"), ("gpu_spec",
 _MILLI = STEP // 1000
 _MIB = 2**20 * STEP
 # Not "12.000", which is twelve thousand in much of the world.
-_WHOLE = re.compile(r"([0-9]{1,15})(?:\.00?)?")
+_WHOLE = re.compile(r"[0-9]{1,15}(\.00?)?|[0-9](\.[0-9]+)?[eE]\+?(0?[0-9]|1[0-4])")
 
 Row = dict[str, str]
 T = TypeVar("T")
@@ -33,6 +33,10 @@ def read_nodes(path: Path) -> list[NodeSpec]:
         name = row.get("sn") or f"node {len(names) + 1}"
         if name in names:
             raise InvalidRequestError(f"the node {name!r} is listed twice. Give each its own sn.")
+        if name.lower() in ("total", "sum", "grand total"):
+            raise InvalidRequestError(
+                f"the row {name!r} looks like a sum of the others, not a node. Remove it."
+            )
         names.add(name)
         limits.check_count(len(names), limits.NODES, "nodes")
         gpus = _whole(row, "gpu")
@@ -82,12 +86,12 @@ def _host_amounts(row: Row) -> dict[str, int]:
 
 
 def _whole(row: Row, column: str) -> int:
-    if not (match := _WHOLE.fullmatch(row[column])):
+    text = row[column]
+    if not _WHOLE.fullmatch(text) or float(text) % 1:
         raise InvalidRequestError(
-            f"{column} is {row[column][:40]!r}, but must be a whole number from 0 up, written in plain "
-            "digits."
+            f"{column} is {text[:40]!r}, but must be a whole number from 0 up, written in plain digits."
         )
-    return int(match[1])
+    return int(float(text))
 
 
 def _model(text: str) -> str:

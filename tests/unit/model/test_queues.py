@@ -34,3 +34,9 @@ def test_bad_settings_are_refused_naming_the_queue(settings, says):
     with pytest.raises(InvalidRequestError, match=r"^Queue 'q': ") as caught:
         parse_queues({"q": settings})
     assert says in str(caught.value)
+
+
+@pytest.mark.parametrize(("name", "meant"), [("GPUs", "GPU"), ("num_gpus", "GPU"), ("cpus", "CPU")])
+def test_a_quota_that_would_miss_its_resource_by_a_letter_is_refused(name, meant):
+    with pytest.raises(InvalidRequestError, match=f"Write {meant}"):
+        parse_queues({"research": {"limit": {name: 8}}})

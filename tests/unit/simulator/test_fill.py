@@ -53,7 +53,7 @@ def test_the_command_keeps_pods_to_the_models_that_they_allow(saved):
     [
         HEADER + "p,1500,2,1,250,\n",
         "\ufeff" + (HEADER + "p,1500,2,1,250,\n,,,,,\n").replace(",", ";").replace("\n", "\r\n"),
-        '\nGPU milli, Num-GPU, CPU_MILLI, memory_mib\n"250", 1.0, 1500, 2\n',
+        '\nGPU milli, Num-GPU, CPU_MILLI, memory_mib\n"250", 1.0, 1.5E+03, 2\n',
     ],
 )
 def test_a_pod_list_reads_the_same_however_it_was_saved(saved, text):
@@ -78,9 +78,10 @@ def test_a_bad_pod_list_is_refused_with_its_line(saved, text, says):
         read_pods(saved(text))
 
 
-def test_a_node_that_is_listed_twice_is_refused(saved):
-    with pytest.raises(InvalidRequestError, match="line 4: the node 'a' is listed twice"):
-        read_nodes(saved(NODES + "a,1,1,1,T4\n"))
+@pytest.mark.parametrize(("name", "says"), [("a", "listed twice"), ("Total", "a sum of the others")])
+def test_a_row_that_would_count_a_node_twice_is_refused(saved, name, says):
+    with pytest.raises(InvalidRequestError, match=f"line 4: .*{says}"):
+        read_nodes(saved(f"{NODES}{name},16000,2048,4,\n"))
 
 
 @pytest.mark.parametrize(
