@@ -11,7 +11,7 @@ from trialyard.scheduler.line import Rank
 from trialyard.scheduler.outlook import Mark, Outlook
 from trialyard.scheduler.placement import Placement, pieces_on, place
 from trialyard.scheduler.preemption import RoomMaker, commit
-from trialyard.scheduler.state import Lease, amounts_of
+from trialyard.scheduler.state import Ask, Lease, amounts_of
 
 COOLDOWN = 5.0
 """Seconds from a grant until its lease may be restarted to grow."""
@@ -28,6 +28,11 @@ class Growth:
         """Granted in this tick, so they grow at no cost."""
         self._gained: dict[Lease, int] = {}
         self._not_yet_free: set[Lease] = set()
+        self._stuck: set[Ask] = set()
+        """No room was found for one of its leases, so there is none for the others."""
+        self._grown = [
+            x for x in ledger.elastic if len(x.pieces) > len(x.ask.request.bundles) and x not in fresh
+        ]
         self.wake_at = math.inf
 
     def run(self) -> None:
@@ -37,6 +42,8 @@ class Growth:
         while heap:
             drawn = heapq.heappop(heap)
             lease = drawn[-1]
+            if lease.ask in self._stuck and lease not in self._fresh:
+                continue
             # Its queue's share moves with what others gain.
             if (entry := self._entry(lease)) > drawn:
                 heapq.heappush(heap, entry)
@@ -90,12 +97,12 @@ class Growth:
         if outlook.allows(lease.job, claim.amounts) and (free := locate()):
             outlook.move(free, -1)
         else:
-            others = (
-                other for other in ledger.elastic if other not in self._fresh and other not in self._gained
-            )
+            others = (x for x in self._grown if x not in self._gained and x.job is not lease.job)
             spare = [victim for victim in claim.victims(others, outlook.taken) if not victim.whole]
             way = RoomMaker(ledger, outlook, claim, locate).find(spare) if spare or outlook.differs else None
             if way is None or way.slow:
+                if not request.colocate:
+                    self._stuck.add(lease.ask)
                 return False
             commit(outlook, lease.ask, claim, way)
             self._not_yet_free.add(lease)

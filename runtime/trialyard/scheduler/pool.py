@@ -13,6 +13,7 @@ from trialyard.scheduler.room import Room
 _RANKINGS_KEPT = 1024
 _NUMBER_BITS = 48
 _NUMBER_MASK = 2**_NUMBER_BITS - 1
+_SCORE_SHIFT = 2 * _NUMBER_BITS
 
 
 @dataclass(eq=False, slots=True)
@@ -21,7 +22,13 @@ class Kind:
 
     number: int
     room: Room
-    nodes: dict[str, None]
+    nodes: dict[str, int]
+    """Each with its place in the order of joining."""
+
+    @property
+    def tie(self) -> int:
+        """Among equal scores, the node that joined first wins, whatever its kind."""
+        return next(iter(self.nodes.values())) << _NUMBER_BITS | self.number
 
 
 @dataclass(slots=True)
@@ -30,7 +37,7 @@ class _Ranking:
     seen: int = 0
     """Kinds with a lower number have been scored."""
     heap: list[int] = field(default_factory=list)
-    """A score and a kind's number in each integer: quicker than a pair to compare and to collect."""
+    """A score and a kind's `tie` in each integer: quicker than a pair to compare and to collect."""
 
 
 class Pool:
@@ -39,7 +46,7 @@ class Pool:
         self.rooms: dict[str, Room] = {}
         self._kinds: dict[Hashable, Kind] = {}
         self._by_number: dict[int, Kind] = {}
-        self._next_number = 0
+        self._next_number = self._joined = 0
         self._ranking = lru_cache(maxsize=_RANKINGS_KEPT)(lambda bundle, selector: _Ranking())
 
     def set(self, node: str, room: Room | None) -> None:
@@ -51,16 +58,18 @@ class Pool:
             self.rooms[node] = room
         if old and room and old.key == room.key:
             return
-        if old:
+        if not old:
+            place = self._joined = self._joined + 1
+        else:
             left = self._kinds[old.key]
-            del left.nodes[node]
+            place = left.nodes.pop(node)
             if not left.nodes:
                 del self._kinds[old.key], self._by_number[left.number]
         if room:
             if kind := self._kinds.get(room.key):
-                kind.nodes[node] = None
+                kind.nodes[node] = place
             else:
-                kind = Kind(self._next_number, room, {node: None})
+                kind = Kind(self._next_number, room, {node: place})
                 self._kinds[room.key] = self._by_number[kind.number] = kind
                 self._next_number += 1
 
@@ -94,8 +103,13 @@ class Pool:
         if ranking.seen < self._next_number:
             self._catch_up(ranking, bundle, selector)
         heap = ranking.heap
-        while heap and heap[0] & _NUMBER_MASK not in living:
-            heapq.heappop(heap)
+        while heap:
+            if not (kind := living.get(heap[0] & _NUMBER_MASK)):
+                heapq.heappop(heap)
+            elif (entry := heap[0] >> _SCORE_SHIFT << _SCORE_SHIFT | kind.tie) != heap[0]:
+                heapq.heapreplace(heap, entry)
+            else:
+                break
         return heap
 
     def _catch_up(self, ranking: _Ranking, bundle: Bundle, selector: Selector) -> None:
@@ -117,4 +131,4 @@ class Pool:
         ranking.seen = self._next_number
         if new:
             for kind, score in zip(new, self.policy.scores([kind.room for kind in new], bundle), strict=True):
-                heapq.heappush(ranking.heap, score << _NUMBER_BITS | kind.number)
+                heapq.heappush(ranking.heap, score << _SCORE_SHIFT | kind.tie)

@@ -64,6 +64,17 @@ def test_a_fraction_takes_the_tightest_device_and_whole_gpus_the_lowest_unused()
     assert left.pick_devices(bundle(GPU=0)) == ()
 
 
+def test_equal_scores_go_to_nodes_in_the_order_of_joining_whatever_their_kind():
+    pool, whole = Pool(BestFit()), bundle(CPU=4)
+    for name, zone in zip("abcd", "xyyx", strict=True):
+        pool.set(name, Room.of(dict(whole), {"zone": zone}))
+    taken = []
+    while name := pool.best(whole, ()):
+        pool.set(name, pool.rooms[name].take(whole))
+        taken.append(name)
+    assert taken == list("abcd")
+
+
 def test_best_fit_counts_a_gpu_as_sixteen_cpus():
     assert nodes_for(pool_of(BestFit(), a=room(CPU=20), b=room(CPU=5, GPU=1)), bundle(CPU=1)) == ["a"]
     assert nodes_for(pool_of(BestFit(), a=room(CPU=22), b=room(CPU=5, GPU=1)), bundle(CPU=1)) == ["b"]
