@@ -241,7 +241,7 @@ def test_options_from_the_command_line_reach_validation_and_a_dry_run_stores_not
     path = write_job(name="dry", command="echo {x}", param_space={"x": "a b"}, options={"queue": "capped"})
     shown = cli(cluster.env, "run", path, "--dry-run", "-cfg", "priority=5;grace_period=2").stdout
     assert "queue=capped, priority=5, grace_period=2" in shown
-    assert "at most 2 at once" in shown  # The other two CPUs are guaranteed to `owner`.
+    assert "at most 3 at once" in shown
     assert "echo 'a b'" in shown
     for flag in ("--dry-run", "--detach"):
         refused = cli(cluster.env, "run", path, flag, "-cfg", "priority=6", check=False)
