@@ -80,12 +80,12 @@ class Display:
             self._write(f"{heading}{shown}\n", to_stderr=True)
 
     def waiting(self, reason: str) -> None:
-        if reason and not self._reason:
+        if not self._reason:
             self._waiting_since = time.monotonic()
         # A sweep that only waits for its own trials is simply running.
         causes = [each for each in reason.splitlines()[1:] if ": too small" not in each]
         own = causes and all(each.endswith(f"held by {self._settings.name} (this job)") for each in causes)
-        self._reason = "" if own else printable_lines(reason)
+        self._reason = "" if own or "waiting for its own slots" in reason else printable_lines(reason)
 
     def update(self, sweep: Sweep, held: list[Request], capacity: Mapping[str, int]) -> None:
         now = time.monotonic()
