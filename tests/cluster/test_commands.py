@@ -245,7 +245,7 @@ def test_options_from_the_command_line_reach_validation_and_a_dry_run_stores_not
     assert "echo 'a b'" in shown
     for flag in ("--dry-run", "--detach"):
         refused = cli(cluster.env, "run", path, flag, "-cfg", "priority=6", check=False)
-        assert (refused.returncode, "priority" in refused.stderr) == (2, True)
+        assert (refused.returncode, "Priority 6 is above the maximum" in refused.stderr) == (2, True)
     assert not Path("trialyard_results/dry").exists()
     assert job(cluster, "dry") is None
 
