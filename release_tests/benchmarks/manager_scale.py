@@ -7,6 +7,7 @@ Exits with status 1 if a target is missed: 1,000 leases a second; idle, under ha
 
 import argparse
 import asyncio
+import gc
 import resource
 import secrets
 import statistics
@@ -210,6 +211,9 @@ def main():
     smoke, nodes, pods = read_arguments()
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    # The simulated peers share this machine, so they should cost as little as they can.
+    gc.freeze()
+    gc.set_threshold(20_000)
     with tempfile.TemporaryDirectory(prefix="manager-scale-") as folder:
         settings = {"family": processes.new_family(), "token": TOKEN, "queues": None}
         settings |= {"host": "127.0.0.1", "port": 0, "dashboard_host": "127.0.0.1", "dashboard_port": 0}

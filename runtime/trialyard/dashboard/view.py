@@ -13,7 +13,7 @@ IDLE_SECONDS = 10
 """How long a GPU must be both reserved and quiet to count as idle."""
 RUNNING_JOBS, WAITING_JOBS, ENDED_JOBS = 100, 100, 10
 _OUTSIDE = 0
-_NODES_WALKED = 5000
+_NODES_WALKED = 1200
 """A full explanation walks every node, so only the jobs that are first in line get one."""
 
 Record = dict[str, Any]
@@ -31,8 +31,7 @@ def cluster_view(source: Source, history: History) -> Record:
         "now": history.clock(),
         "totals": [_total(totals, name) for name in (GPU, CPU, MEMORY) if name in totals.capacity],
         "nodes": [
-            _node(node, source.agents.get(node.spec.ray_id), source.now)
-            for _, node in sorted(ledger.nodes.items())
+            _node(node, source.agents.get(node.spec.ray_id), source.now) for node in ledger.nodes.values()
         ],
         "names": holders | {_OUTSIDE: "plain Ray jobs"},
         "queues": [

@@ -128,10 +128,10 @@ class Manager:
         for job in decisions.jobs:
             if driver := self.drivers.get(job):
                 driver.wake()
+        for known in decisions.nodes:
+            log.info("node %s is %s", known.spec.name, known.state)
         for node in [*decisions.nodes, *decisions.forgotten]:
             if isinstance(node, Job):
                 self.progress.pop(node, None)
-                continue
-            log.info("node %s is %s", node.spec.name, node.state)
-            if node.state == NodeState.DEAD and (agent := self.agents.pop(node.spec.ray_id, None)):
+            elif node.state == NodeState.DEAD and (agent := self.agents.pop(node.spec.ray_id, None)):
                 agent.close(SupersededError(f"Node {node.spec.name} was declared dead."))

@@ -6,7 +6,6 @@ News is merged, never queued, so a peer that reads slowly or not at all costs bo
 import asyncio
 
 from trialyard.model.errors import TrialyardError
-from trialyard.model.slots import Order
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler.core import Core
 from trialyard.scheduler.state import Job, Lease, Node
@@ -98,9 +97,8 @@ class JobPeer(Peer):
     def news(self, core: Core, version: int) -> pb.JobNews:
         job, changed = self.job, self._changed
         self._changed = {}
-        return pb.JobNews(
+        news = pb.JobNews(
             job_id=job.id,
-            leases=[_view(core, lease) for lease in (job.leases.values() if changed is None else changed)],
             complete=changed is None,
             refusals={ask.shape: ask.refusal for ask in job.asks.values() if ask.refusal},
             outcome=job.outcome,
@@ -108,16 +106,19 @@ class JobPeer(Peer):
             released=not job.leases,
             version=version,
         )
+        for lease in job.leases.values() if changed is None else changed:
+            _add_lease(news, core, lease)
+        return news
 
 
 def _percent(value: float) -> float:
     return min(value, 100) if value > 0 else 0
 
 
-def _view(core: Core, lease: Lease) -> pb.Lease:
+def _add_lease(news: pb.JobNews, core: Core, lease: Lease) -> None:
+    view = news.leases.add(id=lease.id, shape=lease.ask.shape, order=int(lease.order))
     if lease.ending:
-        return pb.Lease(id=lease.id, shape=lease.ask.shape, order=pb.ORDER_ENDED, ending=lease.ending)
-    nodes = core.ledger.nodes
-    places = [pb.Place(node=piece.node, ray_id=nodes[piece.node].spec.ray_id) for piece in lease.pieces]
-    order = pb.Order.ValueType(Order(lease.order))
-    return pb.Lease(id=lease.id, shape=lease.ask.shape, places=places, order=order)
+        view.ending = lease.ending
+    else:
+        for piece in lease.pieces:
+            view.places.add(node=piece.node, ray_id=core.ledger.nodes[piece.node].spec.ray_id)

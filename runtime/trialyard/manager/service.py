@@ -22,6 +22,7 @@ from trialyard.scheduler.validation import dry_run
 
 _RECONNECT = 3.0
 """Seconds that an agent whose stream closed has to open another."""
+_SLOT_STATES = {state.value: state for state in SlotState}
 _OUTCOMES = ("finished", "failed", "cancelled")
 
 Message = TypeVar("Message")
@@ -154,7 +155,7 @@ class Service:
 
 def _update_from(job: int, report: pb.JobReport) -> events.JobUpdated:
     limits.check_count(len(report.demands), limits.SHAPES_PER_JOB, "request shapes in one job")
-    if any(slot.state not in pb.SlotState.values() for slot in report.slots):
+    if any(slot.state not in _SLOT_STATES for slot in report.slots):
         raise InvalidRequestError("A slot has a state that does not exist.")
     return events.JobUpdated(
         job,
@@ -162,7 +163,7 @@ def _update_from(job: int, report: pb.JobReport) -> events.JobUpdated:
         tuple(events.Demand(d.shape, convert.request_from(d.request), d.wanted) for d in report.demands),
         tuple(
             events.SlotReport(
-                s.lease, SlotState(s.state), s.runs, {i: tuple(d.ids) for i, d in s.devices.items()}
+                s.lease, _SLOT_STATES[s.state], s.runs, {i: tuple(s.devices[i].ids) for i in s.devices}
             )
             for s in report.slots
         ),

@@ -10,6 +10,7 @@ from trialyard.scheduler.records import Record, Row
 
 FORMAT = 1
 _SCHEMA = "CREATE TABLE records (kind TEXT, key TEXT, record TEXT, PRIMARY KEY (kind, key)) WITHOUT ROWID;"
+_encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
 
 class Store:
@@ -30,7 +31,7 @@ class Store:
             )
             self._db.executemany(
                 "REPLACE INTO records VALUES (?, ?, ?)",
-                [(*key, json.dumps(record)) for key, record in last.items() if record is not None],
+                [(*key, _encode(record)) for key, record in last.items() if record is not None],
             )
 
     def close(self) -> None:

@@ -8,9 +8,9 @@ from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler.state import Job, Node, NodeState
 
-_NODES_WALKED = 20_000
+_NODES_WALKED = 5000
 """A full explanation walks every node, so in a list of jobs only the first get one."""
-_EXPLAINING_SHARE, _CREDIT_SECONDS = 0.1, 1.0
+_EXPLAINING_SHARE, _CREDIT_SECONDS, _FIRST_CREDIT_SECONDS = 0.1, 1.0, 10.0
 
 
 def node_view(node: Node, usage: pb.Usage | None = None) -> pb.Node:
@@ -67,7 +67,8 @@ def job_views(manager: Manager) -> list[pb.Job]:
 class Reasons:
     """Each waiting driver asks for its reason every second, which on a large cluster is too dear.
 
-    Once explaining has taken more than its share of the time, a job gets its last reason again.
+    Once explaining has taken more than its share of the time, a job gets its last reason again. One that has
+    none yet has more credit, and beyond that gets only the first line.
     """
 
     def __init__(self, manager: Manager) -> None:
@@ -77,13 +78,14 @@ class Reasons:
     def of(self, job: Job) -> str:
         started, driver = time.monotonic(), self._manager.drivers.get(job)
         in_line = any(ask.unmet for ask in job.asks.values())
-        if driver and driver.last_reason and in_line and self._paid_at > started + _CREDIT_SECONDS:
+        debt = self._paid_at - started
+        if driver and driver.last_reason and in_line and debt > _CREDIT_SECONDS:
             return driver.last_reason
-        cpu = time.thread_time()
-        reason = self._manager.core.explainer().explain(job) or ""
+        cpu, detailed = time.thread_time(), debt < _FIRST_CREDIT_SECONDS
+        reason = self._manager.core.explainer().explain(job, detailed) or ""
         self._paid_at = max(self._paid_at, started) + (time.thread_time() - cpu) / _EXPLAINING_SHARE
         if driver:
-            driver.last_reason = reason if in_line else ""
+            driver.last_reason = reason if in_line and detailed else ""
         return reason
 
 

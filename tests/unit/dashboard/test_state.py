@@ -51,6 +51,7 @@ def test_only_a_gpu_that_is_reserved_measured_and_quiet_is_idle(live, monkeypatc
 def test_a_preemption_shows_in_the_jobs_the_timeline_the_queues_and_the_metrics(live):
     live.node("a", cpu=4, gpu=2)
     live.job("low", {"gpu": 1}, trials=2, adaptive=True)
+    wait_until(lambda: live.client.job("low").running == 2, "its trials to run")
     live.job("high", {"gpu": 1}, queue="research", priority=5)
     state = live.until(lambda s: s["job_states"] == {"running": 2}, "both to run")
 
@@ -109,7 +110,8 @@ def test_long_lists_of_jobs_are_cut_and_say_so(live, monkeypatch):
 def test_after_a_restart_the_timeline_starts_from_the_leases_that_are_held(tmp_path):
     with LiveManager(tmp_path) as first:
         first.node("a", cpu=2)
-        first.job("sweep", trials=2)
+        driver = first.job("sweep", trials=2)
+        wait_until(lambda: len(driver.leases) == 2, "its leases")
     with LiveManager(tmp_path) as second:
         assert [held for _, held in second.state()["jobs"][0]["leases"]] == [2]
         assert scrape(second.url)("leases_granted_total", queue="default") == 0

@@ -90,3 +90,5 @@ def test_a_reason_is_repeated_only_while_explaining_is_over_its_budget(live, mon
     monkeypatch.setattr(views, "_CREDIT_SECONDS", -math.inf)
     assert "2 trials waiting" in reason_with(3)
     assert reason_with(0) == ""
+    monkeypatch.setattr(views, "_FIRST_CREDIT_SECONDS", -math.inf)
+    assert reason_with(4) == "waiter: 4 trials waiting, 1st in line. Each needs 1 CPU."

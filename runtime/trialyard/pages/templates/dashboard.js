@@ -1,5 +1,6 @@
 // Asks the manager for its state once a second, while the tab is in view.
 
+const BY_NAME = new Intl.Collator("en", { numeric: true });
 let state = null;
 
 function draw() {
@@ -21,6 +22,7 @@ async function fetchState() {
     const answer = await fetch("state", { signal: AbortSignal.timeout(15000) });
     if (answer.status === 401) return "The cluster's token has changed. Open the link that trialyard start printed.";
     state = await answer.json();
+    state.nodes.sort((a, b) => BY_NAME.compare(a.name, b.name));
     return "";
   } catch {
     return `The manager does not answer. ${state ? `This is how things stood at ${clock(state.now)}.` : ""}`;
@@ -29,8 +31,9 @@ async function fetchState() {
 
 async function follow() {
   if (!document.hidden || !state) {
+    const before = state?.now;
     showLink(await fetchState());
-    draw();
+    if (state?.now !== before) draw();
   }
   setTimeout(follow, 1000);
 }

@@ -6,12 +6,15 @@ const OUTSIDE = 0; // The job number that stands for plain Ray jobs.
 
 const colourOf = (job) => (job === OUTSIDE ? "#7d8694" : PALETTE[(job - 1) % PALETTE.length]);
 const byId = (id) => document.getElementById(id);
-const count = (number) => number.toLocaleString("en", { maximumFractionDigits: 2 });
+const NUMBERS = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
+const TIMES = new Intl.DateTimeFormat("en-GB", { timeStyle: "medium" });
+const count = (number) => NUMBERS.format(number < 1000 ? number : Math.round(number));
 const plural = (number, noun) => `${count(number)} ${noun}${number === 1 ? "" : "s"}`;
-const clock = (seconds) => new Date(seconds * 1000).toLocaleTimeString("en-GB");
-const gib = (bytes) => count(Number((bytes / 2 ** 30).toFixed(bytes < 10 * 2 ** 30 ? 1 : 0)));
-const amount = (name, value) => (name === "memory" ? `${gib(value)} GiB` : count(value));
-const outOf = (name, part, whole) => `${name === "memory" ? gib(part) : count(part)} / ${amount(name, whole)}`;
+const clock = (seconds) => TIMES.format(seconds * 1000);
+const unitOf = (bytes) => (bytes < 10 * 2 ** 40 ? { size: 2 ** 30, name: "GiB" } : { size: 2 ** 40, name: "TiB" });
+const inUnit = (bytes, { size }) => count(Number((bytes / size).toFixed(bytes < 10 * size ? 1 : 0)));
+const amount = (name, value) => (name === "memory" ? `${inUnit(value, unitOf(value))} ${unitOf(value).name}` : count(value));
+const outOf = (name, part, whole) => `${name === "memory" ? inUnit(part, unitOf(whole)) : count(part)} / ${amount(name, whole)}`;
 const sum = (values) => values.reduce((a, b) => a + b, 0);
 
 function html(tag, className, ...children) {
