@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from trialyard.cluster.finding import find_client
+from trialyard.cluster.home import Home
 from trialyard.cluster.local_nodes import LocalNodes
 from trialyard.cluster.settings import is_local, is_loopback
 from trialyard.cluster.snapshots import Snapshots
@@ -50,7 +51,7 @@ class Connection:
             if (address := driver.attached_address()) is None:
                 loopback = is_loopback(cluster.ray_address)
                 driver.attach(
-                    cluster.ray_address, self._own_ip(), loopback, self.client.token, self.runtime_env
+                    cluster.ray_address, *self._own_node(), loopback, self.client.token, self.runtime_env
                 )
                 self._attached_head = cluster.head_id
             elif driver.own_node() not in {node.spec.ray_id for node in self.snapshots.nodes()}:
@@ -82,15 +83,28 @@ class Connection:
             return False
         return driver.own_node() in {node.spec.ray_id for node in self.snapshots.living()}
 
-    def _own_ip(self) -> str:
+    def _own_node(self) -> tuple[str, str | None]:
+        """The address of the node to go through, and its folder if Ray could mistake another for it."""
         here = [node.spec for node in self.snapshots.living() if is_local(node.spec.ip)]
-        if not here:
+        mine = [spec for spec in here if not _is_another_users(spec.agent_pid)]
+        if not mine:
+            which = "only those of other users" if here else "none"
             raise TrialyardError(
-                f"A driver needs a node on its own machine, and {socket.gethostname()} has none. Join it "
-                f"with `trialyard start --address {self.client.address} --num-cpus 0 --num-gpus 0 "
-                "--node-ip-address IP`."
+                f"A driver needs a node of its own user on its own machine, and {socket.gethostname()} has "
+                f"{which}. Join it with `trialyard start --address {self.client.address} --num-cpus 0 "
+                f"--num-gpus 0 --node-ip-address {here[0].ip if here else 'IP'}`."
             )
-        return max(here, key=lambda spec: spec.ray_id == spec.head_id).ip
+        spec = max(mine, key=lambda each: each.ray_id == each.head_id)
+        record = Home().record(spec.name) if mine != here else None
+        return spec.ip, record.ray_folder if record else None
+
+
+def _is_another_users(pid: int) -> bool:
+    """Root can use any node."""
+    try:
+        return os.geteuid() not in (0, os.stat(f"/proc/{pid}").st_uid)
+    except OSError:
+        return False
 
 
 def push(connection: Connection) -> None:

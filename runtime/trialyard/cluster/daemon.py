@@ -201,7 +201,7 @@ class Daemon:
             "resources": node.resources,
             "labels": node.labels,
             "object_store_memory": node.object_store_memory or int(default_store),
-            "temp_dir": folders[0],
+            "temp_dir": self._record.ray_folder,
             "raylet_socket_name": f"{sockets}/raylet",
             "plasma_store_socket_name": f"{sockets}/plasma",
         } | ({"gcs_address": head_address} if head_address else {"gcs_server_port": node.ray_port})

@@ -30,6 +30,11 @@ class NodeRecord:
     """Temporary, and ours to remove."""
     address: str = ""
 
+    @property
+    def ray_folder(self) -> str:
+        """Ray opens its folder to every user, so it gets one inside ours."""
+        return f"{self.folders[0]}/ray"
+
 
 class Home:
     def __init__(self, path: Path | None = None) -> None:

@@ -23,10 +23,17 @@ def attached_address() -> str | None:
 
 
 def attach(
-    address: str, node_ip: str, loopback: bool, token: str, runtime_env: Mapping[str, Any] | None
+    address: str,
+    node_ip: str,
+    temp_dir: str | None,
+    loopback: bool,
+    token: str,
+    runtime_env: Mapping[str, Any] | None,
 ) -> None:
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
-    ray_private.connect(address, node_ip, loopback, runtime_env=runtime_env, logging_level=logging.WARNING)
+    ray_private.connect(
+        address, node_ip, loopback, temp_dir, runtime_env=runtime_env, logging_level=logging.WARNING
+    )
 
 
 def detach() -> None:

@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -86,10 +87,12 @@ class Group:
 
     def remove(self) -> None:
         with self._lock:
-            # Removing a group does not fail the actors that still wait for it.
-            self.kill_actors()
-            if self._group and not self._removed:
-                ray.util.remove_placement_group(self._group)
+            # These fail only if Ray's head has gone, and the group with it.
+            with suppress(ray.exceptions.RayError):
+                # Removing a group does not fail the actors that still wait for it.
+                self.kill_actors()
+                if self._group and not self._removed:
+                    ray.util.remove_placement_group(self._group)
             self._removed = True
 
 

@@ -1,6 +1,7 @@
 """Every use of a name that Ray does not promise to keep. tests/cluster/test_ray_private.py covers each."""
 
 import importlib
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
@@ -55,12 +56,20 @@ def start_node(head: bool, **parameters: Any) -> tuple[str, str, set[int]]:
     return node.node_id, node.gcs_address, pids
 
 
-def connect(address: str, node_ip: str, loopback: bool, **arguments: Any) -> None:
-    """Attaches this process as a driver, with the token that is in the environment now."""
+def connect(
+    address: str, node_ip: str, loopback: bool, temp_dir: str | None = None, **arguments: Any
+) -> None:
+    """Attaches this process as a driver, with the token that is in the environment now.
+
+    Of this machine's nodes it goes through the one with `temp_dir`; without, through the head or any.
+    """
     AuthenticationTokenLoader.instance().reset_cache()
     # Otherwise Ray swaps a loopback address for the machine's LAN address.
     ray_constants.ENABLE_RAY_CLUSTER = not loopback
-    ray.init(address, _node_ip_address=node_ip, **arguments)
+    ray.init(address, _node_ip_address=node_ip, _temp_dir=temp_dir, **arguments)
+    # Ray's hook tells its head of an error before printing it, and hangs or aborts if the head has died.
+    if sys.excepthook is worker.custom_excepthook:
+        sys.excepthook = worker.normal_excepthook
 
 
 def resources_by_node() -> tuple[dict[str, dict[str, float]], dict[str, dict[str, float]]]:
@@ -91,4 +100,4 @@ def instead_of_connecting(leave: Callable[..., NoReturn]) -> None:
     """Has every call that would connect to Ray, start it, or ask whether it is there, call `leave`."""
     auto_init_hook.auto_init_ray = client_mode_hook.auto_init_ray = leave
     ray.init = worker.init = ray.is_initialized = worker.Worker.check_connected = leave
-    state.GlobalState._connect_and_get_accessor = leave
+    state.GlobalState._connect_and_get_accessor = services.node_ip_address_from_perspective = leave
