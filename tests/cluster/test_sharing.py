@@ -1,7 +1,10 @@
 """Several drivers on one cluster. Its four CPUs are on two nodes, and `worker` has both GPUs."""
 
 import signal
+import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 
@@ -192,3 +195,10 @@ def test_a_wait_for_gpus_that_a_plain_ray_job_holds_names_it(sweep):
 def test_what_a_queue_would_never_allow_is_refused_at_submit(cluster, resources, settings, error, says):
     with pytest.raises(error, match=says):
         ty.run(print, resources=resources, storage_path=".", **settings)
+
+
+@pytest.mark.slow
+def test_the_example_preempts_one_trial_and_loses_no_epoch():
+    example = Path(__file__).parents[2] / "examples" / "preemption.py"
+    printed = subprocess.check_output([sys.executable, example], text=True, timeout=280)
+    assert "30 epochs, 0 preemption(s)" in printed and "30 epochs, 1 preemption(s)" in printed
