@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import threading
 
 import pytest
 import ray
@@ -70,3 +71,42 @@ def test_ppo_with_two_learners_on_two_nodes_is_preempted_and_carries_on(cluster,
         assert sorted(node for node, _ in report["learner_places"]) == ["head", "worker"]
         groups = [group for _, group in report["learner_places"] + report["runner_places"]]
         assert groups == [report["main"][1]] * 3
+
+
+def test_an_algorithm_with_no_remote_actors_leaves_a_checkpoint_that_rllib_loads(cluster):
+    from ray.rllib.algorithms.ppo import PPOConfig
+    from ray.rllib.core.rl_module import RLModule
+
+    config = PPOConfig().environment("CartPole-v1").env_runners(num_env_runners=0)
+    space = {"train_batch_size_per_learner": 128, "num_epochs": 1, "model_config": {"fcnet_hiddens": [7]}}
+    (trial,) = ty.run(config, param_space=space, stop={"num_env_steps_sampled_lifetime": 256}).trials
+    assert (trial.status, len(trial.history)) == ("stopped", 2), trial.error
+    module = RLModule.from_checkpoint(trial.checkpoint / "learner_group/learner/rl_module/default_policy")
+    assert module.model_config["fcnet_hiddens"] == [7]
+
+
+def test_a_range_of_learners_shrinks_and_keeps_its_progress(cluster, tmp_path):
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    def on_result(algorithm, result, **_):
+        result["is_alone"] = len(algorithm.learner_group) == 1
+
+    config = PPOConfig().environment("CartPole-v1").training(train_batch_size_per_learner=128, num_epochs=1)
+    east, ended = {"zone": "east"}, threading.Event()
+    with urgent_work(
+        ty.Resources(cpu=0.5, label_selector=east), lambda: history(tmp_path / "ppo"), ended.is_set
+    ):
+        results = ty.run(
+            config.callbacks(on_train_result=on_result),
+            resources=ty.Learners((1, 2), cpus_per_learner=0.5, label_selector=east),
+            adaptive=True,
+            stop={"is_alone": 1},
+            options={"grace_period": 120},
+            name="ppo",
+            storage_path=tmp_path,
+        )
+        ended.set()
+    (trial,) = results.trials
+    assert (trial.status, trial.preemptions, trial.failures) == ("stopped", 1, 0), trial.error
+    before, after = (report["num_env_steps_sampled_lifetime"] for report in trial.history[-2:])
+    assert after == before + 128
