@@ -29,3 +29,67 @@
     timeout: 900
   smoke_test:
     run: {timeout: 300}
+
+# From here on, a script that needs a cluster starts its own, since it kills nodes or times it whole.
+- name: chaos
+  run:
+    script: python workloads/chaos.py
+    timeout: 3600
+  smoke_test:
+    run: {script: python workloads/chaos.py --smoke, timeout: 600}
+
+- name: against_tune
+  group: benchmarks
+  run:
+    script: python benchmarks/against_tune.py
+    timeout: 7200
+  smoke_test:
+    run: {script: python benchmarks/against_tune.py --smoke, timeout: 600}
+
+- name: long_sweep
+  group: benchmarks
+  run:
+    script: python benchmarks/long_sweep.py
+    timeout: 1800
+  smoke_test:
+    run: {script: python benchmarks/long_sweep.py --smoke, timeout: 600}
+
+- name: first_result
+  group: benchmarks
+  run:
+    script: python benchmarks/first_result.py
+    timeout: 900
+  smoke_test:
+    run: {script: python benchmarks/first_result.py --smoke, timeout: 600}
+
+- name: big_checkpoint
+  group: benchmarks
+  run:
+    script: python benchmarks/big_checkpoint.py
+    timeout: 900
+  smoke_test:
+    run: {script: python benchmarks/big_checkpoint.py --smoke, timeout: 600}
+
+- name: packing
+  group: benchmarks
+  run:
+    script: python benchmarks/packing.py
+    timeout: 3600
+  smoke_test:
+    run: {script: python benchmarks/packing.py --smoke, timeout: 600}
+
+- name: core_scale
+  group: benchmarks
+  run:
+    script: python benchmarks/core_scale.py
+    timeout: 1800
+  smoke_test:
+    run: {script: python benchmarks/core_scale.py --smoke, timeout: 600}
+
+- name: manager_scale
+  group: benchmarks
+  run:
+    script: python benchmarks/manager_scale.py
+    timeout: 1800
+  smoke_test:
+    run: {script: python benchmarks/manager_scale.py --smoke, timeout: 600}
