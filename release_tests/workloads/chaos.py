@@ -138,6 +138,7 @@ def strike(fault, cluster, sweep, chance):
     else:
         sweep.driver.kill()
         sweep.driver.wait()
+        manager_pid(cluster)
         sweep.start()
 
 

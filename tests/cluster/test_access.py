@@ -2,6 +2,7 @@
 
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import psutil
@@ -173,6 +174,11 @@ def test_a_restarted_manager_keeps_its_leases_and_grants_none_twice(client):
     agent.close()
 
     assert client.status().manager_pid != killed
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(client.headed_cluster)
+        assert not client.cluster().head_id
+        agent = client.run_agent(pb.AgentReport(node=node))
+        assert asked.result().head_id == "n1"
     assert leases(submit(client, "first", 1), 1) == {first}
     (second,) = leases(submit(client, "second", 2), 1)
     assert second > first

@@ -1,7 +1,9 @@
 """A driver that is killed, interrupted or out of disk, and the resume that follows."""
 
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -10,6 +12,8 @@ from support.cluster import job, wait_until
 from support.hosts import Host
 from support.stepping import Stepping, assert_whole
 from trialyard import processes
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture
@@ -92,3 +96,19 @@ def test_a_bad_storage_path_is_refused_before_any_job_starts(cluster, tmp_path):
         with pytest.raises(ty.InvalidRequestError, match="storage_path"):
             ty.run(lambda config: None, name="nowhere", storage_path=path)
     assert job(cluster, "nowhere") is None
+
+
+@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("experiment-*")), ids=lambda path: path.name)
+def test_an_experiment_of_any_format_resumes_with_a_trainable_of_today(cluster, tmp_path, fixture):
+    def train(config):
+        saved = ty.get_checkpoint()
+        return {"from": saved and (saved / "step").read_text()}
+
+    path = shutil.copytree(fixture, tmp_path / "moved")
+    before = ty.load(path)
+
+    results = ty.resume(path, train)
+
+    assert [trial.config for trial in results] == [trial.config for trial in before]
+    assert results.trials[0].metrics == before.trials[0].metrics
+    assert [trial.metrics["from"] for trial in results.trials[1:]] == ["2", None]

@@ -21,6 +21,8 @@ from trialyard.rpc.client import Client
 from trialyard.rpc.records import node_record, summed
 from trialyard.trial.api import CONTEXT_VARIABLE
 
+_GREETING_SECONDS = 4
+
 _lock = threading.RLock()
 _stack: list["Connection"] = []
 
@@ -41,11 +43,7 @@ class Connection:
         from trialyard.engine import driver
 
         with _lock:
-            cluster = self.client.cluster()
-            if not cluster.head_id:
-                raise TrialyardError(
-                    f"The head node of {self.client.address} is not up. Try again in a moment."
-                )
+            cluster = self.client.headed_cluster()
             if self._attached_head and not self._is_still_attached(cluster.head_id):
                 self.detach()
             if (address := driver.attached_address()) is None:
@@ -144,7 +142,7 @@ def _connect(address: str | None, node: dict[str, Any], runtime_env: Mapping[str
             connection = Connection(local.new_client(), runtime_env)
             connection.cleanup = cleanup.pop_all()
     try:
-        connection.client.cluster()
+        _greet(connection.client)
     except BaseException:
         connection.close()
         raise
@@ -152,6 +150,15 @@ def _connect(address: str | None, node: dict[str, Any], runtime_env: Mapping[str
     push(connection)
     atexit.register(_close_at_exit, connection, os.getpid())
     return connection
+
+
+def _greet(client: Client) -> None:
+    """Long enough for a manager to restart, and short enough for an address that is wrong."""
+    if client.patient:
+        client.cluster()
+    else:
+        with Client(client.address, client.token, _GREETING_SECONDS, patient=True) as brief:
+            brief.cluster()
 
 
 def _close_at_exit(connection: Connection, owner: int) -> None:

@@ -28,7 +28,7 @@ def require_client(address: str | None = None) -> Client:
 
 
 def attach_env(client: Client) -> dict[str, str]:
-    ray_address = client.cluster().ray_address
+    ray_address = client.headed_cluster().ray_address
     return {
         "TRIALYARD_ADDRESS": client.address,
         "TRIALYARD_TOKEN": client.token,

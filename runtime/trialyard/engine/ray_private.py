@@ -1,4 +1,7 @@
-"""Every use of a name that Ray does not promise to keep. tests/cluster/test_ray_private.py covers each."""
+"""Every use of a name that Ray does not promise to keep.
+
+tests/cluster/test_ray_private.py covers each, and test_hosts.py those that keep Ray from calling out.
+"""
 
 import importlib
 import sys
@@ -37,12 +40,24 @@ class _QuietNode(Node):  # type: ignore[misc]
         """Ray's API server asks cloud metadata addresses where it runs, and no setting stops it."""
 
 
+def _stop_address_probes(ip: str) -> None:
+    """Only to word messages, Ray would find its own address by aiming a socket at a public DNS server."""
+    python_command = services._build_python_executable_command_memory_profileable
+
+    def command(component: str, *arguments: Any, **keywords: Any) -> list[str]:
+        probes = component == ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT
+        prefix = ["env", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0"] if probes else []
+        return [*prefix, *python_command(component, *arguments, **keywords)]
+
+    services._build_python_executable_command_memory_profileable = command
+    services.get_node_ip_address = lambda address=None: ip
+
+
 def start_node(head: bool, **parameters: Any) -> tuple[str, str, set[int]]:
     """Call it in the main thread. Returns the node's id, the head's address, and the pids that it
     needs alive.
     """
-    # To word a message, Ray would find this machine's address by aiming a socket at a public DNS server.
-    services.get_node_ip_address = lambda address=None: parameters["node_ip_address"]
+    _stop_address_probes(parameters["node_ip_address"])
     params = RayParams(
         no_monitor=True,
         include_dashboard=False,

@@ -50,7 +50,7 @@ class Link:
         hear: Callable[[pb.JobNews | TrialyardError], None],
     ) -> None:
         self._client, self._spec, self._hear = client, spec, hear
-        self._head = client.cluster().head_id
+        self._head = client.headed_cluster().head_id
         self._lock = threading.Lock()
         self._standing, self._revision = first, 0
         self._returned: set[int] = set()

@@ -1,11 +1,13 @@
 """A blocking client of the manager, safe to share between threads."""
 
 import queue
+import time
 from collections.abc import Iterator
 from typing import Any, Generic, Self, TypeVar
 
 import grpc
 
+from trialyard.model.errors import TrialyardError
 from trialyard.model.options import Options
 from trialyard.model.request import Request
 from trialyard.rpc import convert
@@ -84,6 +86,15 @@ class Client:
 
     def cluster(self) -> pb.Cluster:
         return self._call(self._stub.GetCluster, pb.GetClusterRequest(), pb.Cluster)
+
+    def headed_cluster(self) -> pb.Cluster:
+        """Waits for the head's agent, which needs a moment to find a manager that has restarted."""
+        deadline = time.monotonic() + self._timeout
+        while not (cluster := self.cluster()).head_id:
+            if time.monotonic() > deadline:
+                raise TrialyardError(f"The head node of {self.address} is not up. Try again in a moment.")
+            time.sleep(0.1)
+        return cluster
 
     def validate(self, request: Request | None, adaptive: bool, options: Options) -> pb.DryRun:
         message = pb.ValidateRequest(
