@@ -30,6 +30,15 @@
   smoke_test:
     run: {timeout: 300}
 
+- name: rllib_cartpole
+  cluster: {cluster_compute: compute/two_learners.yaml}
+  run:
+    script: python workloads/rllib_cartpole.py
+    timeout: 1800
+    wait_for_nodes: {num_nodes: 2, timeout: 120}
+  smoke_test:
+    run: {timeout: 600}
+
 # From here on, a script that needs a cluster starts its own, since it kills nodes or times it whole.
 - name: chaos
   run:
