@@ -126,6 +126,7 @@ def measure(nodes, pods, waiting, changes):
         "nodes": len(nodes),
         "waiting_jobs": waiting,
         "leases": len(cluster.core.ledger.leases),
+        "lanes": len(cluster.core.ledger.line.lanes),
         "ticks": len(ticks),
         "grants": len(cluster.granted) - granted,
         "urgent_jobs_left_waiting": sum(job.asks[0].unmet for job in urgent if job.asks),
