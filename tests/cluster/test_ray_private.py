@@ -20,6 +20,7 @@ import trialyard as ty
 from support.cluster import wait_until
 from trialyard.engine import ray_private
 from trialyard.engine.driver import Package
+from trialyard.engine.group import Group
 
 
 def python(source, env):
@@ -50,6 +51,20 @@ def test_resources_by_node_gives_each_nodes_total_and_the_shares_of_groups(clust
             return available[worker].get("a100") == 1 and [n for n in totals[worker] if "a100_group_" in n]
 
         assert len(wait_until(shares, "the group's shares")) == 2
+
+
+def test_groups_that_are_removed_as_soon_as_they_are_made_leave_nothing_held(cluster):
+    (node,) = [each["NodeID"] for each in ray.nodes() if each["NodeName"] == "worker"]
+    for number in range(100):
+        group = Group(10**9 + number, [{"a100": 0.01}])
+        group.create([node])
+        group.remove()
+    whole = Group(10**9 + 100, [{"a100": 1}, {"a100": 1}])
+    whole.create([node, node])
+    try:
+        wait_until(whole.is_honoured, "a group that needs all of the resource")
+    finally:
+        whole.remove()
 
 
 def test_a_worker_runs_the_hook_that_the_variable_names_and_imports_a_published_package(cluster):

@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -26,6 +27,7 @@ class Group:
         self._actors: list[Any] = []
         self._lock = threading.RLock()
         self._removed = False
+        self._placing_until = 0.0
 
     @classmethod
     def current(cls, lease: int, bundles: list[dict[str, float]]) -> "Group":
@@ -38,10 +40,13 @@ class Group:
             if not self._removed:
                 name = f"{GROUP_PREFIX}{self._lease}"
                 self._group = ray.util.placement_group(self._bundles, name=name, bundle_label_selector=pins)
+                self._placing_until = time.monotonic() + _READY_SECONDS
 
     def is_honoured(self) -> bool:
         """False if Ray has not placed it in time, as when a plain Ray job took the room or a node died."""
-        return bool(self._group and self._group.wait(_READY_SECONDS))
+        placed = bool(self._group and self._group.wait(_READY_SECONDS))
+        self._placing_until = 0.0
+        return placed
 
     def start(
         self,
@@ -87,6 +92,11 @@ class Group:
 
     def remove(self) -> None:
         with self._lock:
+            # Ray loses the resources of a group that is removed while it is being placed, for good.
+            if not self._removed and (left := self._placing_until - time.monotonic()) > 0:
+                # For a group that the head has removed already, Ray raises a bare Exception.
+                with suppress(Exception):
+                    self._group.wait(math.ceil(left))
             # These fail only if Ray's head has gone, and the group with it.
             with suppress(ray.exceptions.RayError):
                 # Removing a group does not fail the actors that still wait for it.
