@@ -7,7 +7,7 @@ from typing import NamedTuple
 from trialyard.model.quantities import Amounts
 from trialyard.model.slots import Order, SlotState
 from trialyard.scheduler.line import Line
-from trialyard.scheduler.quota import covered, plus, within_guarantee
+from trialyard.scheduler.quota import covered, plus
 from trialyard.scheduler.room import Piece
 from trialyard.scheduler.state import Job, Lease, Queue, amounts_of
 
@@ -55,12 +55,14 @@ class Victim(NamedTuple):
 class Claim:
     """The right of one job to some amounts more, judged against what others hold."""
 
-    def __init__(self, line: Line, job: Job, amounts: Amounts) -> None:
+    def __init__(self, line: Line, job: Job, amounts: Amounts, lingering: Amounts | None = None) -> None:
+        """`lingering` is what its queue gives up only as trials end, and so cannot claim anew yet."""
         self._line = line
         self.job, self.amounts = job, amounts
-        self.guaranteed = within_guarantee(job.queue, amounts)
+        use = plus(job.queue.claimed.total, amounts)
+        self.guaranteed = covered(job.queue, amounts, plus(use, lingering) if lingering else use)
         self._job_share = line.share_of(plus(job.claimed, amounts))
-        self._queue_share = line.queue_share(job.queue, plus(job.queue.claimed.total, amounts))
+        self._queue_share = line.queue_share(job.queue, use)
 
     def ground(self, giver: Job, taken: Amounts, job_use: Amounts, queue_use: Amounts) -> Ground:
         """On what ground it may take these amounts from a job that holds `job_use`, they included."""

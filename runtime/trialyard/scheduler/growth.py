@@ -93,7 +93,7 @@ class Growth:
                 return pieces_on(ledger.pool.rooms, one_more.bundles, [last.node])
             return place(ledger.pool, one_more)
 
-        claim = Claim(ledger.line, lease.job, amounts_of((last,)))
+        claim = Claim(ledger.line, lease.job, amounts_of((last,)), outlook.lingering(lease.job.queue))
         if outlook.allows(lease.job, claim.amounts) and (free := locate()):
             outlook.move(free, -1)
         else:

@@ -105,6 +105,9 @@ class Outlook:
             self._offer(name)
         self.forks |= sure
 
+    def lingering(self, queue: Queue) -> Amounts | None:
+        return use.total if (use := self._lingering.get(queue)) else None
+
     def linger(self, job: Job, amounts: Amounts, sign: int) -> None:
         """Notes that the job's queue gives up (1) or gains (-1) these amounts only later."""
         use = self._lingering.setdefault(job.queue, Use())

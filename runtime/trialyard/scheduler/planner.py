@@ -147,7 +147,7 @@ class Pass:
             return True
         if self._promises >= _PROMISES or self._slow_promises[ask] >= _SLOW_PROMISES_PER_ASK:
             return False
-        claim = Claim(ledger.line, job, ask.amounts)
+        claim = Claim(ledger.line, job, ask.amounts, self._outlook.lingering(job.queue))
         return self._make_room(ask, claim, allowed) or self._stop_starving(ask, claim, allowed)
 
     def _borrow(self, ask: Ask) -> Placement | None:

@@ -123,3 +123,12 @@ def test_room_recalled_for_a_large_job_is_not_granted_back_to_guaranteed_work_of
     for _ in range(3):
         low.finish()
     assert (high.held, low.endings) == (1, [Ending.RECALLED] * 3)
+
+
+def test_a_slot_that_is_only_recalled_does_not_yet_put_its_queue_back_within_guarantee():
+    yard = Yard(node("a", cpu=2), queues={"red": {"guarantee": {"CPU": 2}}})
+    yard.run("firm", {"cpu": 2}, queue="red")
+    yard.join(node("b", cpu=3))
+    borrower = yard.run("borrower", trials=2, adaptive=True, queue="red")
+    urgent = yard.run("urgent", {"cpu": 3}, adaptive=True, priority=100)
+    assert urgent.held == 1 and not urgent.endings and len(borrower.endings) == 2
