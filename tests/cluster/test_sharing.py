@@ -75,12 +75,13 @@ def shares_as_trials_end(sweeps, slots, rounds):
     return shares
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("resources", "queues", "shares"),
     [
         (CPU, ("default", "default"), [2, 2]),
-        pytest.param("Resources(cpu=2/3)", ("light", "heavy"), [2, 4], marks=pytest.mark.slow),
-        pytest.param("Resources(cpu=2/3)", ("heavy", "light"), [4, 2], marks=pytest.mark.slow),
+        ("Resources(cpu=2/3)", ("light", "heavy"), [2, 4]),
+        ("Resources(cpu=2/3)", ("heavy", "light"), [4, 2]),
     ],
 )
 def test_a_later_sweep_gets_its_share_between_trials_and_keeps_it(sweep, resources, queues, shares):
