@@ -28,7 +28,7 @@ def status_text(status: Record) -> str:
         counts = [str(job[key]) for key in ("priority", "running", "pending")]
         jobs.append([job["id"], brief(job["name"], 26), job["state"], job["queue"], *counts])
     sections = [
-        [f"Cluster at {status['address']}"],
+        [f"Cluster at {status['address']}", f"Dashboard: {status['dashboard_url'] or 'none'}"],
         table_lines(nodes),
         table_lines(queues),
         table_lines(jobs) if status["jobs"] else ["No jobs."],

@@ -5,10 +5,11 @@ import io
 import logging
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
+import cloudpickle
 import ray
-from ray import cloudpickle
 
 from trialyard.engine import ray_private
 from trialyard.model.errors import InvalidRequestError
@@ -52,27 +53,37 @@ def share(data: bytes) -> Any:
 
 def pickled(value: object, what: str, by_value: Any = None) -> tuple[bytes, bool]:
     """Also says whether it holds Ray's objects or actors. The module `by_value` is included whole."""
-    holds_references = False
-
-    class Pickler(cloudpickle.CloudPickler):  # type: ignore[misc]
-        def reducer_override(self, each: object) -> Any:
-            nonlocal holds_references
-            holds_references |= isinstance(each, ray.ObjectRef | ray.actor.ActorHandle)
-            return super().reducer_override(each)
-
-    file = io.BytesIO()
-    if by_value:
-        cloudpickle.register_pickle_by_value(by_value)
+    # Loading what Ray's copy of cloudpickle wrote imports all of Ray, which slows every slot and every fork.
+    with suppress(Exception):
+        return _pickled(cloudpickle, value, by_value)
     try:
-        Pickler(file).dump(value)
+        return _pickled(ray.cloudpickle, value, by_value)
     except Exception as error:
         raise InvalidRequestError(
             f"{what} cannot be sent to the nodes: {error}. Open files, locks and connections inside the "
             "trainable, not outside it."
         ) from None
+
+
+def _pickled(library: Any, value: object, by_value: Any) -> tuple[bytes, bool]:
+    holds_references = False
+
+    class Pickler(library.CloudPickler):  # type: ignore[misc]
+        def reducer_override(self, each: object) -> Any:
+            nonlocal holds_references
+            holds_references |= isinstance(each, ray.ObjectRef | ray.actor.ActorHandle)
+            if holds_references and library is cloudpickle:
+                raise TypeError("Only Ray's own pickler keeps its objects alive.")
+            return super().reducer_override(each)
+
+    file = io.BytesIO()
+    if by_value:
+        library.register_pickle_by_value(by_value)
+    try:
+        Pickler(file).dump(value)
     finally:
         if by_value:
-            cloudpickle.unregister_pickle_by_value(by_value)
+            library.unregister_pickle_by_value(by_value)
     return file.getvalue(), holds_references
 
 

@@ -15,6 +15,8 @@ from ray._private.parameter import RayParams
 from ray._private.runtime_env import packaging
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
+from trialyard.engine import worker_launch
+
 SETUP_HOOK_VARIABLE: str = ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 """Names a function that each worker runs as it starts. Unlike the public setting, one actor can set it."""
 
@@ -60,6 +62,7 @@ def start_node(head: bool, **parameters: Any) -> tuple[str, str, set[int]]:
     _stop_address_probes(parameters["node_ip_address"])
     params = RayParams(
         no_monitor=True,
+        setup_worker_path=worker_launch.__file__,
         include_dashboard=False,
         dashboard_agent_listen_port=0,
         _system_config=SYSTEM_CONFIG if head else {},

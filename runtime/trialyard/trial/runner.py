@@ -1,6 +1,5 @@
 """The process that runs the user's code: a forked child or a Ray actor, which behave alike."""
 
-import asyncio
 import inspect
 import io
 import os
@@ -79,7 +78,7 @@ class Runner:
             if setup.rules.timeout:
                 channel.send(Started(task.trial))
             returned = trainable(space.config(pickle.loads(task.picks)))
-            _report_returned(session, asyncio.run(returned) if inspect.iscoroutine(returned) else returned)
+            _report_returned(session, _awaited(returned) if inspect.iscoroutine(returned) else returned)
         except AttemptOver:
             pass
         except AttemptFailedError as failure:
@@ -89,6 +88,12 @@ class Runner:
                 outcome, error = Outcome.FAILED, _traceback(raised)
         outcome = session.close(outcome)
         return Ended(task.trial, outcome, error if outcome == Outcome.FAILED else "")
+
+
+def _awaited(coroutine: Any) -> object:
+    import asyncio  # It is slow to import, and few trainables need it.
+
+    return asyncio.run(coroutine)
 
 
 def _report_returned(session: Session, returned: object) -> None:

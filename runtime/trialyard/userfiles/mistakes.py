@@ -8,7 +8,7 @@ from operator import or_
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeGuard, TypeVar, Union, get_args, get_origin
 
-from pydantic import BaseModel, ValidationError, create_model, field_validator, model_validator
+from pydantic import BaseModel, ValidationError, WrapValidator, create_model, field_validator, model_validator
 from pydantic_core import ErrorDetails
 
 from trialyard.model.errors import InvalidRequestError, did_you_mean
@@ -163,6 +163,10 @@ def _reporting_refusals(annotation: Any, enclosing: tuple[type, ...] = ()) -> An
         }
         return create_model(annotation.__name__, __base__=annotation, __validators__=validators, **fields)
     origin = get_origin(annotation)
+    if origin is Annotated:
+        inner, *checks = get_args(annotation)
+        report = WrapValidator(lambda value, handler: _as_value_error(object, value, handler))
+        return Annotated[_reporting_refusals(inner, enclosing), *checks, report]
     if origin not in (Union, UnionType, dict, list, tuple):
         return annotation
     arguments = tuple(_reporting_refusals(argument, enclosing) for argument in get_args(annotation))

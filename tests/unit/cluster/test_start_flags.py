@@ -85,3 +85,9 @@ def test_stop_removes_the_managers_store_unless_a_head_is_using_it(home):
         assert home.manager_store.exists()
     stop_nodes(home)
     assert not home.manager_store.exists()
+
+
+def test_a_bad_queue_setting_is_named_with_its_own_line(tmp_path):
+    (config := tmp_path / "cluster.yaml").write_text("queues:\n  a:\n    weight: 2\n  b:\n    weight: -1\n")
+    with pytest.raises(InvalidRequestError, match=r"cluster\.yaml:5: queues\.b\.weight"):
+        read_queues(config)
