@@ -122,17 +122,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="fresh, reused, pool, reports, fits; all by default")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--without", default="", help="a side to leave out, such as tune")
+    parser.add_argument("--tune-repeats", type=int, default=3, help="Tune's side takes minutes each time")
     parser.add_argument("--smoke", action="store_true")
     arguments = parser.parse_args()
     chosen, figures = cases(0.01 if arguments.smoke else 1), {}
     with ty.LocalCluster([{"num_cpus": CPUS}]):
         for name in arguments.names or chosen:
-            times = {side: [] for side in chosen[name] if side != arguments.without}
-            for _ in range(1 if arguments.smoke else arguments.repeats):
-                for side, seconds in times.items():
-                    settle()
-                    seconds.append(chosen[name][side]())
+            times = {}
+            for repeat in range(1 if arguments.smoke else arguments.repeats):
+                for side, timed in chosen[name].items():
+                    if side != "tune" or repeat < arguments.tune_repeats:
+                        settle()
+                        times.setdefault(side, []).append(timed())
             medians = {side: statistics.median(seconds) for side, seconds in times.items()}
             ratios = {side: medians[side] / medians["trialyard"] for side in medians if side != "trialyard"}
             figures[name] = {"seconds": medians, "times_as_fast_as": ratios}

@@ -38,7 +38,7 @@ def test_modules_beside_the_script_are_shipped_and_stored(cluster, drivers, tmp_
     for gone in ("model.py", "tools/__init__.py"):
         (tmp_path / gone).unlink()
     (tmp_path / "go").touch()
-    cli(cluster.env, "resume", "shipped", cwd=tmp_path)
+    cli(cluster.env, "resume", tmp_path / "shipped", cwd=tmp_path / "tools")
     metrics = ty.load("shipped").trials[0].metrics
     assert metrics["value"] == 6
     assert not metrics["file"].startswith(str(tmp_path))

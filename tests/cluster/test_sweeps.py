@@ -224,3 +224,9 @@ def test_a_pipe_gets_plain_lines_and_what_trials_print(cluster, either_path, cap
     for line in ("(trial-00000) from the trial", "plain: 1 completed", "Best: m=1 by trial-00000"):
         assert line in shown
         assert line in (results.path / "output.log").read_text()
+
+
+def test_a_misspelt_metric_or_stop_key_is_pointed_out(cluster, capsys):
+    ty.run(lambda c: {"loss": 1}, metric="los", mode="min", stop={"training_iterations": 2}, verbose=0)
+    shown = capsys.readouterr().err
+    assert "no 'los'" in shown and "no 'training_iterations'" in shown

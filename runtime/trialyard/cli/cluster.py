@@ -133,8 +133,28 @@ def stop(node_name: str | None) -> None:
     from trialyard.cluster.home import Home
     from trialyard.cluster.nodes import stop_nodes
 
-    names = stop_nodes(Home(), node_name)
+    home = Home()
+    active = _active_jobs(home)
+    names = stop_nodes(home, node_name)
     click.echo(f"Stopped {', '.join(names)}." if names else "No node is running on this machine.")
+    if active and not home.address():
+        click.echo(f"That ended {', '.join(active)}. `trialyard resume` carries a sweep on.")
+
+
+def _active_jobs(home: Any) -> list[str]:
+    """Of the cluster whose head is on this machine. `stop` must work even if that does not answer."""
+    from contextlib import suppress
+
+    from trialyard.model.errors import TrialyardError
+    from trialyard.rpc.client import Client
+    from trialyard.text import brief
+
+    if address := home.address():
+        with suppress(TrialyardError), Client(address, home.token(), timeout=2) as client:
+            return [
+                brief(job.spec.name) for job in client.status().jobs if job.state in ("waiting", "running")
+            ]
+    return []
 
 
 @click.command()

@@ -1,5 +1,6 @@
 """`trialyard status` for people."""
 
+import shutil
 import textwrap
 from collections.abc import Mapping
 
@@ -40,7 +41,13 @@ def status_text(status: Record) -> str:
 def wrapped(reason: str) -> str:
     lines = printable_lines(reason).split("\n")
     return "\n".join(
-        textwrap.fill(line, 100, subsequent_indent="    ", break_on_hyphens=False) for line in lines
+        textwrap.fill(
+            line,
+            shutil.get_terminal_size((100, 24)).columns,
+            subsequent_indent="    ",
+            break_on_hyphens=False,
+        )
+        for line in lines
     )
 
 
@@ -65,4 +72,4 @@ def _number(name: str, amount: float) -> str:
 
 
 def _amounts(amounts: Mapping[str, float]) -> str:
-    return ", ".join(format_amount(name, amount) for name, amount in amounts.items()) or "-"
+    return ", ".join(f"{format_amount(name, amount)} {name}" for name, amount in amounts.items()) or "-"

@@ -11,11 +11,12 @@ from trialyard.rpc.client import Client
 from trialyard.rpc.records import summed
 
 _FRESH_SECONDS = 0.25
+_SECONDS_A_NODE = 0.005
+"""A large snapshot is read less often, since each read costs the manager in proportion."""
 
 
 class Snapshots:
     def __init__(self, client: Client) -> None:
-        self.reads = 0
         self._client = client
         # A tick must not wait for a manager that is restarting.
         self._hasty = Client(client.address, client.token, timeout=2)
@@ -31,9 +32,10 @@ class Snapshots:
     @contextmanager
     def tick(self, announced_version: int) -> Iterator[None]:
         """Reads only if the manager has announced a version since the last tick that read."""
-        first = announced_version < 0
+        first = announced_version < 0 and not self._capacity
         changed = announced_version != getattr(self._local, "version", None)
-        if (first and not self._capacity) or (changed and time.monotonic() > self._read_at + _FRESH_SECONDS):
+        due = self._read_at + max(_FRESH_SECONDS, _SECONDS_A_NODE * len(self._snapshot.nodes))
+        if first or (changed and time.monotonic() > due):
             with suppress(UnreachableError):
                 self._read(self._hasty)
                 self._local.version = announced_version
@@ -65,7 +67,6 @@ class Snapshots:
         self._hasty.close()
 
     def _read(self, client: Client) -> None:
-        self.reads += 1
         self._read_at = time.monotonic()
         known = self._snapshot.version
         if (snapshot := client.snapshot(known)).version != known:

@@ -6,6 +6,7 @@ import logging
 import os
 from collections.abc import Mapping
 from contextlib import suppress
+from types import CodeType
 from typing import Any
 
 import cloudpickle
@@ -74,6 +75,10 @@ def _pickled(library: Any, value: object, by_value: Any) -> tuple[bytes, bool]:
             holds_references |= isinstance(each, ray.ObjectRef | ray.actor.ActorHandle)
             if holds_references and library is cloudpickle:
                 raise TypeError("Only Ray's own pickler keeps its objects alive.")
+            if isinstance(each, CodeType):
+                # Newer cloudpickles drop the file's name, which tracebacks need.
+                make, parts = self.dispatch_table[CodeType](each)
+                return make, tuple(each.co_filename if part == "<dynamic-code>" else part for part in parts)
             return super().reducer_override(each)
 
     file = io.BytesIO()

@@ -1,10 +1,11 @@
 """The parts of a sweep that are code: pickled for the nodes, and stored so that `resume` needs no script."""
 
 import json
+import os
 import pickle
 import shutil
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,6 +42,9 @@ class Code:
     made them.
     """
 
+    cwd: str = field(default_factory=os.getcwd)
+    """Where trials start, so that their relative paths mean the same wherever `resume` is called."""
+
     @classmethod
     def pack(
         cls, trainable: object, origin: object, space: ParamSpace, plan: Plan, modules: bytes | None = None
@@ -55,7 +59,7 @@ class Code:
     def with_trainable(self, trainable: object, origin: object) -> "Code":
         modules, by_value = user_modules(origin)
         pickled, references = driver.pickled(trainable, "The trainable", by_value)
-        return replace(self, trainable=pickled, modules=modules, holds_references=references)
+        return replace(self, trainable=pickled, modules=modules, holds_references=references, cwd=os.getcwd())
 
     def write(self, experiment: Path, generation: int) -> None:
         target = _folder(experiment, generation)
@@ -64,7 +68,9 @@ class Code:
             target.mkdir(parents=True)
             for part, name in _PARTS.items():
                 (target / name).write_bytes(getattr(self, part))
-            (target / "code.json").write_text(json.dumps({"holds_references": self.holds_references}))
+            (target / "code.json").write_text(
+                json.dumps({"holds_references": self.holds_references, "cwd": self.cwd})
+            )
             folder.sync_tree(target.parent)
             folder.sync(experiment)
 
@@ -73,10 +79,10 @@ class Code:
         source = _folder(experiment, generation)
         try:
             parts = {part: (source / name).read_bytes() for part, name in _PARTS.items()}
-            references = json.loads((source / "code.json").read_bytes())["holds_references"]
+            facts = json.loads((source / "code.json").read_bytes())
         except (OSError, ValueError) as error:
             raise InvalidRequestError(f"The code that {experiment} stored cannot be read: {error}.") from None
-        return cls(holds_references=references, **parts)
+        return cls(**parts, **facts)
 
     def unpack(self, experiment: Path) -> tuple[ParamSpace, Plan]:
         """Both are from the first generation, so its modules are put within reach of `import`."""

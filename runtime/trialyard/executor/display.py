@@ -1,5 +1,6 @@
 """What a driver shows: a live table on a terminal, and plain lines anywhere else."""
 
+import json
 import re
 import sys
 import time
@@ -14,6 +15,7 @@ from trialyard.executor.configs import config_from
 from trialyard.executor.settings import Settings
 from trialyard.executor.store import Row
 from trialyard.executor.sweep import Sweep
+from trialyard.model.errors import did_you_mean
 from trialyard.model.quantities import describe, total_of
 from trialyard.model.request import Request
 from trialyard.text import brief, duration, pairs, printable, printable_lines
@@ -44,7 +46,7 @@ class Display:
         self._began = self._line_at = time.monotonic()
         self._frame_at = self._said_at = self._waiting_since = 0.0
         self._reason = self._said = self._line = ""
-        self._failures = 0
+        self._failures, self._names_checked = 0, False
         self._log = (path / folder.OUTPUT).open("a", encoding="utf-8", errors="backslashreplace")
         self._live: Live | None = None
         if settings.verbose and sys.stdout.isatty():
@@ -92,6 +94,7 @@ class Display:
         if now < self._frame_at + _FRAME_SECONDS:
             return
         self._frame_at = now
+        self._check_names(sweep)
         with suppress(OSError):
             self._log.flush()
         if self._live:
@@ -105,6 +108,7 @@ class Display:
     def close(self, sweep: Sweep) -> None:
         if self._live:
             self._live.stop()
+        self._check_names(sweep)
         if sweep.done == sweep.total:
             counts = ", ".join(f"{count:,} {status}" for status, count in sorted(sweep.ended.items()))
             self._say(f"{self._name}: {counts} in {duration(time.monotonic() - self._began)}")
@@ -116,6 +120,16 @@ class Display:
                 )
         with suppress(OSError):
             self._log.close()
+
+    def _check_names(self, sweep: Sweep) -> None:
+        """A name may be missing from early reports, so only one that resembles a reported name is doubted."""
+        if self._names_checked or not sweep.first_report:
+            return
+        self._names_checked = True
+        reported = flattened(json.loads(sweep.first_report))
+        for name in filter(None, [self._settings.metric, *self._settings.stop]):
+            if name not in reported and (hint := did_you_mean(name, reported)):
+                self.warn(printable(f"The first report has no {name!r}.{hint}"))
 
     def _explain(self, now: float, starved: bool) -> None:
         """A reason counts as new when more than its numbers have changed."""
@@ -144,18 +158,18 @@ class Display:
         )
 
     def _frame(self, sweep: Sweep, held: list[Request], capacity: Mapping[str, int]) -> "RenderableType":
-        from rich.console import Group
+        from rich.console import Group, NewLine
         from rich.progress_bar import ProgressBar
-        from rich.table import Column, Table
+        from rich.table import Table
         from rich.text import Text
 
         used = total_of(bundle for request in held for bundle in request.bundles)
         whole = {name: capacity.get(name, 0) for name in used}
-        table = Table(
-            "trial", Column("reports", justify="right"), box=None, pad_edge=False, header_style="dim"
-        )
-        table.add_column(Text(self._settings.metric or ""), justify="right")
-        table.add_column("config", no_wrap=True, max_width=48)
+        table = Table(box=None, pad_edge=False, header_style="dim", expand=True)
+        table.add_column("trial", no_wrap=True)
+        table.add_column("reports", justify="right", no_wrap=True)
+        table.add_column(Text(brief(self._settings.metric or "", 24)), justify="right", no_wrap=True)
+        table.add_column("config", no_wrap=True, ratio=1)
         running = (trial.row for trial in sweep.live.values() if trial.row.status == store.RUNNING)
         for row in islice(running, _TABLE_ROWS):
             score = "" if row.score is None else brief(row.score)
@@ -169,6 +183,7 @@ class Display:
         return Group(
             Text.assemble((self._name, "bold"), f"  {self._progress(sweep)}  {elapsed}"),
             ProgressBar(sweep.total, sweep.done),
+            NewLine(),
             *filter(None, lines),
             *[table] * bool(table.rows),
         )
@@ -189,4 +204,4 @@ class Display:
 
 
 def _config(row: Row) -> str:
-    return pairs(flattened(config_from(row.config)))
+    return pairs(flattened(config_from(row.config))) or "no parameters"

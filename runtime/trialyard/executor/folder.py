@@ -59,6 +59,8 @@ def existing_folder(path: object) -> Path:
     if not (folder / DATABASE).is_file():
         inside = sorted(str(each.parent) for each in folder.glob(f"*/{DATABASE}"))
         hint = f" It holds {len(inside)}, such as {inside[-1]}." if inside else ""
+        if (Path(_DEFAULT_STORAGE, path) / DATABASE).is_file():
+            hint = f" Did you mean {Path(_DEFAULT_STORAGE, path)}?"
         raise InvalidRequestError(f"{folder} is not an experiment: it has no {DATABASE}.{hint}")
     return folder
 

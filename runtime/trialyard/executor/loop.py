@@ -53,7 +53,13 @@ class Executor:
         )
         cargo = Cargo(driver.Package(code.modules), driver.share(code.trainable), driver.share(code.space))
         self._yard = Yard(
-            sweep, cargo, rules, self._inbox.put, display.output, _MAY_FORK and not code.holds_references
+            sweep,
+            cargo,
+            rules,
+            self._inbox.put,
+            display.output,
+            _MAY_FORK and not code.holds_references,
+            code.cwd,
         )
         self._slots: dict[int, Slot] = {}
         self._removals: list[threading.Thread] = []

@@ -43,6 +43,7 @@ class Yard:
     """Runs a function in the next tick."""
     show: Callable[[int, str], None]
     forked: bool
+    cwd: str
     interrupted: bool = False
     failed_starts: int = 0
     last_created: threading.Event | None = None
@@ -160,9 +161,7 @@ class Slot:
         learners = 0 if layout.replicated else self.request.gang
         shared = (self._bundles, layout.env_runners, learners, yard.rules, yard.cargo.package.name)
         path = [os.path.abspath(each) for each in sys.path]
-        setups = [
-            m.Setup(self.id, rank, self._world, *shared, path, os.getcwd()) for rank in range(self._world)
-        ]
+        setups = [m.Setup(self.id, rank, self._world, *shared, path, yard.cwd) for rank in range(self._world)]
         self._ears = _Ears(self, yard)
         self._crew = Crew(self._group, prepare, setups, yard.cargo, self._forked, self._ears)
 

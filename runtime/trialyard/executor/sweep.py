@@ -60,6 +60,7 @@ class Sweep:
         self.best: Row | None = None
         self.suspects: set[int] = set()
         """Unfinished trials that were lost with a node."""
+        self.first_report = ""
         self.drawn = 0
         self._layout, self._on_end = layout, on_end
         self._shape_count = 0
@@ -115,6 +116,7 @@ class Sweep:
             return True
         row = trial.row
         if event.metrics is not None:
+            self.first_report = self.first_report or event.metrics
             self.store.add_report(row, event.metrics, event.score)
         if event.checkpoint:
             is_best = event.metrics is not None and self.settings.is_better(event.score, row.best_score)

@@ -66,7 +66,9 @@ def dry_run(job: Job) -> list[str]:
         ["ships", f"{job.path.absolute().parent} ({len(files):,} file{'s' * (len(files) != 1)}, {size})"],
         ["results in", str(storage_of(job))],
     ]
-    heading = printable(f"{settings.name} can run. Nothing was submitted.")
+    heading = printable(
+        f"{settings.name} fits the cluster. Nothing was submitted, and the command was not tried."
+    )
     return [heading, *(f"  {line}" for line in table_lines(rows))]
 
 

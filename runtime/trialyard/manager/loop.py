@@ -128,7 +128,7 @@ class Manager:
         for job in decisions.jobs:
             if driver := self.drivers.get(job):
                 driver.wake()
-        for known in decisions.nodes:
+        for known in (each for each in decisions.nodes if each not in decisions.forgotten):
             log.info("node %s is %s", known.spec.name, known.state)
         for node in [*decisions.nodes, *decisions.forgotten]:
             if isinstance(node, Job):

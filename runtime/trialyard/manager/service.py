@@ -70,7 +70,7 @@ class Service:
 
     async def Cancel(self, message: pb.JobName, context: Context) -> pb.Job:
         job = self._core.find_job(limits.check_name(message.job, "A job's name"))
-        await self._manager.apply(events.JobEnded(job.number, "cancelled", "it was cancelled"))
+        await self._manager.apply(events.JobEnded(job.number, "cancelled", "Someone ran `trialyard cancel`."))
         return views.job_view(self._manager, job)
 
     async def Drain(self, message: pb.DrainRequest, context: Context) -> pb.Node:

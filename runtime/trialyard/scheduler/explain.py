@@ -72,6 +72,9 @@ class Explainer:
         leases = [lease for lease in self._ledger.leases.values() if name in lease.ask.amounts]
         claim = Claim(self._ledger.line, ask.job, ask.amounts)
         if over.borrowing:
+            queues = self._ledger.queues.values()
+            if not any(name in other.config.guarantee for other in queues if other is not queue):
+                return f"all the {_plural(name)} are held by {self._holders(leases, claim)}"
             holders = self._holders([lease for lease in leases if not lease.job.spec.adaptive], claim)
             return (
                 f"the rest of the {_plural(name)} is guaranteed to other queues, and only adaptive work may "

@@ -85,7 +85,7 @@ def test_a_job_that_holds_nothing_counts_as_waiting_until_it_ends(live):
     live.client.cancel("second")
     wait_until(lambda: scrape(live.url)("longest_wait_seconds", queue="default") == 0, "no wait")
     state = live.until(lambda state: jobs(state)["second"]["ended"], "its end")
-    assert jobs(state)["second"]["reason"] == "it was cancelled"
+    assert jobs(state)["second"]["reason"] == "Someone ran `trialyard cancel`."
 
 
 def test_the_best_value_is_kept_over_time_and_values_that_json_lacks_are_not(live):
