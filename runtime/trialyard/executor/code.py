@@ -78,7 +78,7 @@ class Code:
     def read(cls, experiment: Path, generation: int) -> "Code":
         source = _folder(experiment, generation)
         try:
-            parts = {part: (source / name).read_bytes() for part, name in _PARTS.items()}
+            parts: dict[str, Any] = {part: (source / name).read_bytes() for part, name in _PARTS.items()}
             facts = json.loads((source / "code.json").read_bytes())
         except (OSError, ValueError) as error:
             raise InvalidRequestError(f"The code that {experiment} stored cannot be read: {error}.") from None

@@ -85,7 +85,7 @@ class Docket:
                 job.asks[demand.shape] = Ask(job, demand.shape, demand.request)
                 self._judge(job.asks[demand.shape], now)
         for shape, ask in job.asks.items():
-            self._want(ask, wanted.get(shape, 0), now)
+            self._want(ask, wanted.get(shape, 0))
         self._refile(job)
 
     def end(self, job: Job, outcome: str, reason: str, now: float) -> None:
@@ -95,7 +95,7 @@ class Docket:
         for lease in job.leases.values():
             self._ledger.end(lease, Ending.JOB_ENDED)
         for ask in job.asks.values():
-            self._want(ask, 0, now)
+            self._want(ask, 0)
         self._refile(job)
 
     def expire(self, now: float) -> None:
@@ -114,9 +114,7 @@ class Docket:
             ledger.decisions.jobs.pop(job, None)
             ledger.decisions.forgotten.append(job)
 
-    def _want(self, ask: Ask, wanted: int, now: float) -> None:
-        if not ask.unmet:
-            ask.waiting_since = now
+    def _want(self, ask: Ask, wanted: int) -> None:
         ask.wanted = wanted
         if not wanted:
             self._awaiting_nodes.pop(ask, None)

@@ -110,7 +110,6 @@ class Ask:
     held: int = 0
     promised: int = 0
     refusal: str = ""
-    waiting_since: float = 0.0
     amounts: dict[str, int] = field(init=False)
 
     def __post_init__(self) -> None:
