@@ -45,7 +45,7 @@
     script: python workloads/chaos.py
     timeout: 3600
   smoke_test:
-    run: {script: python workloads/chaos.py --smoke, timeout: 600}
+    run: {timeout: 600}
 
 - name: against_tune
   group: benchmarks
@@ -53,7 +53,7 @@
     script: python benchmarks/against_tune.py
     timeout: 7200
   smoke_test:
-    run: {script: python benchmarks/against_tune.py --smoke, timeout: 600}
+    run: {timeout: 600}
 
 - name: long_sweep
   group: benchmarks
@@ -61,7 +61,7 @@
     script: python benchmarks/long_sweep.py
     timeout: 1800
   smoke_test:
-    run: {script: python benchmarks/long_sweep.py --smoke, timeout: 600}
+    run: {timeout: 600}
 
 - name: first_result
   group: benchmarks
@@ -69,7 +69,7 @@
     script: python benchmarks/first_result.py
     timeout: 900
   smoke_test:
-    run: {script: python benchmarks/first_result.py --smoke, timeout: 600}
+    run: {timeout: 600}
 
 - name: big_checkpoint
   group: benchmarks
@@ -77,7 +77,7 @@
     script: python benchmarks/big_checkpoint.py
     timeout: 900
   smoke_test:
-    run: {script: python benchmarks/big_checkpoint.py --smoke, timeout: 600}
+    run: {timeout: 600}
 
 - name: packing
   group: benchmarks
@@ -85,7 +85,7 @@
     script: python benchmarks/packing.py
     timeout: 3600
   smoke_test:
-    run: {script: python benchmarks/packing.py --smoke, timeout: 600}
+    run: {timeout: 600}
 
 - name: core_scale
   group: benchmarks
@@ -93,7 +93,7 @@
     script: python benchmarks/core_scale.py
     timeout: 1800
   smoke_test:
-    run: {script: python benchmarks/core_scale.py --smoke, timeout: 600}
+    run: {timeout: 600}
 
 - name: manager_scale
   group: benchmarks
@@ -101,4 +101,4 @@
     script: python benchmarks/manager_scale.py
     timeout: 1800
   smoke_test:
-    run: {script: python benchmarks/manager_scale.py --smoke, timeout: 600}
+    run: {timeout: 600}

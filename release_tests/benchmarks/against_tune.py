@@ -123,7 +123,7 @@ def main():
     parser.add_argument("names", nargs="*", help="fresh, reused, pool, reports, fits; all by default")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--tune-repeats", type=int, default=3, help="Tune's side takes minutes each time")
-    parser.add_argument("--smoke", action="store_true")
+    parser.add_argument("--smoke-test", dest="smoke", action="store_true")
     arguments = parser.parse_args()
     chosen, figures = cases(0.01 if arguments.smoke else 1), {}
     with ty.LocalCluster([{"num_cpus": CPUS}]):

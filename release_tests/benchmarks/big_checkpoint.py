@@ -50,7 +50,7 @@ def round_trip(megabytes):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--smoke", action="store_true", help="Use a checkpoint of 400 MB.")
+    parser.add_argument("--smoke-test", dest="smoke", action="store_true", help="Use a checkpoint of 400 MB.")
     megabytes = 400 if parser.parse_args().smoke else 2000
     with ty.LocalCluster([{"num_cpus": 0}, {"num_cpus": 1}]):
         small, started = round_trip(1), time.monotonic()

@@ -42,7 +42,7 @@ def first_result(source):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--smoke", action="store_true")
+    parser.add_argument("--smoke-test", dest="smoke", action="store_true")
     rounds = [
         {side: first_result(SIDES[side]) for side in SIDES}
         for _ in range(1 if parser.parse_args().smoke else 3)

@@ -37,7 +37,9 @@ def read_arguments(description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("nodes", nargs="?", type=Path, help="a node list, as `trialyard simulate` takes")
     parser.add_argument("pods", nargs="*", type=Path, help="pod lists; without files, a trace is made up")
-    parser.add_argument("--smoke", "--smoke-test", action="store_true", help="a tenth of the nodes, briefly")
+    parser.add_argument(
+        "--smoke-test", dest="smoke", action="store_true", help="a tenth of the nodes, briefly"
+    )
     given = parser.parse_args()
     if given.nodes and not given.pods:
         parser.error("give at least one pod list after the node list")

@@ -56,7 +56,7 @@ def snapshot_cost(repeats):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--smoke", action="store_true")
+    parser.add_argument("--smoke-test", dest="smoke", action="store_true")
     parser.add_argument("--drive", type=int, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.drive:

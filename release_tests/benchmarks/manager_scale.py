@@ -197,7 +197,9 @@ def read_arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("nodes", nargs="?", type=Path, help="a node list; without it, a like one is made up")
     parser.add_argument("pods", nargs="?", type=Path, help="a pod list, to draw the jobs' requests from")
-    parser.add_argument("--smoke", "--smoke-test", action="store_true", help="a tenth of the nodes, briefly")
+    parser.add_argument(
+        "--smoke-test", dest="smoke", action="store_true", help="a tenth of the nodes, briefly"
+    )
     given = parser.parse_args()
     try:
         nodes = read_nodes(given.nodes) if given.nodes else _made_up_nodes()

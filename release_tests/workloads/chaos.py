@@ -185,7 +185,9 @@ def compare(trials, kills, seed):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--smoke", action="store_true", help="24 trials and 3 kills, not 200 and 21.")
+    parser.add_argument(
+        "--smoke-test", dest="smoke", action="store_true", help="24 trials and 3 kills, not 200 and 21."
+    )
     parser.add_argument(
         "--seed", type=int, default=random.randrange(10**6), help="Of the sweep and the kills."
     )
