@@ -21,12 +21,15 @@ def empty(config):
 
 
 def reporting(config):
-    if config["through"] == "tune":
-        from ray.tune import report
-    else:
-        report = ty.report
     for step in range(config["reports"]):
-        report({"step": step})
+        ty.report({"step": step})
+
+
+def reporting_to_tune(config):
+    from ray import tune
+
+    for step in range(config["reports"]):
+        tune.report({"step": step})
 
 
 def ours(trainable, count, reuse=False, space=None):
@@ -100,8 +103,9 @@ def cases(scale):
         "reused": {"trialyard": lambda: ours(empty, reused, True), "tune": lambda: tune(empty, reused, True)},
         "pool": {"trialyard": lambda: ours(empty, many, True), "actor_pool": lambda: actor_pool(many)},
         "reports": {
-            "trialyard": lambda: ours(reporting, 4, space={"reports": reports, "through": "trialyard"}),
-            "tune": lambda: tune(reporting, 4, space={"reports": reports, "through": "tune"}),
+            "trialyard": lambda: ours(reporting, 4, space={"reports": reports}),
+            "trialyard_with_tunes_function": lambda: ours(reporting_to_tune, 4, space={"reports": reports}),
+            "tune": lambda: tune(reporting_to_tune, 4, space={"reports": reports}),
         },
         "fits": {
             "trialyard": lambda: ours(fit, fits),
