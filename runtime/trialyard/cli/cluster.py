@@ -71,9 +71,11 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
             node.address = parse_address(node.address)
             node.name = given.get("name") or stack.enter_context(starting.worker_name(node.address, home))
         started, address = starting.start_node(node, home, tied=block)
-    click.echo(_welcome(address, home) if head else f"Node {node.name} has joined the cluster at {address}.")
+    news = _welcome(address, home) if head else f"Node {node.name} has joined the cluster at {address}."
     if block:
-        _stay(started, home, node.name)
+        _stay(started, home, node.name, news)
+    else:
+        click.echo(news)
 
 
 def _welcome(address: str, home: Any) -> str:
@@ -103,7 +105,7 @@ def _welcome(address: str, home: Any) -> str:
     )
 
 
-def _stay(started: Any, home: Any, name: str) -> None:
+def _stay(started: Any, home: Any, name: str, news: str) -> None:
     import signal
 
     from trialyard.cluster.nodes import stop_nodes
@@ -111,6 +113,8 @@ def _stay(started: Any, home: Any, name: str) -> None:
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        # Whoever reads this may signal at once.
+        click.echo(news)
         status = started.daemon.process.wait()
     except KeyboardInterrupt:
         status = 0
