@@ -5,7 +5,6 @@ as running, and then hands it back; its agent confirms that it is clean. Ray is 
 Exits with status 1 if a target is missed: 1,000 leases a second; idle, under half a core and 500 MB.
 """
 
-import argparse
 import asyncio
 import gc
 import resource
@@ -17,17 +16,15 @@ import time
 import urllib.request
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 from random import Random
 
 import grpc
 import psutil
-from gpu_trace import _made_up_nodes, _made_up_pods, write_figures
+from gpu_trace import read_arguments, write_figures
 
 from trialyard import processes
 from trialyard.agent.agent import REPORT_SECONDS
 from trialyard.children import Child
-from trialyard.model.errors import TrialyardError
 from trialyard.model.quantities import GPU, STEP
 from trialyard.model.specs import JobSpec
 from trialyard.rpc import convert
@@ -35,7 +32,6 @@ from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import HEADER, bearer
 from trialyard.rpc.client import _CHANNEL_OPTIONS
 from trialyard.rpc.manager_pb2_grpc import ResourceManagerStub
-from trialyard.simulator.trace import read_nodes, read_pods
 
 LEASES_PER_SECOND, IDLE_CORES, IDLE_MEGABYTES = 1000, 0.5, 500
 NODES_PER_JOB, SLOTS = 12, 16
@@ -193,24 +189,9 @@ async def check_books(address, nodes, counts):
         sys.exit(f"At the end {free} of {nodes} nodes are alive and free, with leases {dict(counts)}.")
 
 
-def read_arguments():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("nodes", nargs="?", type=Path, help="a node list; without it, a like one is made up")
-    parser.add_argument("pods", nargs="?", type=Path, help="a pod list, to draw the jobs' requests from")
-    parser.add_argument(
-        "--smoke-test", dest="smoke", action="store_true", help="a tenth of the nodes, briefly"
-    )
-    given = parser.parse_args()
-    try:
-        nodes = read_nodes(given.nodes) if given.nodes else _made_up_nodes()
-        pods = read_pods(given.pods) if given.pods else _made_up_pods()
-    except TrialyardError as error:
-        parser.error(str(error))
-    return given.smoke, nodes[::10] if given.smoke else nodes, pods
-
-
 def main():
-    smoke, nodes, pods = read_arguments()
+    smoke, nodes, lists = read_arguments(__doc__)
+    pods = next(iter(lists.values()))
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     # The simulated peers share this machine, so they should cost as little as they can.
