@@ -49,8 +49,8 @@ def drivers(tmp_path):
         yield started
 
 
-@pytest.fixture(params=["forked", "actors"])
+@pytest.fixture(params=["forked", pytest.param("actors", marks=pytest.mark.slow)])
 def either_path(request, monkeypatch):
     """Runs a test with trials in forked processes, and again with each in an actor."""
-    monkeypatch.setattr("trialyard.executor.loop._MAY_FORK", request.param == "forked")
+    monkeypatch.setattr("trialyard.executor.experiment._MAY_FORK", request.param == "forked")
     return request.param

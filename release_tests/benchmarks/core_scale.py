@@ -16,7 +16,7 @@ from gpu_trace import read_arguments, write_figures
 
 from trialyard.model.options import Options
 from trialyard.model.request import Request
-from trialyard.model.slots import Order, SlotState
+from trialyard.model.slots import Order, SlotActivity
 from trialyard.model.specs import JobSpec
 from trialyard.scheduler import events
 from trialyard.scheduler.policy import default_policy
@@ -71,11 +71,11 @@ class Cluster:
             self.obey(lease)
 
     def obey(self, lease):
-        busy = lease.slot == SlotState.RUNNING
+        busy = lease.slot == SlotActivity.RUNNING
         if lease.order == Order.EVICT or (lease.order == Order.RETURN and not busy):
             self.report(lease.job, returned=(lease.id,))
         elif lease.order == Order.KEEP and not busy:
-            self.report(lease.job, (events.SlotReport(lease.id, SlotState.RUNNING, lease.runs + 1),))
+            self.report(lease.job, (events.SlotReport(lease.id, SlotActivity.RUNNING, lease.runs + 1),))
             self.granted += [lease] * (not lease.runs)
 
     def settle(self):
@@ -84,7 +84,7 @@ class Cluster:
             self.tick()
 
     def fill(self):
-        """Until 50 sweeps have found no room. Each then runs as many trials at once as it got slots."""
+        """Until 50 sweeps have got nothing. Each then runs as many trials at once as it got slots."""
         misses = 0
         while misses < 50:
             job = self.submit(self.chance.randint(SLOTS, 2 * SLOTS))
@@ -102,9 +102,9 @@ class Cluster:
         if sweep.trials < lease.ask.held or lease.order >= Order.RETURN:
             self.report(lease.job, returned=(lease.id,))
         elif lease.order == Order.PAUSE:
-            self.report(lease.job, (events.SlotReport(lease.id, SlotState.IDLE, lease.runs),))
+            self.report(lease.job, (events.SlotReport(lease.id, SlotActivity.IDLE, lease.runs),))
         else:
-            self.report(lease.job, (events.SlotReport(lease.id, SlotState.RUNNING, lease.runs + 1),))
+            self.report(lease.job, (events.SlotReport(lease.id, SlotActivity.RUNNING, lease.runs + 1),))
 
 
 def measure(nodes, pods, waiting, changes):
@@ -126,7 +126,7 @@ def measure(nodes, pods, waiting, changes):
         "nodes": len(nodes),
         "waiting_jobs": waiting,
         "leases": len(cluster.core.ledger.leases),
-        "lanes": len(cluster.core.ledger.line.lanes),
+        "scheduling_classes": len(cluster.core.ledger.pending.classes),
         "ticks": len(ticks),
         "grants": len(cluster.granted) - granted,
         "urgent_jobs_left_waiting": sum(job.asks[0].unmet for job in urgent if job.asks),

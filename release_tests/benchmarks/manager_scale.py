@@ -23,10 +23,10 @@ import psutil
 from gpu_trace import read_arguments, write_figures
 
 from trialyard import processes
-from trialyard.agent.agent import REPORT_SECONDS
 from trialyard.children import Child
 from trialyard.model.quantities import GPU, STEP
 from trialyard.model.specs import JobSpec
+from trialyard.node.agent import REPORT_SECONDS
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import HEADER, bearer
@@ -79,25 +79,25 @@ class Driver(Peer):
     """Its trials do not end."""
     revision = 0
 
-    async def tell(self, **fields):
+    async def send_report(self, **fields):
         self.revision += 1
         await self.send(pb.JobReport(revision=self.revision, demands=[self.demand], **fields))
 
     async def run(self, name, request):
         self.demand, seen = pb.Demand(request=convert.request_to(request), wanted=SLOTS), set()
-        await self.tell(spec=convert.job_spec_to(JobSpec(name, name)))
-        while not ((news := await self.call.read()).outcome and news.released):
-            if news.refusals:
+        await self.send_report(spec=convert.job_spec_to(JobSpec(name, name)))
+        while not ((update := await self.call.read()).outcome and update.released):
+            if update.refusals:
                 sys.exit(f"{request} fits no node of this list.")
-            new = [each.id for each in news.leases if each.order != pb.ORDER_ENDED and each.id not in seen]
-            seen = (seen | set(new)) - {each.id for each in news.leases if each.order == pb.ORDER_ENDED}
+            new = [each.id for each in update.leases if each.order != pb.ORDER_ENDED and each.id not in seen]
+            seen = (seen | set(new)) - {each.id for each in update.leases if each.order == pb.ORDER_ENDED}
             if new:
                 self.counts["granted"] += len(new)
-                await self.tell(
+                await self.send_report(
                     slots=[pb.SlotReport(lease=n, state=pb.SLOT_STATE_RUNNING, runs=1) for n in new]
                 )
                 if not self.keeps:
-                    await self.tell(returned=new)
+                    await self.send_report(returned=new)
 
 
 class Meter:
@@ -170,16 +170,16 @@ async def measure(pid, ports, nodes, pods, seconds):
         figures["dashboard_ms"] = round(1000 * statistics.median(took))
 
         for driver in drivers:
-            await driver.tell(outcome="finished")
+            await driver.send_report(outcome="finished")
         await asyncio.wait_for(asyncio.gather(*jobs), 60)
         figures |= {"leases": counts["granted"], "last_megabytes": meter.megabytes()}
-        await check_books(address, len(nodes), counts)
+        await check_ledger(address, len(nodes), counts)
         for task in background:
             task.cancel()
     return figures
 
 
-async def check_books(address, nodes, counts):
+async def check_ledger(address, nodes, counts):
     async with grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS) as channel:
         status = await ResourceManagerStub(channel).GetStatus(
             pb.GetStatusRequest(), metadata=[(HEADER, bearer(TOKEN))]

@@ -7,16 +7,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from trialyard.cluster.connection import available_resources, cluster_resources, init, nodes, shutdown
-    from trialyard.cluster.local import LocalCluster
+    from trialyard.client.connection import available_resources, cluster_resources, init, nodes, shutdown
+    from trialyard.client.local import LocalCluster
+    from trialyard.client.reserve import reserve
+    from trialyard.client.validation import validate
     from trialyard.engine.roles import start_env_runners, start_learners
     from trialyard.executor.api import resume, run
-    from trialyard.executor.reserve import reserve
-    from trialyard.executor.results import Results, Trial, load
-    from trialyard.executor.validation import validate
     from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
     from trialyard.model.resources import Bundles, Learners, Replicas, Resources
     from trialyard.model.spaces import choice, grid_search, loguniform, randint, uniform
+    from trialyard.storage.results import Results, Trial, load
     from trialyard.trial.api import get_checkpoint, get_context, report, should_checkpoint
 
 __all__ = [
@@ -29,13 +29,13 @@ __all__ = [
 
 # Each is imported on first use, so that neither a trial nor `--help` pays for Ray, gRPC or Optuna.
 _HOMES = {
-    "cluster.connection": "available_resources cluster_resources init nodes shutdown",
-    "cluster.local": "LocalCluster",
+    "client.connection": "available_resources cluster_resources init nodes shutdown",
+    "client.local": "LocalCluster",
     "engine.roles": "start_env_runners start_learners",
     "executor.api": "resume run",
-    "executor.reserve": "reserve",
-    "executor.results": "Results Trial load",
-    "executor.validation": "validate",
+    "client.reserve": "reserve",
+    "storage.results": "Results Trial load",
+    "client.validation": "validate",
     "model.errors": "InfeasibleError InvalidRequestError TrialyardError",
     "model.resources": "Bundles Learners Replicas Resources",
     "model.spaces": "choice grid_search loguniform randint uniform",

@@ -1,4 +1,4 @@
-"""Our long-lived child processes, which take their settings and talk in lines of JSON."""
+"""Our long-lived child processes, which take their settings and exchange messages as lines of JSON."""
 
 import json
 import os
@@ -95,7 +95,8 @@ class Parent:
             os.write(self._out.fileno(), f"{json.dumps(message)}\n".encode())
 
     @contextmanager
-    def told_of_errors(self) -> Iterator[None]:
+    def reporting_errors(self) -> Iterator[None]:
+        """Sends a `TrialyardError` to the parent, whose `ready` raises it, and exits."""
         try:
             yield
         except TrialyardError as error:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 FILE_BYTES = 10 * 2**20
 OLD_FILES = 3
-_LOOK_SECONDS = 5
+_CHECK_SECONDS = 5
 
 
 def log_to(path: Path) -> None:
@@ -23,14 +23,14 @@ def log_to(path: Path) -> None:
 
 def bound_stderr(path: Path) -> None:
     """Keeps the file `path` small. It is the standard error of this process and its children."""
-    # Else they would go on writing at their old offset once it has been emptied.
+    # Without O_APPEND, the writers would go on at their old offset after the file has been truncated.
     fcntl.fcntl(2, fcntl.F_SETFL, fcntl.fcntl(2, fcntl.F_GETFL) | os.O_APPEND)
 
     def watch() -> None:
         while True:
             with suppress(OSError):
                 rotate_in_place(path)
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_CHECK_SECONDS)
 
     threading.Thread(target=watch, name="log-rotation", daemon=True).start()
 

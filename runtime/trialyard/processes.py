@@ -1,4 +1,4 @@
-"""Finding and killing the processes of a node, a lease or a trial, wherever they have hidden.
+"""Finding and killing the processes of a node, a lease or a trial, even those that have daemonized.
 
 A daemon can leave its parent, its session and its environment behind, but it keeps its resource limits. So
 the mark is the value of RLIMIT_LOCKS, which Linux has not enforced since 2.4 and which needs no privilege.
@@ -32,7 +32,7 @@ class Mark(NamedTuple):
 
 
 def new_family() -> int:
-    """Even, which leaves the next number for a second family with the same owner."""
+    """An even number. The head marks its manager with the next one, so that it outlives a restart of Ray."""
     return secrets.randbits(25) << 1
 
 
@@ -62,20 +62,20 @@ def join_lease(lease: int, part: int = 0) -> Mark:
     return mark
 
 
-def kill_marked(doomed: Callable[[Mark], bool]) -> set[Mark]:
-    """One sweep, which spares the caller. Returns the marks of the processes that were not yet gone."""
+def kill_marked(matches: Callable[[Mark], bool]) -> set[Mark]:
+    """One kill pass, which spares the caller. Returns the marks of the processes that were not yet gone."""
     found = set()
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        if (mark := mark_of(pid)) and doomed(mark) and pid != os.getpid() and is_running(pid):
+        if (mark := mark_of(pid)) and matches(mark) and pid != os.getpid() and is_running(pid):
             found.add(mark)
             with suppress(ProcessLookupError, PermissionError):
                 os.kill(pid, signal.SIGKILL)
     return found
 
 
-def kill_until_gone(doomed: Callable[[Mark], bool], timeout: float = 10) -> bool:
+def kill_until_gone(matches: Callable[[Mark], bool], timeout: float = 10) -> bool:
     deadline = time.monotonic() + timeout
-    while kill_marked(doomed):
+    while kill_marked(matches):
         if time.monotonic() > deadline:
             return False
         time.sleep(0.005)
@@ -83,7 +83,7 @@ def kill_until_gone(doomed: Callable[[Mark], bool], timeout: float = 10) -> bool
 
 
 def is_running(pid: int) -> bool:
-    """A zombie holds nothing, once its last thread has ended."""
+    """A zombie counts as gone, unless it still has other threads, which keep its memory and devices."""
     try:
         with open(f"/proc/{pid}/stat", "rb") as file:
             fields = file.read().rpartition(b")")[2].split()
@@ -102,7 +102,7 @@ def die_with_parent_thread() -> None:
 
 
 def on_parent_death(parent: int, action: Callable[[], object]) -> None:
-    """The kernel's own signal for this comes when the parent's thread ends, which is too early."""
+    """Polls, since the kernel's PR_SET_PDEATHSIG fires as soon as the thread that started us ends."""
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from trialyard.model.limits import is_printable
+
 
 def printable(text: str) -> str:
     """Control characters as escapes, so that users' text cannot drive a terminal or break XML."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+    return "".join(each if is_printable(each) else each.encode("unicode_escape").decode() for each in text)
 
 
 def printable_lines(text: str) -> str:
@@ -32,6 +34,14 @@ def brief(value: object, length: int = 40) -> str:
 def pairs(values: Mapping[str, object], most: int = 8) -> str:
     shown = [f"{brief(name)}={brief(value)}" for name, value in list(values.items())[:most]]
     return ", ".join(shown + ["..."] * (len(values) > most))
+
+
+def error_line(error: str) -> str:
+    """A traceback's cause is in its last line. Our own errors begin with theirs, and may end with advice."""
+    first, *rest = error.strip().splitlines() or [""]
+    if "Traceback (most recent call last)" in error:
+        return [first, *rest][-1]
+    return " ... ".join([first, *rest[-1:]])
 
 
 def duration(seconds: float) -> str:

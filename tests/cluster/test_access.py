@@ -11,11 +11,11 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from support.cluster import wait_until
 from trialyard import processes
-from trialyard.cluster.supervision import SupervisedManager
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.options import Options
 from trialyard.model.quantities import STEP
+from trialyard.node.supervision import SupervisedManager
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import AccessError

@@ -10,8 +10,8 @@ import pytest
 
 import trialyard as ty
 from support.cluster import cli, job, wait_until
-from trialyard.jobs.job_file import load_job
-from trialyard.jobs.launch import named, run_job
+from trialyard.executor.job_files import named, run_job
+from trialyard.userfiles.job_file import load_job
 
 EXAMPLE = Path(__file__).resolve().parents[2] / "examples/job"
 HEAD = {"zone": "east"}

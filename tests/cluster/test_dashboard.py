@@ -7,7 +7,7 @@ from support.browser import HOSTILE, chromium, complaints, texts
 from support.cluster import cli, status, wait_until
 from support.manager import fetch, scrape
 from support.sharing import GatedSweep
-from trialyard.dashboard.server import REFUSAL
+from trialyard.web.server import REFUSAL
 
 
 def test_the_head_serves_its_dashboard_and_metrics_on_loopback(cluster):

@@ -71,9 +71,12 @@ def test_a_lease_on_a_node_that_has_just_died_is_placed_again(host, tmp_path):
     def has_lease_on_a():
         return not host.nodes()["a"]["available"].get("CPU")
 
-    # Its agent goes on reporting, so the manager grants leases that Ray cannot honour.
-    os.kill(host.program("a", "raylet"), signal.SIGSTOP)
-    with Stepping(host, tmp_path / "granted", held=[True, True]) as sweep:
+    host.cli("drain", "a")
+    with Stepping(host, tmp_path / "granted", held=[True, True]) as sweep, host.client() as client:
+        sweep.await_held()
+        # Until its agent has noticed, the manager grants leases that Ray cannot honour.
+        os.kill(host.program("a", "raylet"), signal.SIGSTOP)
+        client.drain("a", undo=True)
         wait_until(has_lease_on_a, "a lease on the node")
         host.kill("a")
         sweep.finish()
@@ -133,7 +136,9 @@ def freeze_until_callers_hang_up(host, manager):
     """That takes longer than a node may stay silent."""
     wait_until(lambda: all(node["usage"]["memory_bytes"] for node in host.nodes().values()), "the agents")
     daemon = psutil.Process(host.home.record("a").pid)
-    ends = {each.laddr for each in daemon.net_connections() if each.status == psutil.CONN_ESTABLISHED}
+    established = [each for each in daemon.net_connections() if each.status == psutil.CONN_ESTABLISHED]
+    # The agent also keeps a connection to its raylet, which stays.
+    ends = {each.laddr for each in established if host.address.endswith(f":{each.raddr.port}")}
     assert ends
     os.kill(manager, signal.SIGSTOP)
     try:

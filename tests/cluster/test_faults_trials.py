@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
+
 import trialyard as ty
 from trialyard import processes
 
@@ -23,6 +25,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.slow
 def test_each_way_to_die_is_a_failure_with_its_own_label(cluster, either_path):
     def train(config):
         if config["fate"] == "memory":
@@ -45,6 +48,7 @@ def test_each_way_to_die_is_a_failure_with_its_own_label(cluster, either_path):
     assert ("status 3" if either_path == "forked" else "exited") in exited.error
 
 
+@pytest.mark.slow
 def test_a_killed_trial_is_retried_from_its_checkpoint(cluster, tmp_path):
     def train(config):
         if not ty.get_checkpoint():
@@ -82,6 +86,7 @@ def test_a_daemon_is_gone_before_its_gpus_go_to_the_next_trial_however_the_trial
     assert [processes.is_running(int(pid)) for pid in os.listdir(tmp_path / "pids")] == [False] * 3
 
 
+@pytest.mark.slow
 def test_a_trial_that_hangs_is_ended_at_its_timeout(cluster, either_path):
     def train(config):
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

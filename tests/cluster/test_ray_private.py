@@ -14,11 +14,12 @@ from pathlib import Path
 import pytest
 import ray
 from ray._private.node import Node
+from ray._private.runtime_env.py_modules import PyModulesPlugin
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import trialyard as ty
 from support.cluster import wait_until
-from trialyard.engine import ray_private
+from trialyard.engine import package_cache, ray_private
 from trialyard.engine.driver import Package
 from trialyard.engine.group import Group
 
@@ -139,3 +140,20 @@ print(ray.cluster_resources()["a100"])
 """
     env = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "wrong", "RIGHT": cluster.env["TRIALYARD_TOKEN"]}
     assert [line for line in python(source, env) if line in ("refused", "2.0")] == ["refused", "2.0"]
+
+
+def test_the_package_cache_removes_unused_packages_beyond_its_bound_and_none_in_use(tmp_path):
+    plugin = PyModulesPlugin(str(tmp_path), None)
+    cache, most = (
+        package_cache.PackageCache(plugin),
+        package_cache.CACHE_BYTES // package_cache.SMALLEST_CHARGE_BYTES,
+    )
+    for number in range(2 * most):
+        folder = plugin._get_local_dir_from_uri(uri := f"gcs://_ray_pkg_{number}.zip")
+        folder.mkdir()
+        folder.with_suffix(".zip.lock").touch()
+        cache.add(uri, 1)
+        if number:
+            cache.mark_unused(uri)
+    assert len(list(folder.parent.iterdir())) == 2 * most
+    assert "gcs://_ray_pkg_0.zip" in cache

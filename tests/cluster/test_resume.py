@@ -57,7 +57,10 @@ def test_a_killed_drivers_leases_return_with_nobody_resuming(cluster, host, tmp_
     assert job(cluster, "orphan")["state"] == "failed"
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, *(pytest.param(n, marks=pytest.mark.slow) for n in (signal.SIGTERM, signal.SIGHUP))],
+)
 def test_an_interrupt_lets_trials_checkpoint_prints_the_resume_command_and_raises(host, tmp_path, number):
     with Stepping(host, tmp_path / "interrupted") as sweep:
         sweep.await_held()

@@ -41,6 +41,7 @@ def test_a_grid_is_repeated_with_fresh_draws_and_stored(cluster):
         ty.run(lambda c: {}, name="grid", storage_path="out")
 
 
+@pytest.mark.slow
 def test_each_way_of_failing_fails_that_trial_alone(cluster, either_path):
     def train(config):
         ty.report({"began": 1})
@@ -84,11 +85,13 @@ def test_a_retry_starts_from_the_checkpoint_and_replaces_later_reports(cluster, 
     assert sorted(trial.checkpoint.parent.iterdir()) == [trial.best_checkpoint, trial.checkpoint]
 
 
+@pytest.mark.slow
 def test_retries_run_out(cluster):
     (trial,) = ty.run(lambda c: 1 / 0, max_failures=2).trials
     assert (trial.status, trial.failures) == ("failed", 3)
 
 
+@pytest.mark.slow
 def test_a_stop_condition_ends_the_trial_at_that_report(cluster, either_path):
     def train(config):
         for step in range(10**9):
@@ -99,6 +102,7 @@ def test_a_stop_condition_ends_the_trial_at_that_report(cluster, either_path):
     assert [(t.status, len(t.history)) for t in results.trials] == [("stopped", 3), ("stopped", 5)]
 
 
+@pytest.mark.slow
 def test_metrics_may_be_numpy_nested_nan_or_missing(cluster):
     reports = [{"m": np.float32(0.5), "n": {"k": np.arange(2)}}, {"m": math.nan}, {"other": 1}, {"m": 0.25}]
     space = {"i": ty.grid_search(range(4))}
@@ -109,6 +113,7 @@ def test_metrics_may_be_numpy_nested_nan_or_missing(cluster):
 
 
 @pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.slow
 def test_process_wide_state_is_seen_only_with_reuse(cluster, either_path, reuse):
     def train(config):
         seen = os.environ.get("LEFT_BEHIND"), hasattr(sys, "left_behind")
@@ -152,6 +157,7 @@ def test_a_trainable_may_hold_an_object_reference(cluster):
     assert ty.run(lambda c: {"sum": ray.get(data).sum()}).trials[0].metrics["sum"] == 10**6
 
 
+@pytest.mark.slow
 def test_max_concurrent_trials_holds_across_shapes(cluster):
     def train(config):
         began = time.monotonic()

@@ -19,7 +19,7 @@ def ppo():
 
 def grid_of(adapted):
     space = ParamSpace(adapted.param_space)
-    return [space.config(space.grid_picks(number)) for number in range(space.grid_size)]
+    return [space.config(space.grid_values(number)) for number in range(space.grid_size)]
 
 
 def test_the_bundles_are_rllibs_own_in_its_order_with_the_learners_as_a_gang(ppo):

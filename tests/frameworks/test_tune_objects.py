@@ -9,10 +9,10 @@ import pytest
 from ray import cloudpickle
 
 import trialyard as ty
-from trialyard.executor.search import make_search
-from trialyard.executor.settings import checked_settings
 from trialyard.interop.adapt import adapt, plain_resources
 from trialyard.interop.computed import ComputingSpace
+from trialyard.model.settings import checked_settings
+from trialyard.search.policy import make_policy
 
 pytestmark = pytest.mark.slow
 
@@ -26,8 +26,8 @@ def configs(space, count, sampler=None):
     given = {"name": "s", "num_samples": 1, "metric": "loss", "mode": "min", "seed": 0, "max_failures": 0}
     settings = checked_settings(unset | given | {"adaptive": False, "reuse_actors": False, "verbose": 0})
     ours = pickle.loads(cloudpickle.dumps(ComputingSpace(adapt(train, space, None).param_space)))
-    search = make_search(ours, settings, sampler, None)
-    return [ours.config(search.draw(number)) for number in range(count)]
+    search = make_policy(ours, settings, sampler, None)
+    return [ours.config(search.suggest(number)) for number in range(count)]
 
 
 @pytest.mark.parametrize("sampler", [None, "tpe"])

@@ -6,18 +6,19 @@ Every event and tick is followed by a check of the invariants.
 import json
 from dataclasses import replace
 
+from simulation.invariants import Auditor, check_ledger
 from trialyard.model.options import resolve_options
 from trialyard.model.quantities import parse_amounts, plain, total_of
 from trialyard.model.queues import parse_queues
 from trialyard.model.request import Request
 from trialyard.model.resources import layout_of
-from trialyard.model.slots import Order, SlotState
+from trialyard.model.slots import Order, SlotActivity
 from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.rpc.waits import wait_text
 from trialyard.scheduler import events
 from trialyard.scheduler.core import Core
 from trialyard.scheduler.records import restore, rows_for
 from trialyard.scheduler.validation import dry_run
-from trialyard.simulator.invariants import Auditor, check_books
 
 
 def node(name, cpu=1, gpu=0, labels=None, **custom):
@@ -29,7 +30,7 @@ def request(resources):
     return resources if isinstance(resources, Request) else layout_of(resources).request
 
 
-class Yard:
+class FakeCluster:
     def __init__(self, *nodes, queues=None):
         self.queues = parse_queues(queues)
         self.core = Core(self.queues)
@@ -53,7 +54,7 @@ class Yard:
 
     def handle(self, event):
         self.core.handle(event, self.now)
-        check_books(self.core)
+        check_ledger(self.core)
 
     def send(self, event):
         self.handle(event)
@@ -80,8 +81,8 @@ class Yard:
     def restart(self, reconnect=True):
         stored = [(kind, json.loads(text)) for (kind, _), text in self.store.items()]
         core, self.now = restore(self.queues, stored)
-        self.core, core.crowd = core, self.core.crowd
-        check_books(self.core)
+        self.core, core.sampling_threshold = core, self.core.sampling_threshold
+        check_ledger(self.core)
         if reconnect:
             for each in list(self.ledger.nodes.values()):
                 if each.state != "dead":
@@ -125,8 +126,8 @@ class Yard:
             self.settle()
 
     def free(self, name):
-        room = self.ledger.nodes[name].room
-        return plain({key: room.amount(key) for key in self.ledger.nodes[name].spec.total})
+        free = self.ledger.nodes[name].free
+        return plain({key: free.amount(key) for key in self.ledger.nodes[name].spec.total})
 
     def all_free(self):
         nodes = self.ledger.nodes.items()
@@ -139,9 +140,9 @@ class Yard:
 class Sweep:
     """A driver with one request shape."""
 
-    def __init__(self, yard, spec, shape, trials):
-        self.yard, self.spec, self.request, self.trials = yard, spec, shape, trials
-        self.number = yard.core.by_key[spec.key].number
+    def __init__(self, cluster, spec, shape, trials):
+        self.cluster, self.spec, self.request, self.trials = cluster, spec, shape, trials
+        self.number = cluster.core.by_key[spec.key].number
         self.frozen = False
         self.finished = 0
         self._revision = 0
@@ -149,7 +150,7 @@ class Sweep:
 
     @property
     def job(self):
-        return self.yard.ledger.jobs[self.number]
+        return self.cluster.ledger.jobs[self.number]
 
     @property
     def leases(self):
@@ -178,21 +179,24 @@ class Sweep:
 
     @property
     def endings(self):
-        return [lease.ending for lease in self.yard.freed if lease.job.number == self.number]
+        return [lease.ending for lease in self.cluster.freed if lease.job.number == self.number]
 
     @property
     def running(self):
-        return [lease for lease in self.leases if self._slot(lease).state == SlotState.RUNNING]
+        return [lease for lease in self.leases if self._slot(lease).state == SlotActivity.RUNNING]
+
+    def wait_reason(self):
+        return self.cluster.core.explainer().explain(self.job)
 
     def why(self):
-        return self.yard.core.explainer().explain(self.job)
+        return wait_text(self.spec, self.wait_reason()) or None
 
     def update(self, slots=(), returned=()):
-        self.yard.send(self._updated(slots, returned))
+        self.cluster.send(self._updated(slots, returned))
 
     def reconnect(self):
-        self.yard.handle(events.JobConnected(self.spec))
-        self.yard.handle(self._updated([self._slot(lease) for lease in self.leases], ()))
+        self.cluster.handle(events.JobConnected(self.spec))
+        self.cluster.handle(self._updated([self._slot(lease) for lease in self.leases], ()))
 
     def obey(self):
         """Starts trials in the slots that it may, and gives up the rest. Returns whether it did anything."""
@@ -202,15 +206,15 @@ class Sweep:
         pending = self.trials - len(self.running)
         for lease in self.leases:
             slot = self._slot(lease)
-            if slot.state == SlotState.RUNNING:
+            if slot.state == SlotActivity.RUNNING:
                 returned += [lease.id] * (lease.order == Order.EVICT)
             elif lease.order >= Order.RETURN or pending <= 0:
                 returned.append(lease.id)
             elif lease.order == Order.KEEP:
                 pending -= 1
-                slots.append(replace(slot, state=SlotState.RUNNING, runs=slot.runs + 1))
-            elif slot.state == SlotState.STARTING:
-                slots.append(replace(slot, state=SlotState.IDLE))
+                slots.append(replace(slot, state=SlotActivity.RUNNING, runs=slot.runs + 1))
+            elif slot.state == SlotActivity.STARTING:
+                slots.append(replace(slot, state=SlotActivity.IDLE))
         if slots or returned:
             self.update(slots, returned)
         return bool(slots or returned)
@@ -222,18 +226,18 @@ class Sweep:
         self.finished += 1
         slot = self._slot(lease)
         if not self.trials:
-            self.yard.send(events.JobEnded(self.number, "finished"))
+            self.cluster.send(events.JobEnded(self.number, "finished"))
         elif lease.order == Order.KEEP and self.trials >= len(self.running):
             self.update([replace(slot, runs=slot.runs + 1)])
         else:
-            self.update([replace(slot, state=SlotState.IDLE)])
-        self.yard.settle()
+            self.update([replace(slot, state=SlotActivity.IDLE)])
+        self.cluster.settle()
 
     def cancel(self):
-        self.yard.send(events.JobEnded(self.number, "cancelled"))
+        self.cluster.send(events.JobEnded(self.number, "cancelled"))
 
     def _slot(self, lease):
-        return self._slots.get(lease.id) or events.SlotReport(lease.id, SlotState.STARTING)
+        return self._slots.get(lease.id) or events.SlotReport(lease.id, SlotActivity.STARTING)
 
     def _updated(self, slots, returned):
         self._revision += 1

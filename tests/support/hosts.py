@@ -15,7 +15,7 @@ import pytest
 
 from support.cluster import wait_until
 from trialyard import processes
-from trialyard.cluster.home import Home
+from trialyard.node.home import Home
 from trialyard.rpc.client import Client
 from trialyard.rpc.records import status_record
 

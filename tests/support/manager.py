@@ -98,18 +98,18 @@ class LiveManager:
 
 class _StandIn:
     def __init__(self, stream):
-        self.stream, self.error, self._heard = stream, None, threading.Event()
+        self.stream, self.error, self._received = stream, None, threading.Event()
         threading.Thread(target=self._listen, daemon=True).start()
-        assert self._heard.wait(60)
+        assert self._received.wait(60)
 
     def _listen(self):
         try:
             for message in self.stream:
-                self._hear(message)
-                self._heard.set()
+                self._receive(message)
+                self._received.set()
         except TrialyardError as error:
             self.error = error
-        self._heard.set()
+        self._received.set()
 
 
 class StandInAgent(_StandIn):
@@ -128,7 +128,7 @@ class StandInAgent(_StandIn):
         while not self.error and not threading.Event().wait(0.5):
             self.stream.send(pb.AgentReport(usage=self.usage))
 
-    def _hear(self, orders):
+    def _receive(self, orders):
         if orders.clean:
             self.stream.send(pb.AgentReport(cleaned=orders.clean))
 
@@ -142,14 +142,14 @@ class StandInDriver(_StandIn):
         self.leases = {}
         super().__init__(client.run_job(self._report(spec=convert.job_spec_to(spec))))
 
-    def tell(self, **fields):
+    def send(self, **fields):
         with self._lock:
             self.stream.send(self._report(**fields))
 
     def want(self, trials):
         with self._lock:
             self._wanted = trials
-            self.tell(returned=list(self.leases)[trials:])
+            self.send(returned=list(self.leases)[trials:])
 
     def _report(self, **fields):
         self._revision += 1
@@ -162,9 +162,101 @@ class StandInDriver(_StandIn):
             **fields,
         )
 
-    def _hear(self, news):
+    def _receive(self, update):
         with self._lock:
-            self.leases |= {lease.id: lease for lease in news.leases}
+            self.leases |= {lease.id: lease for lease in update.leases}
             self.leases = {n: lease for n, lease in self.leases.items() if lease.order != pb.ORDER_ENDED}
-            if news.leases:
-                self.tell(returned=[n for n, lease in self.leases.items() if lease.order == pb.ORDER_EVICT])
+            if update.leases:
+                self.send(returned=[n for n, lease in self.leases.items() if lease.order == pb.ORDER_EVICT])
+
+
+class SteppedManager:
+    """The real service and tick, with no sockets and no clock: nothing happens except in `step`.
+
+    So a test decides exactly which messages, and which starts and ends of streams, share a tick.
+    """
+
+    def __init__(self, folder):
+        self._runner, self._store = asyncio.Runner(), Store(folder / "manager.db")
+        self.manager, self.service = self._runner.run(self._start())
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._runner.close()
+        self._store.close()
+
+    async def _start(self):
+        manager = Manager(self._store, parse_queues(None))
+        return manager, Service(manager)
+
+    def read(self):
+        """The streams' tasks get as far as they can without a tick."""
+
+        async def spin():
+            for _ in range(20):
+                await asyncio.sleep(0)
+
+        self._runner.run(spin())
+
+    def tick(self, seconds=0):
+        self.manager.now += seconds
+        return self.manager._tick()
+
+    def step(self, seconds=0):
+        """Two ticks, as a stream's first message takes one to be accepted and one to be applied."""
+        for each in (seconds, 0):
+            self.read()
+            self.tick(each)
+        self.read()
+
+    def agent(self, name, cpu=1, head=False, **fields):
+        ray_id = f"ray-{name}"
+        spec = NodeSpec(name, ray_id, parse_amounts({"CPU": cpu}, name), {}, head_id=ray_id if head else "")
+        return self._open(self.service.RunAgent, pb.AgentReport(node=convert.node_spec_to(spec), **fields))
+
+    def driver(self, name, trials=1, revision=1, **fields):
+        spec = convert.job_spec_to(JobSpec(f"key-{name}", name, resolve_options({})))
+        first = pb.JobReport(spec=spec, revision=revision, demands=demand(trials), **fields)
+        return self._open(self.service.RunJob, first)
+
+    def job(self, name):
+        return self._runner.run(self.service.GetJob(pb.JobName(job=name), None))
+
+    def node(self, name):
+        return self.manager.core.ledger.nodes[name]
+
+    def _open(self, method, first):
+        stream = SteppedStream(first)
+        stream.task = self._runner.get_loop().create_task(method(stream.reports(), stream))
+        return stream
+
+
+def demand(trials):
+    return [pb.Demand(request=convert.request_to(layout_of(None).request), wanted=trials)]
+
+
+class SteppedStream:
+    def __init__(self, first):
+        self.task, self.received, self._unread = None, [], asyncio.Queue()
+        self.send(first)
+
+    @property
+    def leases(self):
+        """The last that was said of each."""
+        return {lease.id: lease for update in self.received for lease in update.leases}
+
+    def send(self, report):
+        self._unread.put_nowait(report)
+
+    def break_off(self):
+        """gRPC cancels a call's task when its connection is lost."""
+        self.task.cancel()
+
+    async def reports(self):
+        while True:
+            yield await self._unread.get()
+
+    async def write(self, message):
+        self.received.append(message)

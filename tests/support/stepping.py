@@ -7,8 +7,11 @@ import trialyard as ty
 from support.cluster import wait_until
 
 _SCRIPT = """
-import json, os, pathlib, tempfile, time
+import json, os, pathlib, signal, tempfile, time
 import trialyard as ty
+
+# As in a terminal, also when the tests run under nohup.
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 SHARED = pathlib.Path({folder!r})
 

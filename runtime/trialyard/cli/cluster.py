@@ -45,9 +45,9 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
       trialyard start --head --node-ip-address 10.0.0.5 --config cluster.yaml
       trialyard start --address 10.0.0.5:7400 --node-ip-address 10.0.0.6
     """
-    from trialyard.cluster import starting
-    from trialyard.cluster.home import Home
-    from trialyard.cluster.settings import DEFAULT_PORT, NodeSettings, parse_address
+    from trialyard.node import starting
+    from trialyard.node.home import Home
+    from trialyard.node.settings import DEFAULT_PORT, NodeSettings, parse_address
 
     given = {name: value for name, value in flags.items() if value is not None}
     if head == ("address" in given):
@@ -71,15 +71,15 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
             node.address = parse_address(node.address)
             node.name = given.get("name") or stack.enter_context(starting.worker_name(node.address, home))
         started, address = starting.start_node(node, home, tied=block)
-    news = _welcome(address, home) if head else f"Node {node.name} has joined the cluster at {address}."
+    message = _welcome(address, home) if head else f"Node {node.name} has joined the cluster at {address}."
     if block:
-        _stay(started, home, node.name, news)
+        _stay(started, home, node.name, message)
     else:
-        click.echo(news)
+        click.echo(message)
 
 
 def _welcome(address: str, home: Any) -> str:
-    from trialyard.cluster.settings import is_loopback
+    from trialyard.node.settings import is_loopback
     from trialyard.rpc.client import Client
 
     with Client(address, home.token(), patient=True) as client:
@@ -105,16 +105,16 @@ def _welcome(address: str, home: Any) -> str:
     )
 
 
-def _stay(started: Any, home: Any, name: str, news: str) -> None:
+def _stay(started: Any, home: Any, name: str, message: str) -> None:
     import signal
 
-    from trialyard.cluster.nodes import stop_nodes
     from trialyard.model.errors import InvalidRequestError, TrialyardError
+    from trialyard.node.lifecycle import stop_nodes
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         # Whoever reads this may signal at once.
-        click.echo(news)
+        click.echo(message)
         status = started.daemon.process.wait()
     except KeyboardInterrupt:
         status = 0
@@ -134,8 +134,8 @@ def stop(node_name: str | None) -> None:
     Example:
       trialyard stop --node-name gpu-1
     """
-    from trialyard.cluster.home import Home
-    from trialyard.cluster.nodes import stop_nodes
+    from trialyard.node.home import Home
+    from trialyard.node.lifecycle import stop_nodes
 
     home = Home()
     active = _active_jobs(home)
@@ -176,7 +176,7 @@ def status(address: str | None, as_json: bool, watch: bool) -> None:
     import time
 
     from trialyard.cli.status_text import status_text
-    from trialyard.cluster.finding import require_client
+    from trialyard.client.finding import require_client
     from trialyard.rpc.records import status_record
 
     with require_client(address) as client:
@@ -207,7 +207,7 @@ def drain(address: str | None, node: str, undo: bool) -> None:
     Example:
       trialyard drain gpu-1
     """
-    from trialyard.cluster.finding import require_client
+    from trialyard.client.finding import require_client
     from trialyard.model.quantities import describe
 
     with require_client(address) as client:

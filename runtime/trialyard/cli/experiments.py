@@ -8,7 +8,7 @@ import click
 from trialyard.cli.shared import address_option
 
 if TYPE_CHECKING:
-    from trialyard.executor.results import Results
+    from trialyard.storage.results import Results
 
 
 @click.command()
@@ -56,8 +56,8 @@ def results(path: Path, as_csv: bool, as_json: bool, html: Path | None) -> None:
     """
     import sys
 
-    from trialyard.executor import exports
-    from trialyard.executor.results import load
+    from trialyard.storage import exports
+    from trialyard.storage.results import load
 
     if as_csv and as_json:
         raise click.UsageError("Give --csv or --json, not both.")
@@ -74,7 +74,7 @@ def results(path: Path, as_csv: bool, as_json: bool, html: Path | None) -> None:
 
 def _write_page(found: "Results", file: Path) -> None:
     from trialyard.model.errors import InvalidRequestError
-    from trialyard.pages.report import report_page
+    from trialyard.web.report import report_page
 
     if file.resolve().is_relative_to(found.path.resolve()) and file.exists() and file.suffix != ".html":
         raise InvalidRequestError(f"{file} is a part of the experiment. Give --html another file.")

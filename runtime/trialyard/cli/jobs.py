@@ -16,7 +16,7 @@ def why(address: str | None, job: str) -> None:
       trialyard why job-7
     """
     from trialyard.cli.status_text import wrapped
-    from trialyard.cluster.finding import require_client
+    from trialyard.client.finding import require_client
 
     with require_client(address) as client:
         found = client.job(job)
@@ -37,7 +37,7 @@ def cancel(address: str | None, job: str) -> None:
     Example:
       trialyard cancel job-7
     """
-    from trialyard.cluster.finding import require_client
+    from trialyard.client.finding import require_client
     from trialyard.text import printable
 
     with require_client(address) as client:
@@ -57,8 +57,8 @@ def logs(address: str | None, job: str, follow: bool) -> None:
     Example:
       trialyard logs job-7 --follow
     """
-    from trialyard.cluster.finding import require_client
-    from trialyard.jobs.logs import log_of
+    from trialyard.client.finding import require_client
+    from trialyard.storage.output_log import log_of
     from trialyard.text import printable_lines
 
     with require_client(address) as client:

@@ -113,7 +113,7 @@ def run_tests(
     import time
     from functools import partial
 
-    from trialyard.cluster.settings import parse_address
+    from trialyard.node.settings import parse_address
     from trialyard.release.batch import run_batch
     from trialyard.release.clusters import existing_cluster, local_cluster
     from trialyard.release.display import finding_lines

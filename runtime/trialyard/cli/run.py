@@ -32,26 +32,26 @@ def run(address: str | None, file: Path, overrides: tuple[str, ...], dry_run: bo
     """
     import os
 
-    from trialyard.jobs.job_file import load_job
     from trialyard.model.options import cast_options
+    from trialyard.userfiles.job_file import load_job
 
     options = cast_options(",".join(overrides))
     job = load_job(file, options)
 
     from trialyard.cli.experiments import finish
-    from trialyard.cluster.finding import require_client
-    from trialyard.jobs import detached, launch
+    from trialyard.client.finding import require_client
+    from trialyard.executor import detached, job_files
     from trialyard.text import printable
 
     if address:
         os.environ["TRIALYARD_ADDRESS"] = address
-    job = launch.named(job)
+    job = job_files.named(job)
     if dry_run:
-        click.echo("\n".join(launch.dry_run(job)))
+        click.echo("\n".join(job_files.dry_run(job)))
     elif detach:
         with require_client() as client:
             found = detached.detach(job, options, client)
         click.echo(printable(f"{found.spec.name}: submitted as {found.id}; results go to {found.spec.path}"))
         click.echo(f"To follow it: trialyard logs {found.id} --follow")
     else:
-        finish(launch.run_job(job))
+        finish(job_files.run_job(job))

@@ -28,9 +28,15 @@ def status_text(status: Record) -> str:
     for job in active + ended[-_ENDED_JOBS:]:
         counts = [str(job[key]) for key in ("priority", "running", "pending")]
         jobs.append([job["id"], brief(job["name"], 26), job["state"], job["queue"], *counts])
+    problems = [
+        wrapped(f"Node {node['name']} gets no work: {node['problem']}")
+        for node in status["nodes"]
+        if node["problem"]
+    ]
     sections = [
         [f"Cluster at {status['address']}", f"Dashboard: {status['dashboard_url'] or 'none'}"],
         table_lines(nodes),
+        *([problems] if problems else []),
         table_lines(queues),
         table_lines(jobs) if status["jobs"] else ["No jobs."],
         *([wrapped(job["waiting_reason"])] for job in active if job["waiting_reason"]),

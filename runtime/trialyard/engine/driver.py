@@ -15,9 +15,14 @@ import ray
 from trialyard.engine import ray_private
 from trialyard.model.errors import InvalidRequestError
 
-RayError: type[Exception] = ray.exceptions.RayError
 OutOfMemoryError: type[Exception] = ray.exceptions.OutOfMemoryError
+RuntimeEnvError: type[Exception] = ray.exceptions.RuntimeEnvSetupError
 _INLINE_BYTES = 2**20
+
+
+def cause_of(error: Exception) -> BaseException:
+    """What an actor's method raised, if `error` is Ray's report of that."""
+    return error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
 
 
 def attached_address() -> str | None:

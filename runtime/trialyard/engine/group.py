@@ -11,7 +11,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from trialyard.engine import ray_private, worker_setup
-from trialyard.engine.books import GROUP_PREFIX
+from trialyard.engine.ray_usage import GROUP_PREFIX
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.quantities import BUILT_IN, CPU, GPU, MEMORY
 

@@ -8,9 +8,9 @@ import ray
 from trialyard.engine import ray_private
 from trialyard.engine.group import Group
 from trialyard.model.errors import InfeasibleError, InvalidRequestError
+from trialyard.model.messages import Setup, trial_id
 from trialyard.model.quantities import STEP, describe
 from trialyard.trial.api import context_env
-from trialyard.trial.messages import Setup, trial_id
 
 _started: dict[str, Group] = {}
 

@@ -1,6 +1,6 @@
 """The process under which a Ray node runs. It ends, with all that it started, when Ray or the agent does.
 
-On the head it is also the Ray driver that reads Ray's books for the manager.
+On the head it is also the Ray driver that reads Ray's resource usage for the manager.
 """
 
 import logging
@@ -17,13 +17,13 @@ from typing import Any, NoReturn
 from trialyard import processes
 from trialyard.children import Parent
 from trialyard.engine import ray_private
-from trialyard.engine.books import Books
+from trialyard.engine.ray_usage import RayUsage
 from trialyard.model.errors import TrialyardError
 
 _READ_SECONDS = 0.2
 
 
-def _pass_on(parent: Iterable[dict[str, Any]], orders: queue.SimpleQueue[Any]) -> None:
+def _receive_orders(parent: Iterable[dict[str, Any]], orders: queue.SimpleQueue[Any]) -> None:
     for each in parent:
         orders.put(each["remove_groups"])
 
@@ -32,7 +32,8 @@ def main() -> None:
     parent = Parent()
     family, parameters = parent.settings["family"], parent.settings["ray"]
     head = "gcs_address" not in parameters
-    # It keeps Ray from logging our SIGTERM as a crash. Ray has read it, and workers should not inherit it.
+    # This variable keeps Ray from logging our SIGTERM as a crash. Ray read it at import, and the workers
+    # should not inherit it.
     del os.environ["RAY_DISABLE_FAILURE_SIGNAL_HANDLER"]
 
     def end(*_: object) -> NoReturn:
@@ -47,15 +48,15 @@ def main() -> None:
     processes.on_parent_death(parent.pid, end)
     signal.signal(signal.SIGTERM, end)
     try:
-        with parent.told_of_errors():
+        with parent.reporting_errors():
             try:
-                ray_id, address, vital = ray_private.start_node(head, **parameters)
+                started, vital = ray_private.start_node(head, **parameters)
             except Exception as error:
                 traceback.print_exc()
                 raise TrialyardError(f"Ray did not start: {error}") from None
-        parent.send({"ray_id": ray_id, "ray_address": address})
+        parent.send(started)
         if head:
-            threading.Thread(target=_keep_books, args=(parent, address), daemon=True).start()
+            threading.Thread(target=_report_usage, args=(parent, started["ray_address"]), daemon=True).start()
         # Reaping matters: a raylet that is a zombie keeps its actors alive.
         while os.wait()[0] not in vital:
             pass
@@ -63,10 +64,10 @@ def main() -> None:
         end()
 
 
-def _keep_books(parent: Parent, address: str) -> None:
+def _report_usage(parent: Parent, address: str) -> None:
     orders: queue.SimpleQueue[list[int]] = queue.SimpleQueue()
-    threading.Thread(target=_pass_on, args=[parent, orders], daemon=True).start()
-    books, last, told, pause = Books(), None, None, _READ_SECONDS
+    threading.Thread(target=_receive_orders, args=[parent, orders], daemon=True).start()
+    usage, last, sent, pause = RayUsage(), None, None, _READ_SECONDS
     try:
         ray_private.connect(
             address,
@@ -77,13 +78,14 @@ def _keep_books(parent: Parent, address: str) -> None:
         )
         while True:
             with suppress(queue.Empty):
-                books.remove_groups(set(orders.get(timeout=pause)))
+                usage.remove_groups(set(orders.get(timeout=pause)))
             started = time.monotonic()
-            reading = books.read()
+            reading = usage.read()
             pause = _READ_SECONDS + 10 * (time.monotonic() - started)
-            # A reading taken while a group comes or goes is wrong, so only one that repeats is believed.
-            if last and reading["outside"] == last["outside"] and reading != told:
-                parent.send(told := reading)
+            # A reading is not atomic, so it is wrong if a placement group comes or goes meanwhile. Only
+            # send one that agrees with the one before.
+            if last and reading["outside"] == last["outside"] and reading != sent:
+                parent.send(sent := reading)
             last = reading
     except Exception:
         traceback.print_exc()

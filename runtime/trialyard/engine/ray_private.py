@@ -1,4 +1,4 @@
-"""Every use of a name that Ray does not promise to keep.
+"""Every use of a name that Ray does not promise to keep, but for those in package_cache.py.
 
 tests/cluster/test_ray_private.py covers each, and test_hosts.py those that keep Ray from calling out.
 """
@@ -14,18 +14,24 @@ from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.runtime_env import packaging
 from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray.experimental import internal_kv
 
 from trialyard.engine import worker_launch
 
+_NAMESPACE = "trialyard"
+
 SETUP_HOOK_VARIABLE: str = ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 """Names a function that each worker runs as it starts. Unlike the public setting, one actor can set it."""
+
+PING_METHOD = "/ray.rpc.NodeManagerService/GetSystemConfig"
+"""A gRPC call with an empty request and a small reply, which the raylet answers from its main loop."""
 
 SYSTEM_CONFIG = {
     # With Ray's defaults, a placement group on capacity that was freed a moment ago waits up to a second.
     "raylet_report_resources_period_milliseconds": 20,
     "gcs_create_placement_group_retry_min_interval_ms": 10,
     "gcs_create_placement_group_retry_max_interval_ms": 50,
-    # Ray would go on counting on a silent node for over a minute. This is 15 s, soon after the manager.
+    # Ray declares a silent node dead after 15 s, soon after the manager does. Its default is over a minute.
     "health_check_period_ms": 1000,
     "health_check_timeout_ms": 2000,
     # A worker for each declared CPU would be wasted, since ours have runtime environments of their own.
@@ -44,22 +50,30 @@ class _QuietNode(Node):  # type: ignore[misc]
 
 def _stop_address_probes(ip: str) -> None:
     """Only to word messages, Ray would find its own address by aiming a socket at a public DNS server."""
-    python_command = services._build_python_executable_command_memory_profileable
-
-    def command(component: str, *arguments: Any, **keywords: Any) -> list[str]:
-        probes = component == ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT
-        prefix = ["env", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0"] if probes else []
-        return [*prefix, *python_command(component, *arguments, **keywords)]
-
-    services._build_python_executable_command_memory_profileable = command
     services.get_node_ip_address = lambda address=None: ip
 
 
-def start_node(head: bool, **parameters: Any) -> tuple[str, str, set[int]]:
-    """Call it in the main thread. Returns the node's id, the head's address, and the pids that it
-    needs alive.
+def _wrap_runtime_env_agent() -> None:
+    """Starts that agent through package_cache.py, and with the variable that stops its own address probe."""
+    python_command = services._build_python_executable_command_memory_profileable
+
+    def command(component: str, *arguments: Any, **keywords: Any) -> list[str]:
+        python: list[str] = python_command(component, *arguments, **keywords)
+        if component != ray_constants.PROCESS_TYPE_RUNTIME_ENV_AGENT:
+            return python
+        wrapper = ["-P", "-m", "trialyard.engine.package_cache"]
+        return ["env", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0", *python, *wrapper]
+
+    services._build_python_executable_command_memory_profileable = command
+
+
+def start_node(head: bool, **parameters: Any) -> tuple[dict[str, str], set[int]]:
+    """Returns what the agent needs to know of the node, and the pids without which the node is dead.
+
+    Call it in the main thread: Ray's processes die with the thread that started them.
     """
     _stop_address_probes(parameters["node_ip_address"])
+    _wrap_runtime_env_agent()
     params = RayParams(
         no_monitor=True,
         setup_worker_path=worker_launch.__file__,
@@ -71,7 +85,14 @@ def start_node(head: bool, **parameters: Any) -> tuple[str, str, set[int]]:
     node = _QuietNode(params, head=head, shutdown_at_exit=False, spawn_reaper=True)
     vital = (ray_constants.PROCESS_TYPE_RAYLET, ray_constants.PROCESS_TYPE_GCS_SERVER)
     pids = {each.process.pid for kind in vital for each in node.all_processes.get(kind, [])}
-    return node.node_id, node.gcs_address, pids
+    started = {
+        "ray_id": node.node_id,
+        "ray_address": node.gcs_address,
+        "raylet_address": f"{node.node_ip_address}:{node.node_manager_port}",
+        "ping_method": PING_METHOD,
+        "session_folder": node.get_session_dir_path(),
+    }
+    return started, pids
 
 
 def connect(
@@ -85,7 +106,7 @@ def connect(
     # Otherwise Ray swaps a loopback address for the machine's LAN address.
     ray_constants.ENABLE_RAY_CLUSTER = not loopback
     ray.init(address, _node_ip_address=node_ip, _temp_dir=temp_dir, **arguments)
-    # Ray's hook tells its head of an error before printing it, and hangs or aborts if the head has died.
+    # Ray's hook sends an error to its head before printing it, and hangs or aborts if the head has died.
     if sys.excepthook is worker.custom_excepthook:
         sys.excepthook = worker.normal_excepthook
 
@@ -119,3 +140,24 @@ def instead_of_connecting(leave: Callable[..., NoReturn]) -> None:
     auto_init_hook.auto_init_ray = client_mode_hook.auto_init_ray = leave
     ray.init = worker.init = ray.is_initialized = worker.Worker.check_connected = leave
     state.GlobalState._connect_and_get_accessor = services.node_ip_address_from_perspective = leave
+
+
+def store_in_head(key: str, value: bytes) -> None:
+    """In Ray's key-value store, where it outlives the process that put it."""
+    internal_kv._internal_kv_put(key, value, namespace=_NAMESPACE)
+
+
+def take_from_head(key: str) -> bytes | None:
+    value: bytes | None = internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
+    if value is not None:
+        internal_kv._internal_kv_del(key, namespace=_NAMESPACE)
+    return value
+
+
+def keys_in_head() -> list[str]:
+    return [key.decode() for key in internal_kv._internal_kv_list("", namespace=_NAMESPACE)]
+
+
+def living_jobs() -> set[str]:
+    """Ray's ids of the drivers that are attached."""
+    return {job["JobID"] for job in state.jobs() if not job["IsDead"]}

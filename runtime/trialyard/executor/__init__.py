@@ -1,1 +1,1 @@
-"""The driver's side of a job: the tick loop, slots, search, the experiment store and results."""
+"""A sweep's driver: the controller, which decides, and the shell, which carries its decisions out."""

@@ -10,16 +10,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trialyard.executor import folder
+from trialyard.client import connection
 from trialyard.executor.code import Code, Plan
 from trialyard.executor.experiment import Experiment
-from trialyard.executor.results import Results
-from trialyard.executor.settings import checked_settings
-from trialyard.executor.store import Store
 from trialyard.interop.adapt import adapt
 from trialyard.interop.computed import ComputingSpace
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.resources import ResourceSpec
+from trialyard.model.settings import checked_settings
+from trialyard.storage import folder
+from trialyard.storage.results import Results
+from trialyard.storage.store import Store, needs_migration
 
 _RESUME_WAIT_SECONDS = 60
 
@@ -79,6 +80,9 @@ def resume(path: str | os.PathLike[str], trainable: Any = None) -> Results:
     `trainable` replaces the stored one from here on. Finished trials never run again, failed ones included.
     """
     place = folder.existing_folder(path)
+    # Once it is migrated, the older trialyard that such a cluster runs could not resume it either.
+    if needs_migration(place) and (cluster := connection.existing()):
+        cluster.check_version()
     with closing(Store(place)) as store:
         settings, generation = checked_settings(store.meta("settings")), store.meta("generation")
         code = Code.read(place, generation)
@@ -90,7 +94,7 @@ def resume(path: str | os.PathLike[str], trainable: Any = None) -> Results:
         experiment = Experiment(
             replace(settings, options=replace(settings.options, node_wait_timeout=wait)), code, space, plan
         )
-        if sum(row.is_finished for row in store.rows()) < experiment.total:
+        if store.finished < experiment.total:
             _check_references(code, place, trainable)
             experiment.validate()
             if trainable is not None:

@@ -2,18 +2,18 @@
 
 import json
 import os
-import pickle
 import shutil
 import sys
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trialyard import pickles
+from trialyard.client.shipping import user_modules
 from trialyard.engine import driver
-from trialyard.executor import folder
-from trialyard.executor.modules import user_modules
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.param_space import ParamSpace
+from trialyard.storage import folder
 
 _PARTS = {
     "trainable": "trainable.pickle",
@@ -89,7 +89,7 @@ class Code:
         if (modules := str(_folder(experiment, 1) / _PARTS["modules"])) not in sys.path:
             sys.path.append(modules)
         try:
-            return pickle.loads(self.space), pickle.loads(self.plan)
+            return pickles.loads(self.space), pickles.loads(self.plan)
         except Exception as error:
             raise InvalidRequestError(
                 f"The param_space and settings of {experiment} cannot be loaded: {error!r}. Resume it with "

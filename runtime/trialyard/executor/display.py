@@ -1,30 +1,33 @@
 """What a driver shows: a live table on a terminal, and plain lines anywhere else."""
 
 import json
-import re
 import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trialyard.executor import folder, store
-from trialyard.executor.configs import config_from
-from trialyard.executor.settings import Settings
-from trialyard.executor.store import Row
-from trialyard.executor.sweep import Sweep
+from trialyard.client.snapshots import Wait
+from trialyard.executor import actions as act
+from trialyard.executor.controller import Controller
+from trialyard.executor.decision_log import DecisionLog
+from trialyard.executor.states import StateChanged, TrialState
+from trialyard.executor.terminal import Terminal
+from trialyard.executor.trials import Trial, Trials
 from trialyard.model.errors import did_you_mean
+from trialyard.model.messages import Output, trial_id
+from trialyard.model.metrics import flattened
 from trialyard.model.quantities import describe, total_of
-from trialyard.model.request import Request
-from trialyard.text import brief, duration, pairs, printable, printable_lines
-from trialyard.trial.messages import trial_id
-from trialyard.trial.metrics import flattened
+from trialyard.model.settings import UNLIMITED, Settings
+from trialyard.storage import folder
+from trialyard.storage.configs import config_from
+from trialyard.storage.records import FAILED
+from trialyard.text import brief, duration, error_line, pairs, printable, printable_lines
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
-    from rich.live import Live
 
 _FRAME_SECONDS = 0.25
 _LINE_SECONDS = 5
@@ -36,172 +39,185 @@ _TABLE_ROWS = 8
 
 
 class Display:
-    """With `verbose=0` it shows only what trials print, a long wait with nothing running, and how to
-    resume.
+    """With `verbose=0` it shows only what trials print, what would otherwise look like a hang, and how to
+    resume. `output.log` gets everything.
     """
 
     def __init__(self, settings: Settings, path: Path) -> None:
         self._settings, self._path = settings, path
         self._name = printable(settings.name)
         self._began = self._line_at = time.monotonic()
-        self._frame_at = self._said_at = self._waiting_since = 0.0
-        self._reason = self._said = self._line = ""
+        self._frame_at = self._explained_at = self._waiting_since = 0.0
+        self._wait, self._line = Wait(), ""
+        self._explained: frozenset[object] | None = None
         self._failures, self._names_checked = 0, False
+        self._retried_errors: set[int] = set()
+        self._faulty_nodes: set[str] = set()
         self._log = (path / folder.OUTPUT).open("a", encoding="utf-8", errors="backslashreplace")
-        self._live: Live | None = None
-        if settings.verbose and sys.stdout.isatty():
-            from rich import live
+        self._decisions = DecisionLog(path)
+        self._is_live = bool(settings.verbose) and sys.stdout.isatty()
+        self._terminal = Terminal(self._is_live, printable(str(path / folder.OUTPUT)))
 
-            self._live = live.Live(auto_refresh=False, transient=True)
-            self._live.start()
-
-    def submitted(self, job: str) -> None:
-        self._say(f"{self._name}: submitted as {job}; results go to {self._path}")
-
-    def output(self, trial: int, text: str) -> None:
-        prefix = f"({trial_id(trial)}) " if trial >= 0 else ""
-        lines = "".join(f"{prefix}{line}\n" for line in text.splitlines())
-        self._write(lines, to_stderr=False)
-        self._record(lines)
+    def show(self, notices: list[act.Notice]) -> None:
+        decisions: list[object] = []
+        for notice in notices:
+            match notice:
+                case StateChanged():
+                    decisions.append(notice)
+                case Output(trial, text):
+                    prefix = f"({trial_id(trial)}) " if trial >= 0 else ""
+                    self._print("".join(f"{prefix}{line}\n" for line in text.splitlines()))
+                case act.ShowSubmitted(job_id):
+                    decisions.append(f"submitted as {job_id}")
+                    self._say(f"{self._name}: submitted as {job_id}; results go to {self._path}")
+                case act.ShowFailure():
+                    self._show_retry(notice) if notice.is_retried else self._show_failure(notice)
+                case act.ShowNodeFault(node, problem):
+                    decisions.append(f"node {node} is reported to the manager: {problem}")
+                    if node not in self._faulty_nodes:
+                        self._faulty_nodes.add(node)
+                        self.warn(printable(f"Node {node} has a problem, so trials leave it: {problem}."))
+                case act.ShowWarning(text):
+                    self.warn(text)
+        if decisions:
+            self._decisions.write(decisions)
 
     def warn(self, text: str) -> None:
-        self._write(f"{text}\n", to_stderr=True)
-        self._record(f"{text}\n")
+        self._print(f"{text}\n", to_stderr=True)
 
-    def ended(self, row: Row) -> None:
-        if row.status != store.FAILED:
-            return
-        self._failures += 1
-        error = printable_lines(row.error or "")
-        heading = f"{trial_id(row.number)} failed ({_config(row)}):"
-        self._record(f"{heading}\n{error}\n")
-        if self._settings.verbose and self._failures <= _FAILURE_LINES:
-            shown = (
-                f"\n{error}" if self._failures <= _TRACEBACKS else f" {error.rstrip().rpartition(chr(10))[2]}"
-            )
-            self._write(f"{heading}{shown}\n", to_stderr=True)
-
-    def waiting(self, reason: str) -> None:
-        if not self._reason:
-            self._waiting_since = time.monotonic()
-        # A sweep that only waits for its own trials is simply running.
-        causes = [each for each in reason.splitlines()[1:] if ": too small" not in each]
-        own = causes and all(each.endswith(f"held by {self._settings.name} (this job)") for each in causes)
-        self._reason = "" if own or "waiting for its own slots" in reason else printable_lines(reason)
-
-    def update(self, sweep: Sweep, held: list[Request], capacity: Mapping[str, int]) -> None:
-        now = time.monotonic()
+    def update(self, controller: Controller, wait: Wait) -> None:
+        now, trials = time.monotonic(), controller.trials
         if now < self._frame_at + _FRAME_SECONDS:
             return
         self._frame_at = now
-        self._check_names(sweep)
+        if not self._wait.text:
+            self._waiting_since = now
+        self._wait = Wait() if wait.is_for_itself else wait
+        self._check_names(trials)
+        self._decisions.flush()
         with suppress(OSError):
             self._log.flush()
-        if self._live:
-            self._live.update(self._frame(sweep, held, capacity), refresh=True)
-            return
-        self._explain(now, starved=not held)
-        if now > self._line_at + _LINE_SECONDS and (line := self._progress(sweep)) != self._line:
+        if self._is_live:
+            return self._terminal.draw(self._frame(controller))
+        self._explain_wait(now, is_starved=not controller.slots.open)
+        if now > self._line_at + _LINE_SECONDS and (line := self._progress(trials)) != self._line:
             self._line, self._line_at = line, now
-            self._say(f"{self._name}: {line}{self._best(sweep, '; best ')}")
+            self._say(f"{self._name}: {line}{self._best(trials, '; best ')}")
 
-    def close(self, sweep: Sweep) -> None:
-        if self._live:
-            self._live.stop()
-        self._check_names(sweep)
-        if sweep.done == sweep.total:
-            counts = ", ".join(f"{count:,} {status}" for status, count in sorted(sweep.ended.items()))
+    def close(self, trials: Trials) -> None:
+        self._check_names(trials)
+        if trials.done == trials.total:
+            counts = ", ".join(f"{count:,} {status}" for status, count in sorted(trials.ended.items()))
             self._say(f"{self._name}: {counts} in {duration(time.monotonic() - self._began)}")
-            if sweep.best:
-                self._say(self._best(sweep, "Best: "))
-            elif self._settings.metric and sweep.ended[store.FAILED] < sweep.total:
+            if trials.best:
+                self._say(self._best(trials, "Best: "))
+            elif self._settings.metric and trials.ended[FAILED] < trials.total:
                 self._say(
                     f"No trial's last report has a number for {self._settings.metric!r}, so none is best."
                 )
+        self._decisions.close()
         with suppress(OSError):
             self._log.close()
+        self._terminal.close()
 
-    def _check_names(self, sweep: Sweep) -> None:
-        """A name may be missing from early reports, so only one that resembles a reported name is doubted."""
-        if self._names_checked or not sweep.first_report:
+    def _show_failure(self, failure: act.ShowFailure) -> None:
+        self._failures += 1
+        error = printable_lines(failure.error)
+        heading = f"{trial_id(failure.trial)} failed ({_described(failure.config)}):"
+        self._record(f"{heading}\n{error}\n")
+        if self._settings.verbose and self._failures <= _FAILURE_LINES:
+            shown = f"\n{error}" if self._failures <= _TRACEBACKS else f" {error_line(error)}"
+            self._terminal.write(f"{heading}{shown}\n", to_stderr=True)
+
+    def _show_retry(self, failure: act.ShowFailure) -> None:
+        """Each distinct error once. With unlimited retries it is the only sign of why a sweep never ends."""
+        if (digest := hash(failure.error)) not in self._retried_errors:
+            self._retried_errors.add(digest)
+            heading = f"{trial_id(failure.trial)} ({_described(failure.config)}) is retried after this error:"
+            is_shown = bool(self._settings.verbose) or self._settings.max_failures == UNLIMITED
+            self._print(f"{heading}\n{printable_lines(failure.error)}\n", True, is_shown)
+
+    def _check_names(self, trials: Trials) -> None:
+        """A name may be missing from early reports, so it warns only of a likely misspelling."""
+        if self._names_checked or not trials.first_report:
             return
         self._names_checked = True
-        reported = flattened(json.loads(sweep.first_report))
+        reported = flattened(json.loads(trials.first_report))
         for name in filter(None, [self._settings.metric, *self._settings.stop]):
             if name not in reported and (hint := did_you_mean(name, reported)):
                 self.warn(printable(f"The first report has no {name!r}.{hint}"))
 
-    def _explain(self, now: float, starved: bool) -> None:
-        """A reason counts as new when more than its numbers have changed."""
-        gist = re.sub(r"\d+", "", self._reason)
-        due = gist != self._said or (starved and now > self._said_at + _REMINDER_SECONDS)
-        if (
-            gist
-            and due
-            and (self._settings.verbose or (starved and now > self._waiting_since + _LONG_WAIT_SECONDS))
-        ):
-            self._said, self._said_at = gist, now
-            self._write(f"{self._reason}\n", to_stderr=not self._settings.verbose)
-            self._record(f"{self._reason}\n")
-
-    def _progress(self, sweep: Sweep) -> str:
-        running = sum(trial.row.status == store.RUNNING for trial in sweep.live.values())
-        failed = f" ({count:,} failed)" if (count := sweep.ended[store.FAILED]) else ""
-        pending = sweep.total - sweep.done - running
-        return f"{sweep.done:,}/{sweep.total:,} done{failed}, {running:,} running, {pending:,} pending"
-
-    def _best(self, sweep: Sweep, lead: str) -> str:
-        if not (best := sweep.best):
-            return ""
-        return (
-            f"{lead}{self._settings.metric}={brief(best.score)} by {trial_id(best.number)} ({_config(best)})"
+    def _explain_wait(self, now: float, is_starved: bool) -> None:
+        """When the causes change, and for a sweep with nothing running also once a minute."""
+        is_due = self._wait.causes != self._explained or (
+            is_starved and now > self._explained_at + _REMINDER_SECONDS
         )
+        is_long = is_starved and now > self._waiting_since + _LONG_WAIT_SECONDS
+        if self._wait.text and is_due and (self._settings.verbose or is_long):
+            self._explained, self._explained_at = self._wait.causes, now
+            self._print(f"{printable_lines(self._wait.text)}\n", to_stderr=not self._settings.verbose)
 
-    def _frame(self, sweep: Sweep, held: list[Request], capacity: Mapping[str, int]) -> "RenderableType":
+    def _progress(self, trials: Trials) -> str:
+        running = sum(1 for _ in _running(trials))
+        failed = f" ({count:,} failed)" if (count := trials.ended[FAILED]) else ""
+        pending = trials.total - trials.done - running
+        return f"{trials.done:,}/{trials.total:,} done{failed}, {running:,} running, {pending:,} pending"
+
+    def _best(self, trials: Trials, lead: str) -> str:
+        if not (best := trials.best):
+            return ""
+        config = _described(best.config.config)
+        return f"{lead}{self._settings.metric}={brief(best.score)} by {trial_id(best.number)} ({config})"
+
+    def _frame(self, controller: Controller) -> "RenderableType":
         from rich.console import Group, NewLine
         from rich.progress_bar import ProgressBar
         from rich.table import Table
         from rich.text import Text
 
-        used = total_of(bundle for request in held for bundle in request.bundles)
+        trials, capacity = controller.trials, controller.cluster.capacity
+        used = total_of(
+            each for slot in controller.slots.open.values() for each in slot.layout.request.bundles
+        )
         whole = {name: capacity.get(name, 0) for name in used}
         table = Table(box=None, pad_edge=False, header_style="dim", expand=True)
         table.add_column("trial", no_wrap=True)
         table.add_column("reports", justify="right", no_wrap=True)
         table.add_column(Text(brief(self._settings.metric or "", 24)), justify="right", no_wrap=True)
         table.add_column("config", no_wrap=True, ratio=1)
-        running = (trial.row for trial in sweep.live.values() if trial.row.status == store.RUNNING)
-        for row in islice(running, _TABLE_ROWS):
+        for row in islice(_running(trials), _TABLE_ROWS):
             score = "" if row.score is None else brief(row.score)
-            table.add_row(trial_id(row.number), str(row.reports), score, Text(_config(row)))
+            table.add_row(trial_id(row.number), str(row.reports), score, Text(_described(row.config.config)))
         elapsed = duration(time.monotonic() - self._began)
         lines = [
-            Text(self._best(sweep, "Best: "), "green"),
+            Text(self._best(trials, "Best: "), "green"),
             Text(f"In use: {describe(used)} of the cluster's {describe(whole)}" if used else ""),
-            Text(self._reason, "yellow"),
+            Text(printable_lines(self._wait.text), "yellow"),
         ]
         return Group(
-            Text.assemble((self._name, "bold"), f"  {self._progress(sweep)}  {elapsed}"),
-            ProgressBar(sweep.total, sweep.done),
+            Text.assemble((self._name, "bold"), f"  {self._progress(trials)}  {elapsed}"),
+            ProgressBar(trials.total, trials.done),
             NewLine(),
             *filter(None, lines),
             *[table] * bool(table.rows),
         )
 
     def _say(self, line: str) -> None:
-        if self._settings.verbose:
-            self._write(f"{line}\n", to_stderr=False)
-        self._record(f"{line}\n")
+        self._print(f"{line}\n", is_shown=bool(self._settings.verbose))
 
-    def _write(self, text: str, to_stderr: bool) -> None:
-        # A closed pipe or a terminal that went away must not end a sweep.
-        with suppress(OSError, ValueError):
-            print(text, end="", file=sys.stderr if to_stderr else sys.stdout, flush=True)
+    def _print(self, text: str, to_stderr: bool = False, is_shown: bool = True) -> None:
+        self._record(text)
+        if is_shown:
+            self._terminal.write(text, to_stderr)
 
     def _record(self, text: str) -> None:
         with suppress(OSError, ValueError):
             self._log.write(text)
 
 
-def _config(row: Row) -> str:
-    return pairs(flattened(config_from(row.config))) or "no parameters"
+def _running(trials: Trials) -> Iterator[Trial]:
+    return (trial for trial in trials.unfinished.values() if trial.state == TrialState.RUNNING)
+
+
+def _described(config: str) -> str:
+    return pairs(flattened(config_from(config))) or "no parameters"

@@ -1,27 +1,29 @@
 """One driver's turn at an experiment, be it the first or a resumed one."""
 
 import shlex
-import traceback
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from trialyard.cluster import connection
+from trialyard.client import connection
 from trialyard.executor.code import Code, Plan
+from trialyard.executor.controller import Controller, Sweep
 from trialyard.executor.display import Display
 from trialyard.executor.loop import Executor
-from trialyard.executor.results import Results, read_results
-from trialyard.executor.search import make_search
-from trialyard.executor.settings import Settings
-from trialyard.executor.store import Store
-from trialyard.executor.sweep import Sweep
-from trialyard.interop.adapt import plain_resources
+from trialyard.executor.policy_calls import PolicyCalls
 from trialyard.model import limits
-from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.model.errors import InvalidRequestError
+from trialyard.model.messages import Rules
 from trialyard.model.param_space import ParamSpace
-from trialyard.model.resources import Layout, layout_of
+from trialyard.model.resources import layout_of
+from trialyard.model.settings import Settings
 from trialyard.model.specs import JobSpec
+from trialyard.search.policy import make_policy
+from trialyard.storage.results import Results, read_results
+from trialyard.storage.store import Store
+
+_MAY_FORK = True
+"""Tests turn it off, to run the same sweep on actors."""
 
 
 class Experiment:
@@ -31,7 +33,7 @@ class Experiment:
         self.settings, self._code, self._space = settings, code, space
         self.total = settings.num_samples * space.grid_size
         limits.check_count(self.total, limits.TRIALS, "trials")
-        self._search = make_search(space, settings, plan.search, plan.early_stopping)
+        self._policy = make_policy(space, settings, plan.search, plan.early_stopping)
         self._resources = plan.resources
         self._layout = None if callable(plan.resources) else layout_of(plan.resources)
 
@@ -41,6 +43,7 @@ class Experiment:
         """
         request = self._layout.request if self._layout else None
         self._cluster = connection.current()
+        self._cluster.check_version()
         self._cluster.client.validate(request, self.settings.adaptive, self.settings.options)
         self._node = self._cluster.attach()
 
@@ -64,30 +67,29 @@ class Experiment:
             self._node,
             str(store.path),
         )
-        display = Display(settings, store.path)
-        sweep = Sweep(store, settings, self._search, self._layout or self._layout_of, display.ended)
+        policy = self._policy
+        may_fork = _MAY_FORK and not self._code.holds_references
+        controller = Controller(
+            Sweep(settings, self.total, self._layout, policy.learns, policy.prunes, may_fork)
+        )
+        calls = PolicyCalls(policy, self._space, self._layout or self._resources, settings.adaptive)
+        rules = Rules(
+            settings.metric,
+            settings.stop,
+            settings.trial_timeout,
+            settings.reuse_actors,
+            policy.prunes,
+            settings.name,
+        )
+        display, trials = Display(settings, store.path), controller.trials
         try:
-            sweep.recall()
-            Executor(cluster.client, cluster.snapshots, spec, sweep, self._code, display).run()
+            Executor(cluster, spec, controller, calls, store, display, self._code, rules).run()
         except BaseException:
             advice = f"To carry on: trialyard resume {shlex.quote(str(store.path))}"
-            display.warn(f"{sweep.done:,} of {sweep.total:,} trials have ended and are stored. {advice}")
+            display.warn(f"{trials.done:,} of {trials.total:,} trials have ended and are stored. {advice}")
             raise
         finally:
-            display.close(sweep)
+            display.close(trials)
 
     def results(self, path: Path) -> Results:
         return read_results(path, self._space)
-
-    def _layout_of(self, config: dict[str, Any]) -> Layout:
-        try:
-            layout = layout_of(plain_resources(self._resources(config)))
-        except TrialyardError:
-            raise
-        except Exception as error:
-            frames = error.__traceback__ and error.__traceback__.tb_next
-            text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-            raise InvalidRequestError(f"The resources function failed:\n{text}") from None
-        if layout.request.spare and not self.settings.adaptive:
-            raise InvalidRequestError("A range of learners or replicas needs adaptive=True.")
-        return layout

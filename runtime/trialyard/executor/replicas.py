@@ -1,16 +1,16 @@
 """What is particular to a gang of replicas: the variables of each rank, and one end for them all."""
 
 import re
+from collections.abc import Sequence
 
-from trialyard.engine.host import Ready
-from trialyard.rpc import manager_pb2 as pb
-from trialyard.trial.messages import Ended, Outcome
+from trialyard.model.job_updates import Place
+from trialyard.model.messages import Ended, Outcome, Ready
 
 _LOST_PEER = re.compile("by peer|Broken pipe|DistNetworkError|DistStoreError|ncclRemoteError")
 _ERRORS_SHOWN = 3
 
 
-def rank_variables(ranks: list[Ready], places: list[pb.Place]) -> list[dict[str, str]]:
+def rank_variables(ranks: Sequence[Ready], places: Sequence[Place]) -> list[dict[str, str]]:
     """Those that torchrun sets."""
     nodes = [place.node for place in places]
     order = list(dict.fromkeys(nodes))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from trialyard.interop.functions import check_function
 from trialyard.interop.refusals import refuse_runner
 from trialyard.model.errors import InvalidRequestError
-from trialyard.trial.imports import after_import
+from trialyard.worker.imports import after_import
 
 
 class Adapted(NamedTuple):
@@ -33,7 +33,7 @@ def adapt(trainable: Any, param_space: Any, resources: Any) -> Adapted:
 
         trainable, param_space, resources, origin = adapt_tune(trainable, param_space, resources)
     check_function(trainable)
-    return Adapted(_Hearing(trainable), param_space, resources, origin)
+    return Adapted(_WithTuneSession(trainable), param_space, resources, origin)
 
 
 def plain_resources(resources: object) -> object:
@@ -55,7 +55,7 @@ def _named(name: str) -> object:
     return registered_trainable(name)
 
 
-class _Hearing(NamedTuple):
+class _WithTuneSession(NamedTuple):
     """Unpickles as the function itself, in a process where `tune.report` reaches the trial's session.
 
     Any function may turn out to import Tune, and Tune without a session drops its reports.
@@ -64,10 +64,10 @@ class _Hearing(NamedTuple):
     function: Any
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _hearing, (self.function,)
+        return _with_tune_session, (self.function,)
 
 
-def _hearing(function: object) -> object:
+def _with_tune_session(function: object) -> object:
     def install() -> None:
         from trialyard.interop import tune_session
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trialyard.model.errors import InvalidRequestError
-from trialyard.model.param_space import ParamSpace, Picks, is_container
+from trialyard.model.param_space import ParamSpace, SampledValues, is_container
 from trialyard.model.spaces import Domain
 
 
@@ -17,14 +17,16 @@ class Computed(Domain):
 
 
 class ComputingSpace(ParamSpace):
-    """Picks its computed parameters last, so that their values are stored with the trial as any other."""
+    """Samples its computed parameters last, so that their values are stored with the trial as any other."""
 
-    def pick(self, choose: Callable[[str, Domain], Any]) -> Picks:
-        picks = super().pick(lambda name, each: each if isinstance(each, Computed) else choose(name, each))
-        while waiting := [name for name, each in picks.items() if isinstance(each, Computed)]:
+    def sample(self, choose: Callable[[str, Domain], Any]) -> SampledValues:
+        sampled = super().sample(
+            lambda name, each: each if isinstance(each, Computed) else choose(name, each)
+        )
+        while waiting := [name for name, each in sampled.items() if isinstance(each, Computed)]:
             for name in waiting:
                 try:
-                    picks[name] = choose(name, _Bound(name, picks[name], self.config(picks)))
+                    sampled[name] = choose(name, _Bound(name, sampled[name], self.config(sampled)))
                 except _NotYet:
                     continue
                 break
@@ -32,7 +34,7 @@ class ComputingSpace(ParamSpace):
                 raise InvalidRequestError(
                     f"The sample_from functions of {', '.join(waiting)} need each other."
                 )
-        return picks
+        return sampled
 
 
 class _NotYet(BaseException):

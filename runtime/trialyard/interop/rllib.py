@@ -159,13 +159,13 @@ _OWN_REQUEST = Algorithm.default_resource_request.__func__
 def _requested(requester: _Requester, space: dict[str, Any]) -> Any:
     """One request for all trials if it can be, since that is validated before any starts."""
     searched, random = ComputingSpace(space), Random(0)
-    picks = searched.pick(lambda _, domain: 0 if isinstance(domain, Choice) else domain.draw(random))
+    sampled = searched.sample(lambda _, domain: 0 if isinstance(domain, Choice) else domain.draw(random))
     is_own = requester.kind.default_resource_request.__func__ is _OWN_REQUEST
-    if picks and (not is_own or any(_SHAPES_BUNDLES.search(name.partition("/")[0]) for name in picks)):
+    if sampled and (not is_own or any(_SHAPES_BUNDLES.search(name.partition("/")[0]) for name in sampled)):
         return requester
     try:
-        return requester(searched.config(picks))
+        return requester(searched.config(sampled))
     except TrialyardError:
-        if not picks:
+        if not sampled:
             raise
         return requester  # It may be this draw alone that RLlib refuses.

@@ -12,8 +12,8 @@ from ray.tune import Checkpoint, PlacementGroupFactory
 
 from trialyard.interop import tune_private
 from trialyard.model.errors import InvalidRequestError
+from trialyard.model.messages import Outcome, trial_id
 from trialyard.trial.api import current_session
-from trialyard.trial.messages import Outcome, trial_id
 from trialyard.trial.session import Session
 
 
@@ -74,7 +74,7 @@ class TuneSession:
     def trial_dir(self) -> str:
         """It is under the lease's folder, which the node's agent removes."""
         setup = current_session("get_context").setup
-        folder = Path(os.environ["TRIALYARD_SPOOL"], str(setup.lease), f"{self.trial_id}-{setup.rank}")
+        folder = Path(os.environ["TRIALYARD_SCRATCH"], str(setup.lease), f"{self.trial_id}-{setup.rank}")
         folder.mkdir(exist_ok=True)
         return str(folder)
 

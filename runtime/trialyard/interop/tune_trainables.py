@@ -13,8 +13,8 @@ from ray.tune import Checkpoint, Trainable
 
 from trialyard.interop import tune_private
 from trialyard.interop.tune_session import SESSION, in_trial_dir, wants_trial_dir
+from trialyard.model.metrics import ITERATION, plain_metrics
 from trialyard.trial.api import current_session
-from trialyard.trial.metrics import ITERATION, number_at, plain_metrics
 from trialyard.trial.session import Session
 
 _COUNTERS = (ITERATION, "time_total_s", "timesteps_total", "episodes_total")
@@ -62,7 +62,9 @@ class ClassTrainable:
         save_at = -math.inf
         for metrics, done in _results(instance):
             began = time.monotonic()
-            wanted = done or began > save_at or metrics.get("should_checkpoint") or _stops(session, metrics)
+            wanted = (
+                done or began > save_at or metrics.get("should_checkpoint") or session.would_stop(metrics)
+            )
             if not (can_save and (wanted or session.should_checkpoint())):
                 session.report(metrics, returned=done)
                 continue
@@ -95,10 +97,3 @@ def _results(instance: Any) -> Iterator[tuple[dict[str, Any], bool]]:
         metrics = plain_metrics({key: value for key, value in instance.train().items() if key != "config"})
         done = bool(metrics["done"])
         yield metrics, done
-
-
-def _stops(session: Session, metrics: Mapping[str, Any]) -> bool:
-    """Whether this report will meet `stop`, after which no checkpoint could follow it."""
-    counted = {**metrics, ITERATION: session.reports + 1}
-    values = ((number_at(counted, name), bound) for name, bound in session.setup.rules.stop.items())
-    return any(value is not None and value >= bound for value, bound in values)

@@ -1,4 +1,4 @@
-"""The tick loop: apply the events that arrived, plan, commit, and only then tell anyone.
+"""The tick loop: apply the events that arrived, plan, commit, and only then send updates.
 
 A tick runs without yielding, so whatever else reads the core sees committed state only.
 """
@@ -7,31 +7,61 @@ import asyncio
 import logging
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 
-from trialyard.dashboard.app import Dashboard
 from trialyard.manager.peers import AgentPeer, JobPeer
 from trialyard.manager.store import Store
 from trialyard.model.errors import TrialyardError
 from trialyard.model.queues import QueueConfig
+from trialyard.model.slots import Ending
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import SupersededError
 from trialyard.scheduler import events
 from trialyard.scheduler.ledger import Decisions
 from trialyard.scheduler.records import restore, rows_for
-from trialyard.scheduler.state import Ending, Job, NodeState
+from trialyard.scheduler.state import Job, NodeState
+from trialyard.text import printable
+from trialyard.web.dashboard import Dashboard
 
-SILENCE = 10.0
-"""Seconds without a report after which a node is dead."""
+NODE_SILENCE_SECONDS = 10.0
+"""A node whose agent has sent nothing for this long is dead."""
+DRIVER_SILENCE_SECONDS = 6.0
+"""A driver that promised heartbeats and has sent nothing for this long is suspended."""
+_AGENT_RECONNECT_SECONDS = 3.0
+"""How long an agent whose stream closed has to open another."""
+_SILENCE_CHECK_SECONDS = 0.5
 _IDLE_TICK = 0.25
 _LULL = 0.004
+"""Events that are further apart than this are not worth waiting for in order to share a tick."""
 _LONGEST_STEP = 1.0
-"""The clock skips what a tick is late by beyond this, so that nobody is blamed for our own absence."""
-_FORCED = (Ending.KILLED, Ending.NODE_LOST, Ending.JOB_ENDED, Ending.REBOOKED)
+"""The most that the manager's clock advances in one tick. While the manager is stalled it reads nobody's
+messages, so that time must not count as their silence."""
+_FORCED = (Ending.KILLED, Ending.NODE_LOST, Ending.JOB_ENDED, Ending.REBOOKED, Ending.UNATTENDED)
+"""After these endings the driver may never remove the lease's placement group, so the head does."""
 
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class StreamOpened:
+    peer: AgentPeer | JobPeer
+
+
+@dataclass(frozen=True)
+class StreamClosed:
+    peer: AgentPeer | JobPeer
+
+
+Input = events.Event | StreamOpened | StreamClosed
+
+
 class Manager:
+    """Only a tick changes `agents` and `drivers`, in the same step in which it informs the core.
+
+    So the two always agree on who is connected. If a stream's own task did it, the end of an old stream could
+    reach the core just after the start of the new one, and a connected peer would be given up as absent.
+    """
+
     def __init__(self, store: Store, queues: Mapping[str, QueueConfig]) -> None:
         self._store = store
         self.core, self.now = restore(queues, store.records())
@@ -41,24 +71,24 @@ class Manager:
         self.progress: dict[Job, pb.Progress] = {}
         self.dashboard = Dashboard(self)
         self._first_version = time.time_ns()
-        self._inbox: list[tuple[events.Event, asyncio.Future[None] | None]] = []
+        self._inbox: list[tuple[Input, asyncio.Future[None] | None]] = []
         self._arrived = asyncio.Event()
-        self._next_roll_call = 0.0
+        self._next_silence_check = 0.0
 
     @property
     def version(self) -> int:
-        """Of the snapshot. One from before a restart never comes up again."""
+        """The snapshot's version. It starts from the wall clock, so none is used again after a restart."""
         return self._first_version + self.core.version
 
     @property
     def head_agent(self) -> AgentPeer | None:
         return self.agents.get(self.core.head.ray_id) if self.core.head else None
 
-    def post(self, event: events.Event, done: asyncio.Future[None] | None = None) -> None:
+    def post(self, event: Input, done: asyncio.Future[None] | None = None) -> None:
         self._inbox.append((event, done))
         self._arrived.set()
 
-    async def apply(self, event: events.Event) -> None:
+    async def apply(self, event: Input) -> None:
         """Returns once the event's effects are stored, or raises its refusal."""
         done = asyncio.get_running_loop().create_future()
         self.post(event, done)
@@ -81,7 +111,7 @@ class Manager:
             await self._gather(min(took, _IDLE_TICK))
 
     async def _gather(self, seconds: float) -> None:
-        """Leaves the time to the streams while events keep coming, so that under load a tick has many."""
+        """Lets the streams be read while events keep coming, so that under load one tick handles many."""
         deadline, seen = time.monotonic() + seconds, -1
         await asyncio.sleep(0)
         while time.monotonic() + _LULL < deadline and (len(self._inbox) > seen or not seen):
@@ -90,32 +120,76 @@ class Manager:
 
     def _tick(self) -> Decisions:
         inbox, self._inbox = self._inbox, []
-        self._call_roll()
         refusals = [self._handle(event) for event, _ in inbox]
+        # After the inbox, so that a peer which has just reconnected is judged by its new stream.
+        self._check_silence()
         decisions = self.core.tick(self.now)
         if decisions:
             self._store.commit(rows_for(self.core, decisions, self.now))
-            self._tell(decisions)
+            self._send_updates(decisions)
         for (_, done), refusal in zip(inbox, refusals, strict=True):
             if done and not done.done():
                 done.set_exception(refusal) if refusal else done.set_result(None)
         return decisions
 
-    def _handle(self, event: events.Event) -> TrialyardError | None:
+    def _handle(self, event: Input) -> TrialyardError | None:
         try:
-            self.core.handle(event, self.now)
+            if isinstance(event, StreamOpened):
+                self._open(event.peer)
+            elif isinstance(event, StreamClosed):
+                self._close(event.peer)
+            else:
+                self.core.handle(event, self.now)
         except TrialyardError as refusal:
             return refusal
         return None
 
-    def _call_roll(self) -> None:
-        if self.now >= self._next_roll_call:
-            self._next_roll_call = self.now + 0.5
-            for ray_id, agent in self.agents.items():
-                if self.now - agent.heard_at > SILENCE:
-                    self.core.handle(events.NodeAbsent(ray_id), self.now)
+    def _open(self, peer: AgentPeer | JobPeer) -> None:
+        earlier: AgentPeer | JobPeer | None
+        if isinstance(peer, AgentPeer):
+            ray_id = peer.spec.ray_id
+            self.core.handle(events.NodeJoined(peer.spec), self.now)
+            if peer.first_problem is not None:
+                # Before this tick plans, or a node that joins with a problem would be granted work.
+                self.core.handle(events.NodeProblem(ray_id, peer.first_problem), self.now)
+            peer.node = self.core.by_ray_id[ray_id]
+            earlier, self.agents[ray_id] = self.agents.get(ray_id), peer
+        else:
+            self.core.handle(events.JobConnected(peer.spec), self.now)
+            peer.job = self.core.by_key[peer.spec.key]
+            earlier, self.drivers[peer.job] = self.drivers.get(peer.job), peer
+        peer.accepted = True
+        if earlier:
+            earlier.close(SupersededError("A newer stream has taken this one's place."))
 
-    def _tell(self, decisions: Decisions) -> None:
+    def _close(self, peer: AgentPeer | JobPeer) -> None:
+        """The end of a stream that was refused, or has been replaced, says nothing about its node or job."""
+        if not peer.accepted:
+            return
+        if isinstance(peer, AgentPeer):
+            if self.agents.get(peer.spec.ray_id) is peer:
+                del self.agents[peer.spec.ray_id]
+                self.core.handle(events.NodeAbsent(peer.spec.ray_id, _AGENT_RECONNECT_SECONDS), self.now)
+        elif self.drivers.get(peer.job) is peer:
+            del self.drivers[peer.job]
+            self.core.handle(events.JobAbsent(peer.job.number), self.now)
+
+    def _check_silence(self) -> None:
+        if self.now < self._next_silence_check:
+            return
+        self._next_silence_check = self.now + _SILENCE_CHECK_SECONDS
+        too_early = self.now - NODE_SILENCE_SECONDS
+        for ray_id, agent in self.agents.items():
+            if agent.silent_since < too_early:
+                self.core.handle(events.NodeAbsent(ray_id), self.now)
+        too_early = self.now - DRIVER_SILENCE_SECONDS
+        for job, driver in self.drivers.items():
+            if driver.silent_since < too_early and driver.heartbeats and not driver.suspended:
+                driver.suspended = True
+                log.info("the driver of %s (%s) is suspended", job.id, job.spec.name)
+                self.core.handle(events.JobSuspended(job.number), self.now)
+
+    def _send_updates(self, decisions: Decisions) -> None:
         leases = decisions.leases | decisions.freed
         for lease in leases:
             if driver := self.drivers.get(lease.job):
@@ -129,7 +203,11 @@ class Manager:
             if driver := self.drivers.get(job):
                 driver.wake()
         for known in (each for each in decisions.nodes if each not in decisions.forgotten):
-            log.info("node %s is %s", known.spec.name, known.state)
+            if known.problem:
+                problem = printable(known.problem)
+                log.warning("node %s is %s, but gets no work: %s", known.spec.name, known.state, problem)
+            else:
+                log.info("node %s is %s", known.spec.name, known.state)
         for node in [*decisions.nodes, *decisions.forgotten]:
             if isinstance(node, Job):
                 self.progress.pop(node, None)

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from trialyard import processes
 from trialyard.children import Message, Parent
-from trialyard.dashboard.app import Dashboard
 from trialyard.logs import log_to
 from trialyard.manager.loop import Manager
 from trialyard.manager.server import bound_server
@@ -18,6 +17,7 @@ from trialyard.manager.service import Service
 from trialyard.manager.store import Store
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.queues import parse_queues
+from trialyard.web.dashboard import Dashboard
 
 
 async def serve(parent: Parent) -> None:
@@ -60,7 +60,7 @@ def main() -> None:
     # By default the collector walks every node and stream over and over, and finds next to nothing.
     gc.freeze()
     gc.set_threshold(20_000)
-    with parent.told_of_errors():
+    with parent.reporting_errors():
         asyncio.run(serve(parent))
 
 

@@ -1,11 +1,15 @@
-"""What each connected agent and driver has yet to be told.
+"""The connected agents and drivers, and what has yet to be sent to each.
 
-News is merged, never queued, so a peer that reads slowly or not at all costs bounded memory.
+Updates are merged, never queued, so a peer that reads slowly or not at all costs bounded memory.
 """
 
 import asyncio
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from trialyard.model.errors import TrialyardError
+from trialyard.model.specs import JobSpec, NodeSpec
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler.core import Core
 from trialyard.scheduler.state import Job, Lease, Node
@@ -15,42 +19,62 @@ _AHEAD_BYTES, _AHEAD_MESSAGES = 2**16, 64
 _QUIET_PERCENT = 5
 
 
+class WaitReason(NamedTuple):
+    """Why a job waits, as `GetJob` answers."""
+
+    text: str = ""
+    causes: Sequence[pb.WaitCause] = ()
+
+
 class Peer:
+    """The manager's end of one stream. A peer that reconnects gets a new one."""
+
     def __init__(self) -> None:
         self.error: TrialyardError | None = None
-        self.closed = False
-        self._has_news = asyncio.Event()
-        self._has_news.set()
+        self.accepted = self.closed = False
+        self.silent_since = math.inf
+        """On the manager's clock. Infinite while the peer waits for the manager, which is no silence."""
+        self._has_update = asyncio.Event()
+        self._has_update.set()
         self._ahead = 0
 
     def may_run_ahead(self, size: int) -> bool:
-        """Whether its next message may be read before this one, of `size` bytes, has been applied."""
+        """Whether its next message may be read before this one, of `size` bytes, has been applied.
+
+        Reading stays only a little ahead of the ticks, so that a flood waits in the sender and not here.
+        """
         self._ahead += max(size, _AHEAD_BYTES // _AHEAD_MESSAGES)
         if self._ahead >= _AHEAD_BYTES:
             self._ahead = 0
         return self._ahead > 0
 
     def wake(self) -> None:
-        self._has_news.set()
+        self._has_update.set()
 
     def close(self, error: TrialyardError | None = None) -> None:
         self.closed, self.error = True, self.error or error
         self.wake()
 
     async def wait(self) -> bool:
-        """Until there is news. False once the stream is over."""
-        await self._has_news.wait()
-        self._has_news.clear()
+        """Waits until there is an update to send. Returns False once the stream is over."""
+        await self._has_update.wait()
+        self._has_update.clear()
         return not self.closed
 
 
 class AgentPeer(Peer):
-    def __init__(self, node: Node, now: float) -> None:
+    node: Node
+    """Set by the tick that accepts the stream."""
+
+    def __init__(self, spec: NodeSpec, first_problem: str | None = None) -> None:
         super().__init__()
-        self.node, self.heard_at = node, now
+        self.spec, self.first_problem = spec, first_problem
+        # What was last passed on to the core, so that a report which repeats it costs no tick.
+        self.problem: str | None = None
+        self.unattended: frozenset[int] | None = None
         self.usage = pb.Usage()
         self.quiet_since: dict[str, float] = {}
-        self._told: set[int] = set()
+        self._sent: set[int] = set()
         self._groups: set[int] = set()
 
     def measured(self, usage: pb.Usage, now: float) -> None:
@@ -66,26 +90,32 @@ class AgentPeer(Peer):
                     self.quiet_since[gpu.id] = before.get(gpu.id, now)
 
     def remove_groups(self, leases: list[int]) -> None:
-        # Any that do not fit come up again, since the head reports the groups that exist.
+        # Leases beyond the backlog can be dropped: the head reports their groups again while they exist.
         if leases and len(self._groups) < _BACKLOG:
             self._groups.update(leases)
             self.wake()
 
-    def news(self) -> pb.AgentOrders:
+    def next_update(self) -> pb.AgentOrders:
         name = self.node.spec.name
         ending = {lease.id for lease in self.node.leases.values() if name in lease.uncleaned}
-        orders = pb.AgentOrders(clean=ending - self._told, remove_groups=self._groups)
-        self._told, self._groups = ending, set()
+        orders = pb.AgentOrders(clean=ending - self._sent, remove_groups=self._groups)
+        self._sent, self._groups = ending, set()
         return orders
 
 
 class JobPeer(Peer):
-    def __init__(self, job: Job) -> None:
+    job: Job
+    """Set by the tick that accepts the stream."""
+
+    def __init__(self, spec: JobSpec, heartbeats: bool = False) -> None:
         super().__init__()
-        self.job = job
-        self.last_reason = ""
+        self.spec = spec
+        self.heartbeats = heartbeats
+        """The driver sends something every few seconds, so its silence means that it is stopped."""
+        self.suspended = False
+        self.last_reason: WaitReason | None = None
         self._changed: dict[Lease, None] | None = None
-        """None when it is to be told everything."""
+        """The leases to send next. None means all of them, as on a new stream."""
 
     def changed(self, lease: Lease) -> None:
         if self._changed is not None:
@@ -94,10 +124,10 @@ class JobPeer(Peer):
                 self._changed = None
         self.wake()
 
-    def news(self, core: Core, version: int) -> pb.JobNews:
+    def next_update(self, core: Core, version: int) -> pb.JobNews:
         job, changed = self.job, self._changed
         self._changed = {}
-        news = pb.JobNews(
+        update = pb.JobNews(
             job_id=job.id,
             complete=changed is None,
             refusals={ask.shape: ask.refusal for ask in job.asks.values() if ask.refusal},
@@ -107,16 +137,16 @@ class JobPeer(Peer):
             version=version,
         )
         for lease in job.leases.values() if changed is None else changed:
-            _add_lease(news, core, lease)
-        return news
+            _add_lease(update, core, lease)
+        return update
 
 
 def _percent(value: float) -> float:
     return min(value, 100) if value > 0 else 0
 
 
-def _add_lease(news: pb.JobNews, core: Core, lease: Lease) -> None:
-    view = news.leases.add(id=lease.id, shape=lease.ask.shape, order=int(lease.order))
+def _add_lease(update: pb.JobNews, core: Core, lease: Lease) -> None:
+    view = update.leases.add(id=lease.id, shape=lease.ask.shape, order=int(lease.order))
     if lease.ending:
         view.ending = lease.ending
     else:

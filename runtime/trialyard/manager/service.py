@@ -1,6 +1,7 @@
 """The gRPC methods: each checks a message, turns it into events, and answers from committed state."""
 
 import asyncio
+import logging
 import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -9,21 +10,21 @@ from typing import Any, TypeVar
 import grpc
 
 from trialyard.manager import views
-from trialyard.manager.loop import Manager
+from trialyard.manager.loop import Manager, StreamClosed, StreamOpened
 from trialyard.manager.peers import AgentPeer, JobPeer, Peer
 from trialyard.model import limits
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
-from trialyard.model.slots import SlotState
+from trialyard.model.messages import WORKER_PROTOCOL
+from trialyard.model.slots import SlotActivity
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.rpc.access import SupersededError
 from trialyard.scheduler import events
 from trialyard.scheduler.validation import dry_run
 
-_RECONNECT = 3.0
-"""Seconds that an agent whose stream closed has to open another."""
-_SLOT_STATES = {state.value: state for state in SlotState}
+_SLOT_STATES = {state.value: state for state in SlotActivity}
 _OUTCOMES = ("finished", "failed", "cancelled")
+
+log = logging.getLogger(__name__)
 
 Message = TypeVar("Message")
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -38,7 +39,7 @@ class Service:
         self._snapshots, self._reasons = views.Snapshots(manager), views.Reasons(manager)
 
     async def GetCluster(self, _: pb.GetClusterRequest, context: Context) -> pb.Cluster:
-        cluster = pb.Cluster(dashboard_url=self.dashboard_url)
+        cluster = pb.Cluster(dashboard_url=self.dashboard_url, worker_protocol=WORKER_PROTOCOL)
         if head := self._manager.head_agent:
             cluster.ray_address, cluster.head_id = head.node.spec.ray_address, head.node.spec.ray_id
         return cluster
@@ -79,21 +80,17 @@ class Service:
         return views.node_view(self._core.ledger.nodes[name])
 
     async def RunAgent(self, reports: AsyncIterator[pb.AgentReport], context: Context) -> None:
-        manager, first = self._manager, await anext(reports, pb.AgentReport())
-        spec, peer = convert.node_spec_from(first.node), None
-        try:
-            await manager.apply(events.NodeJoined(spec))
-            peer = AgentPeer(self._core.by_ray_id[spec.ray_id], manager.now)
-            _seat(manager.agents, spec.ray_id, peer)
-            await _converse(peer, first, reports, self._hear_agent, peer.news, context)
-        finally:
-            if manager.agents.get(spec.ray_id) is peer:
-                manager.agents.pop(spec.ray_id, None)
-                manager.post(events.NodeAbsent(spec.ray_id, _RECONNECT))
+        first = await anext(reports, pb.AgentReport())
+        problem = first.problem if first.HasField("problem") else None
+        peer = AgentPeer(convert.node_spec_from(first.node), problem)
+        await self._serve_stream(peer, first, reports, self._receive_agent_report, peer.next_update, context)
 
-    async def _hear_agent(self, peer: AgentPeer, report: pb.AgentReport) -> None:
+    async def _receive_agent_report(self, peer: AgentPeer, report: pb.AgentReport) -> None:
         manager, spec = self._manager, peer.node.spec
-        peer.heard_at = manager.now
+        # First, so that what this report frees is not granted again on a node that it says is unwell.
+        if report.HasField("problem") and report.problem != peer.problem:
+            peer.problem = report.problem
+            await self._pass_on(peer, events.NodeProblem(spec.ray_id, report.problem), report.ByteSize())
         if report.HasField("usage"):
             limits.check_count(report.usage.ByteSize(), 64 * limits.GPUS_PER_NODE + 64, "bytes of usage")
             peer.measured(report.usage, manager.now)
@@ -103,29 +100,31 @@ class Service:
             leases = self._core.ledger.leases
             peer.remove_groups([n for n in report.books.leases if n not in leases or leases[n].ending])
             outside = {node: convert.amounts_from(use.amounts) for node, use in report.books.outside.items()}
+            if (unattended := frozenset(report.books.unattended)) != peer.unattended:
+                peer.unattended = unattended
+                manager.post(events.SlotsUnattended(tuple(unattended)))
             await manager.apply(events.OutsideUse(outside))
 
     async def RunJob(self, reports: AsyncIterator[pb.JobReport], context: Context) -> None:
-        manager, first = self._manager, await anext(reports, pb.JobReport())
-        spec, peer = convert.job_spec_from(first.spec), None
-        try:
-            await manager.apply(events.JobConnected(spec))
-            peer = seated = JobPeer(self._core.by_key[spec.key])
-            _seat(manager.drivers, peer.job, peer)
+        first = await anext(reports, pb.JobReport())
+        peer = JobPeer(convert.job_spec_from(first.spec), first.heartbeats)
 
-            def news() -> pb.JobNews:
-                return seated.news(self._core, manager.version)
+        def next_update() -> pb.JobNews:
+            return peer.next_update(self._core, self._manager.version)
 
-            await _converse(peer, first, reports, self._hear_job, news, context)
-        finally:
-            if (job := self._core.by_key.get(spec.key)) and manager.drivers.get(job) is peer:
-                manager.drivers.pop(job, None)
-                manager.post(events.JobAbsent(job.number))
-            elif peer and manager.drivers.get(peer.job) is peer:
-                del manager.drivers[peer.job]
+        await self._serve_stream(peer, first, reports, self._receive_job_report, next_update, context)
 
-    async def _hear_job(self, peer: JobPeer, report: pb.JobReport) -> None:
+    async def _receive_job_report(self, peer: JobPeer, report: pb.JobReport) -> None:
+        """A heartbeat is an empty report, and costs no tick."""
         job, progress = peer.job, report.progress
+        # Faults come first, so that a slot which this report hands back is not granted anew on the same node.
+        limits.check_count(len(report.faults), limits.NODES, "faults in one report")
+        for fault in report.faults:
+            await self._pass_on(peer, events.NodeFault(fault.ray_id, fault.problem), fault.ByteSize())
+        if peer.suspended:
+            peer.suspended = False
+            log.info("the driver of %s (%s) carries on", job.id, job.spec.name)
+            self._manager.post(events.JobResumed(job.number))
         if report.HasField("progress") and not job.outcome:
             best = progress.best if progress.HasField("best") and math.isfinite(progress.best) else None
             self._manager.progress[job] = pb.Progress(
@@ -144,6 +143,45 @@ class Service:
             await self._manager.apply(events.JobEnded(job.number, report.outcome, reason))
         elif report.revision:
             await self._pass_on(peer, _update_from(job.number, report), report.ByteSize())
+
+    async def _serve_stream(
+        self,
+        peer: AgentPeer | JobPeer,
+        first: Message,
+        rest: AsyncIterator[Message],
+        receive: Callable[[Any, Message], Awaitable[None]],
+        next_update: Callable[[], object],
+        context: Context,
+    ) -> None:
+        """Reads and writes at once, until either side closes the stream or a newer one replaces it."""
+        manager = self._manager
+
+        async def read() -> None:
+            try:
+                message: Message | None = first
+                while message is not None and not peer.closed:
+                    # Handling a message may wait for a tick, and the peer's next ones go unread meanwhile.
+                    peer.silent_since = math.inf
+                    await receive(peer, message)
+                    peer.silent_since = manager.now
+                    message = await anext(rest, None)
+            except TrialyardError as refusal:
+                peer.close(refusal)
+            finally:
+                peer.close()
+
+        reader = None
+        try:
+            await manager.apply(StreamOpened(peer))
+            reader = asyncio.create_task(read())
+            while await peer.wait():
+                await context.write(next_update())
+        finally:
+            if reader:
+                reader.cancel()
+            manager.post(StreamClosed(peer))
+        if peer.error:
+            raise peer.error
 
     async def _pass_on(self, peer: Peer, event: events.Event, size: int) -> None:
         """For events that are never refused. A burst of them takes one tick, not one each."""
@@ -171,39 +209,3 @@ def _update_from(job: int, report: pb.JobReport) -> events.JobUpdated:
         report.running,
         report.pending,
     )
-
-
-def _seat(seats: dict[Any, Any], key: object, peer: Peer) -> None:
-    if earlier := seats.get(key):
-        earlier.close(SupersededError("A newer stream has taken this one's place."))
-    seats[key] = peer
-
-
-async def _converse(
-    peer: Peer,
-    first: Message,
-    rest: AsyncIterator[Message],
-    hear: Callable[[Any, Message], Awaitable[None]],
-    news: Callable[[], object],
-    context: Context,
-) -> None:
-    """Reads and writes at once. Reading stays little ahead of the ticks, so a flood waits in the sender."""
-
-    async def listen() -> None:
-        try:
-            await hear(peer, first)
-            async for message in rest:
-                await hear(peer, message)
-        except TrialyardError as refusal:
-            peer.close(refusal)
-        finally:
-            peer.close()
-
-    listener = asyncio.create_task(listen())
-    try:
-        while await peer.wait():
-            await context.write(news())
-    finally:
-        listener.cancel()
-    if peer.error:
-        raise peer.error

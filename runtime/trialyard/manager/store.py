@@ -5,34 +5,62 @@ import sqlite3
 from collections.abc import Iterable
 from pathlib import Path
 
-from trialyard.database import open_database
+from trialyard.database import DamageError, Format, checked_rows, put_rows
 from trialyard.scheduler.records import Record, Row
 
-FORMAT = 1
-_SCHEMA = "CREATE TABLE records (kind TEXT, key TEXT, record TEXT, PRIMARY KEY (kind, key)) WITHOUT ROWID;"
 _encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
+
+
+def _format_1(db: sqlite3.Connection) -> None:
+    db.execute(
+        "CREATE TABLE records (kind TEXT, key TEXT, record TEXT, PRIMARY KEY (kind, key)) WITHOUT ROWID"
+    )
+
+
+def _format_2(db: sqlite3.Connection) -> None:
+    """Adds a checksum to each record, and their count, which shows if one has vanished."""
+    rows = db.execute("SELECT kind, key, record FROM records").fetchall()
+    db.execute("DELETE FROM records")
+    db.execute("ALTER TABLE records ADD COLUMN checksum INTEGER")
+    put_rows(db, "records", rows)
+    db.execute("CREATE TABLE record_count (count INTEGER)")
+    db.execute("INSERT INTO record_count VALUES (?)", [len(rows)])
+
+
+_FORMAT = Format(
+    [_format_1, _format_2],
+    "Run `trialyard stop` on the head, which removes it, and start the head again. That forgets the list of "
+    "jobs; experiments are not in this file, and can be resumed.",
+)
+FORMAT = _FORMAT.version
 
 
 class Store:
     def __init__(self, path: Path) -> None:
-        self._db: sqlite3.Connection = open_database(path, FORMAT, _SCHEMA)
+        self._path, self._db = path, _FORMAT.open_for_writing(path)
+        self._keys: set[tuple[str, str]] = set()
 
     def records(self) -> list[tuple[str, Record]]:
-        return [
-            (kind, json.loads(text)) for kind, text in self._db.execute("SELECT kind, record FROM records")
-        ]
+        """Call it before the first commit."""
+        with _FORMAT.reading(self._path):
+            rows = list(checked_rows(self._db, "records"))
+            self._keys = {(kind, key) for kind, key, _ in rows}
+            if self._db.execute("SELECT count FROM record_count").fetchall() != [(len(self._keys),)]:
+                raise DamageError("records are missing")
+            return [(kind, json.loads(text)) for kind, _, text in rows]
 
     def commit(self, rows: Iterable[Row]) -> None:
         last = {(kind, key): record for kind, key, record in rows}
+        removed = [key for key, record in last.items() if record is None]
+        count = len(self._keys)
+        self._keys.update(last)
+        self._keys.difference_update(removed)
         with self._db:
-            self._db.executemany(
-                "DELETE FROM records WHERE kind = ? AND key = ?",
-                [key for key, record in last.items() if record is None],
-            )
-            self._db.executemany(
-                "REPLACE INTO records VALUES (?, ?, ?)",
-                [(*key, _encode(record)) for key, record in last.items() if record is not None],
-            )
+            self._db.executemany("DELETE FROM records WHERE kind = ? AND key = ?", removed)
+            written = [(*key, _encode(record)) for key, record in last.items() if record is not None]
+            put_rows(self._db, "records", written, replace=True)
+            if len(self._keys) != count:
+                self._db.execute("UPDATE record_count SET count = ?", [len(self._keys)])
 
     def close(self) -> None:
         self._db.close()

@@ -4,10 +4,13 @@ import time
 from dataclasses import replace
 
 from trialyard.manager.loop import Manager
+from trialyard.manager.peers import WaitReason
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.waits import wait_causes, wait_text
 from trialyard.scheduler.state import Job, Node, NodeState
 
+_NO_REASON = WaitReason()
 _NODES_WALKED = 5000
 """A full explanation walks every node, so in a list of jobs only the first get one."""
 _EXPLAINING_SHARE, _CREDIT_SECONDS, _FIRST_CREDIT_SECONDS = 0.1, 1.0, 10.0
@@ -15,7 +18,7 @@ _EXPLAINING_SHARE, _CREDIT_SECONDS, _FIRST_CREDIT_SECONDS = 0.1, 1.0, 10.0
 
 def node_view(node: Node, usage: pb.Usage | None = None) -> pb.Node:
     total, offered, lives = node.spec.total, node.offered(), node.state != NodeState.DEAD
-    reserved = {name: units - node.room.amount(name) for name, units in total.items()}
+    reserved = {name: units - node.free.amount(name) for name, units in total.items()}
     return pb.Node(
         spec=convert.node_spec_to(node.spec),
         state=node.state,
@@ -23,6 +26,7 @@ def node_view(node: Node, usage: pb.Usage | None = None) -> pb.Node:
         reserved={name: units for name, units in reserved.items() if units},
         outside=node.outside,
         usage=usage,
+        problem=node.problem,
     )
 
 
@@ -35,13 +39,13 @@ def measured_nodes(manager: Manager) -> list[pb.Node]:
 
 def queue_views(manager: Manager) -> list[pb.Queue]:
     return [
-        pb.Queue(name=queue.name, used=queue.booked.total, **vars(queue.config))
+        pb.Queue(name=queue.name, used=queue.allocated.total, **vars(queue.config))
         for queue in manager.core.ledger.queues.values()
-        if not queue.retired or queue.booked.total
+        if not queue.retired or queue.allocated.total
     ]
 
 
-def job_view(manager: Manager, job: Job, waiting_reason: str = "") -> pb.Job:
+def job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -> pb.Job:
     return pb.Job(
         id=job.id,
         spec=convert.job_spec_to(replace(job.spec, key="")),
@@ -49,8 +53,9 @@ def job_view(manager: Manager, job: Job, waiting_reason: str = "") -> pb.Job:
         reason=job.outcome_reason,
         running=job.running,
         pending=job.pending,
-        waiting_reason=waiting_reason,
-        held=job.claimed,
+        waiting_reason=reason.text,
+        wait_causes=reason.causes,
+        held=job.charged,
         progress=manager.progress.get(job),
     )
 
@@ -59,33 +64,36 @@ def job_views(manager: Manager) -> list[pb.Job]:
     ledger, explainer = manager.core.ledger, manager.core.explainer()
     views, budget = [], _NODES_WALKED
     for job in ledger.jobs.values():
-        views.append(job_view(manager, job, explainer.explain(job, detailed=budget > 0) or ""))
+        text = wait_text(job.spec, explainer.explain(job, detailed=budget > 0))
+        views.append(job_view(manager, job, WaitReason(text)))
         budget -= (len(ledger.nodes) + 20) * bool(views[-1].waiting_reason)
     return views
 
 
 class Reasons:
-    """Each waiting driver asks for its reason every second, which on a large cluster is too dear.
+    """Limits the time spent on wait reasons. Each waiting driver asks for its reason every second, which on a
+    large cluster would take all of the manager's time.
 
-    Once explaining has taken more than its share of the time, a job gets its last reason again. One that has
-    none yet has more credit, and beyond that gets only the first line.
+    Once explaining is over its share by `_CREDIT_SECONDS`, a job gets its last reason again. A job that has
+    none yet still gets a full one up to `_FIRST_CREDIT_SECONDS`, and after that only the first line.
     """
 
     def __init__(self, manager: Manager) -> None:
         self._manager = manager
         self._paid_at = 0.0
 
-    def of(self, job: Job) -> str:
+    def of(self, job: Job) -> WaitReason:
         started, driver = time.monotonic(), self._manager.drivers.get(job)
-        in_line = any(ask.unmet for ask in job.asks.values())
+        queued = any(ask.unmet for ask in job.asks.values())
         debt = self._paid_at - started
-        if driver and driver.last_reason and in_line and debt > _CREDIT_SECONDS:
+        if driver and driver.last_reason and queued and debt > _CREDIT_SECONDS:
             return driver.last_reason
         cpu, detailed = time.thread_time(), debt < _FIRST_CREDIT_SECONDS
-        reason = self._manager.core.explainer().explain(job, detailed) or ""
+        wait = self._manager.core.explainer().explain(job, detailed)
+        reason = WaitReason(wait_text(job.spec, wait), wait_causes(wait))
         self._paid_at = max(self._paid_at, started) + (time.thread_time() - cpu) / _EXPLAINING_SHARE
         if driver:
-            driver.last_reason = reason if in_line and detailed else ""
+            driver.last_reason = reason if queued and detailed else None
         return reason
 
 
@@ -108,7 +116,7 @@ class Snapshots:
         return self._encoded
 
     def _node(self, node: Node) -> tuple[object, bytes]:
-        standing, known = (node.room, node.state, dict(node.outside)), self._nodes.get(node)
-        if known and known[0] == standing:
+        shown, known = (node.free, node.state, node.problem, dict(node.outside)), self._nodes.get(node)
+        if known and known[0] == shown:
             return known
-        return standing, pb.Snapshot(nodes=[node_view(node)]).SerializeToString()
+        return shown, pb.Snapshot(nodes=[node_view(node)]).SerializeToString()

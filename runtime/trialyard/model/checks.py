@@ -1,8 +1,11 @@
-"""Checks of the plain numbers that users pass as arguments."""
+"""Checks of the plain values that users pass as arguments."""
 
 from numbers import Integral, Real
 
 from trialyard.model.errors import InvalidRequestError
+
+PLAIN_TYPES = (float, int, str, bool, type(None))
+"""Those whose values come back from JSON as they went in. Their subclasses do not."""
 
 
 def whole_number(value: object, what: str, least: int | None = 0) -> int:

@@ -1,5 +1,7 @@
 """Every bound on what a caller may send. docs/faults-and-security.md lists them for users."""
 
+import unicodedata
+
 from trialyard.model.errors import InvalidRequestError
 
 MESSAGE_BYTES = 4 * 2**20
@@ -19,13 +21,24 @@ TRIALS = 10**9
 AMOUNT = 9 * 10**14  # Its units still fit the wire's 64 bits.
 
 
+def is_printable(character: str) -> bool:
+    """Beyond `str.isprintable`: other spaces, emoji newer than this Python, and the invisible characters that
+    join emoji, spell flags or shape Persian and Indic words. None of them can drive a terminal.
+    """
+    if character.isprintable():
+        return True
+    is_joiner = character in "\u200c\u200d" or "\U000e0020" <= character <= "\U000e007f"
+    is_new_emoji = "\U0001f000" <= character <= "\U0001faff"
+    return is_joiner or is_new_emoji or unicodedata.category(character) == "Zs"
+
+
 def check_name(name: object, what: str) -> str:
     """Returns `name` if it is short, printable text."""
     if not isinstance(name, str) or not name.strip():
         raise InvalidRequestError(f"{what} must be text that is not empty, but is {name!r}.")
     if len(name) > NAME_LENGTH:
         raise InvalidRequestError(f"{what} has {len(name)} characters; the limit is {NAME_LENGTH}.")
-    if not name.isprintable():
+    if not (name.isprintable() or all(map(is_printable, name))):
         raise InvalidRequestError(f"{what} holds a control character: {name!r}.")
     return name
 

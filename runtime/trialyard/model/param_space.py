@@ -1,4 +1,4 @@
-"""A `param_space`: its grid, and the way from a trial's picks to its configuration."""
+"""A `param_space`: its grid, and the way from a trial's sampled values to its configuration."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -8,7 +8,7 @@ from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.spaces import GRID_KEY, Choice, Domain, listed
 
-Picks = dict[str, Any]
+SampledValues = dict[str, Any]
 """By parameter, such as `model/depth`: its value or, for a grid or a choice, the value's position."""
 
 _DATA_LENGTH = 1000
@@ -35,25 +35,25 @@ class ParamSpace:
     def grid_size(self) -> int:
         return math.prod(self._grids.values())
 
-    def grid_picks(self, number: int) -> Picks:
+    def grid_values(self, number: int) -> SampledValues:
         """The last grid varies fastest."""
-        picks = {}
+        sampled = {}
         for name, size in reversed(self._grids.items()):
-            number, picks[name] = divmod(number, size)
-        return picks
+            number, sampled[name] = divmod(number, size)
+        return sampled
 
-    def pick(self, choose: Callable[[str, Domain], Any]) -> Picks:
+    def sample(self, choose: Callable[[str, Domain], Any]) -> SampledValues:
         """Asks `choose` for each parameter. One inside a choice is asked for only if it was chosen."""
-        picks: Picks = {}
+        sampled: SampledValues = {}
 
         def remember(name: str, domain: Domain) -> Any:
-            return picks.setdefault(name, choose(name, domain))
+            return sampled.setdefault(name, choose(name, domain))
 
         self._build_root(remember)
-        return picks
+        return sampled
 
-    def config(self, picks: Picks) -> dict[str, Any]:
-        return self._build_root(lambda name, _: picks[name])
+    def config(self, sampled: SampledValues) -> dict[str, Any]:
+        return self._build_root(lambda name, _: sampled[name])
 
     def _build_root(self, choose: Callable[[str, Domain], Any]) -> dict[str, Any]:
         return {key: _build(value, str(key), choose) for key, value in self._root.items()}

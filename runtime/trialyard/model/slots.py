@@ -1,9 +1,11 @@
-"""What the manager and an executor tell each other about a lease."""
+"""What the manager and a driver send each other about a lease."""
 
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 
 
-class SlotState(IntEnum):
+class SlotActivity(IntEnum):
+    """What a slot is doing, as far as the manager needs to know."""
+
     STARTING = 0
     RUNNING = 1
     IDLE = 2
@@ -21,3 +23,24 @@ class Order(IntEnum):
     """Ask the running trial to checkpoint, then hand the lease back."""
     ENDED = 4
     """The lease is over, and its processes are being killed."""
+
+
+class Ending(StrEnum):
+    """Why a lease ended."""
+
+    RETURNED = "returned"
+    """Its job had no more use for it."""
+    RECALLED = "recalled"
+    """The manager asked for it back, and got it between two trials."""
+    PREEMPTED = "preempted"
+    """Its trial was asked to checkpoint and give way, and did."""
+    RESIZED = "resized"
+    """As preempted, but a lease of another size follows it."""
+    KILLED = "killed"
+    """Its trial was asked to give way, and the grace period ran out."""
+    NODE_LOST = "node lost"
+    JOB_ENDED = "job ended"
+    REBOOKED = "rebooked"
+    """Before it had started, Ray gave its GPUs to another lease."""
+    UNATTENDED = "unattended"
+    """It had no trial to run, and its driver was suspended, as by Ctrl-Z."""

@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from trialyard.agent.machine import Machine
-from trialyard.cluster.finding import attach_env, require_client
-from trialyard.cluster.local_nodes import LocalNodes
+from trialyard.client.finding import require_client
+from trialyard.node.lifecycle import attach_env
+from trialyard.node.local_nodes import LocalNodes
+from trialyard.node.machine import Machine
 from trialyard.release.findings import counted
 from trialyard.release.runner import Cluster
 from trialyard.release.shape import local_nodes

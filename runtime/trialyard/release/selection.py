@@ -1,4 +1,4 @@
-"""Picks tests by name, group, team and frequency."""
+"""SampledValues tests by name, group, team and frequency."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase

@@ -267,19 +267,23 @@ class Cluster(google.protobuf.message.Message):
     RAY_ADDRESS_FIELD_NUMBER: builtins.int
     HEAD_ID_FIELD_NUMBER: builtins.int
     DASHBOARD_URL_FIELD_NUMBER: builtins.int
+    WORKER_PROTOCOL_FIELD_NUMBER: builtins.int
     ray_address: builtins.str
     """Both are empty while the head's own node is not connected."""
     head_id: builtins.str
     dashboard_url: builtins.str
     """Holds a key that opens the dashboard and nothing else."""
+    worker_protocol: builtins.int
+    """The version of the messages between a driver and its workers that the head's trialyard speaks."""
     def __init__(
         self,
         *,
         ray_address: builtins.str = ...,
         head_id: builtins.str = ...,
         dashboard_url: builtins.str = ...,
+        worker_protocol: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dashboard_url", b"dashboard_url", "head_id", b"head_id", "ray_address", b"ray_address"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dashboard_url", b"dashboard_url", "head_id", b"head_id", "ray_address", b"ray_address", "worker_protocol", b"worker_protocol"]) -> None: ...
 
 global___Cluster = Cluster
 
@@ -438,6 +442,7 @@ class RayBooks(google.protobuf.message.Message):
 
     OUTSIDE_FIELD_NUMBER: builtins.int
     LEASES_FIELD_NUMBER: builtins.int
+    UNATTENDED_FIELD_NUMBER: builtins.int
     @property
     def outside(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Bundle]:
         """What plain Ray jobs hold, by `ray_id`."""
@@ -446,13 +451,18 @@ class RayBooks(google.protobuf.message.Message):
     def leases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The leases that have a placement group."""
 
+    @property
+    def unattended(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The leases whose slots have finished all their trials, and that no driver has come to for some seconds."""
+
     def __init__(
         self,
         *,
         outside: collections.abc.Mapping[builtins.str, global___Bundle] | None = ...,
         leases: collections.abc.Iterable[builtins.int] | None = ...,
+        unattended: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["leases", b"leases", "outside", b"outside"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["leases", b"leases", "outside", b"outside", "unattended", b"unattended"]) -> None: ...
 
 global___RayBooks = RayBooks
 
@@ -464,6 +474,9 @@ class AgentReport(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     CLEANED_FIELD_NUMBER: builtins.int
     BOOKS_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    problem: builtins.str
+    """Why the node cannot run trials now; empty once it can again. Left out, nothing has changed."""
     @property
     def node(self) -> global___NodeSpec: ...
     @property
@@ -481,9 +494,11 @@ class AgentReport(google.protobuf.message.Message):
         usage: global___Usage | None = ...,
         cleaned: collections.abc.Iterable[builtins.int] | None = ...,
         books: global___RayBooks | None = ...,
+        problem: builtins.str | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["books", b"books", "node", b"node", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["books", b"books", "cleaned", b"cleaned", "node", b"node", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_problem", b"_problem", "books", b"books", "node", b"node", "problem", b"problem", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_problem", b"_problem", "books", b"books", "cleaned", b"cleaned", "node", b"node", "problem", b"problem", "usage", b"usage"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_problem", b"_problem"]) -> typing.Literal["problem"] | None: ...
 
 global___AgentReport = AgentReport
 
@@ -673,6 +688,26 @@ class Progress(google.protobuf.message.Message):
 global___Progress = Progress
 
 @typing.final
+class NodeFault(google.protobuf.message.Message):
+    """A slot could not start, or could not store a checkpoint, and the cause lies with its node."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RAY_ID_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
+    ray_id: builtins.str
+    problem: builtins.str
+    def __init__(
+        self,
+        *,
+        ray_id: builtins.str = ...,
+        problem: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["problem", b"problem", "ray_id", b"ray_id"]) -> None: ...
+
+global___NodeFault = NodeFault
+
+@typing.final
 class JobReport(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -686,6 +721,8 @@ class JobReport(google.protobuf.message.Message):
     PROGRESS_FIELD_NUMBER: builtins.int
     OUTCOME_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    FAULTS_FIELD_NUMBER: builtins.int
+    HEARTBEATS_FIELD_NUMBER: builtins.int
     revision: builtins.int
     """Rises with each report. One that is not newer than the last is ignored."""
     running: builtins.int
@@ -694,6 +731,10 @@ class JobReport(google.protobuf.message.Message):
     outcome: builtins.str
     """`finished`, `failed` or `cancelled` ends the job."""
     reason: builtins.str
+    heartbeats: builtins.bool
+    """In a stream's first message: the driver will send a message, if only an empty one, every 2 s. When it has
+    sent none for 6 s it counts as suspended, and until its next message it keeps only the leases that run a trial.
+    """
     @property
     def spec(self) -> global___JobSpec: ...
     @property
@@ -710,6 +751,10 @@ class JobReport(google.protobuf.message.Message):
 
     @property
     def progress(self) -> global___Progress: ...
+    @property
+    def faults(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeFault]:
+        """Each keeps new work off its node for a short while, and for longer if faults go on coming."""
+
     def __init__(
         self,
         *,
@@ -723,9 +768,11 @@ class JobReport(google.protobuf.message.Message):
         progress: global___Progress | None = ...,
         outcome: builtins.str = ...,
         reason: builtins.str = ...,
+        faults: collections.abc.Iterable[global___NodeFault] | None = ...,
+        heartbeats: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["progress", b"progress", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["demands", b"demands", "outcome", b"outcome", "pending", b"pending", "progress", b"progress", "reason", b"reason", "returned", b"returned", "revision", b"revision", "running", b"running", "slots", b"slots", "spec", b"spec"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["demands", b"demands", "faults", b"faults", "heartbeats", b"heartbeats", "outcome", b"outcome", "pending", b"pending", "progress", b"progress", "reason", b"reason", "returned", b"returned", "revision", b"revision", "running", b"running", "slots", b"slots", "spec", b"spec"]) -> None: ...
 
 global___JobReport = JobReport
 
@@ -761,7 +808,9 @@ class Lease(google.protobuf.message.Message):
     shape: builtins.int
     order: global___Order.ValueType
     ending: builtins.str
-    """With ORDER_ENDED, why: returned, recalled, preempted, resized, killed, node lost, job ended or rebooked."""
+    """With ORDER_ENDED, why: returned, recalled, preempted, resized, killed, node lost, job ended, rebooked or
+    unattended.
+    """
     @property
     def places(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Place]:
         """One for each bundle; more than the request has when an elastic gang has grown."""
@@ -900,8 +949,11 @@ class Node(google.protobuf.message.Message):
     RESERVED_FIELD_NUMBER: builtins.int
     OUTSIDE_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
+    PROBLEM_FIELD_NUMBER: builtins.int
     state: builtins.str
     """alive, draining or dead."""
+    problem: builtins.str
+    """Why a node that is alive gets no work; empty if it is well."""
     @property
     def spec(self) -> global___NodeSpec: ...
     @property
@@ -929,9 +981,10 @@ class Node(google.protobuf.message.Message):
         reserved: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         outside: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         usage: global___Usage | None = ...,
+        problem: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["available", b"available", "outside", b"outside", "reserved", b"reserved", "spec", b"spec", "state", b"state", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["available", b"available", "outside", b"outside", "problem", b"problem", "reserved", b"reserved", "spec", b"spec", "state", b"state", "usage", b"usage"]) -> None: ...
 
 global___Node = Node
 
@@ -1019,6 +1072,76 @@ class Queue(google.protobuf.message.Message):
 global___Queue = Queue
 
 @typing.final
+class WaitCause(google.protobuf.message.Message):
+    """One reason why a job waits. `Job.waiting_reason` says the same in words."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Kind:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _KindEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[WaitCause._Kind.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        KIND_UNSPECIFIED: WaitCause._Kind.ValueType  # 0
+        KIND_OWN_SLOTS: WaitCause._Kind.ValueType  # 1
+        """The job holds all the leases that it asked for."""
+        KIND_MISSING_NODES: WaitCause._Kind.ValueType  # 2
+        KIND_QUOTA: WaitCause._Kind.ValueType  # 3
+        """Its queue's limit, or other queues' guarantees."""
+        KIND_LABEL: WaitCause._Kind.ValueType  # 4
+        KIND_TOO_SMALL: WaitCause._Kind.ValueType  # 5
+        KIND_DRAINING: WaitCause._Kind.ValueType  # 6
+        KIND_NODE_PROBLEM: WaitCause._Kind.ValueType  # 7
+        KIND_RESERVED: WaitCause._Kind.ValueType  # 8
+        """Free, but kept for a job that is ahead."""
+        KIND_NO_FIT: WaitCause._Kind.ValueType  # 9
+        """Free, but the rest of the request fits nowhere."""
+        KIND_HELD: WaitCause._Kind.ValueType  # 10
+
+    class Kind(_Kind, metaclass=_KindEnumTypeWrapper): ...
+    KIND_UNSPECIFIED: WaitCause.Kind.ValueType  # 0
+    KIND_OWN_SLOTS: WaitCause.Kind.ValueType  # 1
+    """The job holds all the leases that it asked for."""
+    KIND_MISSING_NODES: WaitCause.Kind.ValueType  # 2
+    KIND_QUOTA: WaitCause.Kind.ValueType  # 3
+    """Its queue's limit, or other queues' guarantees."""
+    KIND_LABEL: WaitCause.Kind.ValueType  # 4
+    KIND_TOO_SMALL: WaitCause.Kind.ValueType  # 5
+    KIND_DRAINING: WaitCause.Kind.ValueType  # 6
+    KIND_NODE_PROBLEM: WaitCause.Kind.ValueType  # 7
+    KIND_RESERVED: WaitCause.Kind.ValueType  # 8
+    """Free, but kept for a job that is ahead."""
+    KIND_NO_FIT: WaitCause.Kind.ValueType  # 9
+    """Free, but the rest of the request fits nowhere."""
+    KIND_HELD: WaitCause.Kind.ValueType  # 10
+
+    KIND_FIELD_NUMBER: builtins.int
+    NODES_FIELD_NUMBER: builtins.int
+    HOLDERS_FIELD_NUMBER: builtins.int
+    OUTSIDE_FIELD_NUMBER: builtins.int
+    kind: global___WaitCause.Kind.ValueType
+    nodes: builtins.int
+    """How many nodes this holds for; 0 if it is not about nodes."""
+    outside: builtins.bool
+    """Plain Ray jobs hold some of it."""
+    @property
+    def holders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids of the first few jobs that hold, or have reserved, what is missing."""
+
+    def __init__(
+        self,
+        *,
+        kind: global___WaitCause.Kind.ValueType = ...,
+        nodes: builtins.int = ...,
+        holders: collections.abc.Iterable[builtins.str] | None = ...,
+        outside: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["holders", b"holders", "kind", b"kind", "nodes", b"nodes", "outside", b"outside"]) -> None: ...
+
+global___WaitCause = WaitCause
+
+@typing.final
 class Job(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1047,6 +1170,7 @@ class Job(google.protobuf.message.Message):
     WAITING_REASON_FIELD_NUMBER: builtins.int
     HELD_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
+    WAIT_CAUSES_FIELD_NUMBER: builtins.int
     id: builtins.str
     state: builtins.str
     """waiting, running, finished, failed or cancelled."""
@@ -1064,6 +1188,10 @@ class Job(google.protobuf.message.Message):
     def held(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
     def progress(self) -> global___Progress: ...
+    @property
+    def wait_causes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WaitCause]:
+        """Only from GetJob. Empty if nothing waits, or if the manager is too busy to work them out."""
+
     def __init__(
         self,
         *,
@@ -1076,9 +1204,10 @@ class Job(google.protobuf.message.Message):
         waiting_reason: builtins.str = ...,
         held: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         progress: global___Progress | None = ...,
+        wait_causes: collections.abc.Iterable[global___WaitCause] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["progress", b"progress", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["held", b"held", "id", b"id", "pending", b"pending", "progress", b"progress", "reason", b"reason", "running", b"running", "spec", b"spec", "state", b"state", "waiting_reason", b"waiting_reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["held", b"held", "id", b"id", "pending", b"pending", "progress", b"progress", "reason", b"reason", "running", b"running", "spec", b"spec", "state", b"state", "wait_causes", b"wait_causes", "waiting_reason", b"waiting_reason"]) -> None: ...
 
 global___Job = Job
 

@@ -14,6 +14,7 @@ def node_record(node: pb.Node) -> Record:
     return {
         "name": spec.name,
         "state": node.state,
+        "problem": node.problem,
         "head": spec.ray_id == spec.head_id,
         "ip": spec.ip,
         "ray_node_id": spec.ray_id,

@@ -1,22 +1,23 @@
-"""The core's one door: `handle` takes events, and `tick` returns the decisions that they led to."""
+"""The core's entry point: `handle` applies events, and `tick` returns the decisions that they led to."""
 
 from collections.abc import Mapping
 
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, TrialyardError, did_you_mean
 from trialyard.model.queues import QueueConfig
-from trialyard.model.slots import Order, SlotState
+from trialyard.model.slots import Ending, Order, SlotActivity
 from trialyard.model.specs import NodeSpec
 from trialyard.scheduler import events
-from trialyard.scheduler.docket import HISTORY, Docket
 from trialyard.scheduler.explain import Explainer
+from trialyard.scheduler.health import NodeHealth
+from trialyard.scheduler.job_table import HISTORY, JobTable
 from trialyard.scheduler.ledger import Decisions, Ledger
-from trialyard.scheduler.planner import Memory, Pass
+from trialyard.scheduler.planner import Carryover, Pass
 from trialyard.scheduler.policy import Policy, default_policy
-from trialyard.scheduler.scout import CROWD
-from trialyard.scheduler.state import Ending, Job, Lease, Node, NodeState, amounts_of
+from trialyard.scheduler.sampler import SAMPLING_THRESHOLD
+from trialyard.scheduler.state import Job, Lease, Node, NodeState, amounts_of
 
-NODE_PATIENCE = 15.0
+NODE_RECONNECT_SECONDS = 15.0
 """Seconds that agents have to find a manager that has restarted."""
 
 
@@ -25,26 +26,30 @@ class StaleNodeError(TrialyardError):
 
 
 class Core:
-    """Time is whatever the caller passes, and must not run while the caller itself is away."""
+    """The caller supplies the time. Its clock must stand still while the caller is stalled or down, or the
+    core would time out agents and drivers whose messages simply went unread.
+    """
 
     def __init__(self, queues: Mapping[str, QueueConfig], policy: Policy | None = None) -> None:
         self.ledger = Ledger(queues, policy or default_policy())
         self.version = 0
         """Rises with each tick that changed nodes, leases or jobs."""
-        self.crowd = CROWD
-        """Simulations lower it, to plan a small cluster the way that a large one is planned."""
+        self.sampling_threshold = SAMPLING_THRESHOLD
+        """Above this many leases, victims are sampled. Tests lower it to run that code on a small cluster."""
         self.head: NodeSpec | None = None
-        self._docket = Docket(self.ledger)
-        self.by_key = self._docket.by_key
+        self._job_table = JobTable(self.ledger)
+        self._health = NodeHealth(self.ledger)
+        self.by_key = self._job_table.by_key
         self.by_ray_id: dict[str, Node] = {}
         self._now = 0.0
-        self._memory = Memory()
-        self._stale = self._resized = False
+        self._carryover = Carryover()
+        self._needs_pass = self._capacity_changed = False
         self._successors: set[Lease] = set()
         self._absent_nodes: dict[Node, float] = {}
         self._to_rebook: dict[Node, None] = {}
         self._with_outside_use: set[str] = set()
         self._dead: dict[Node, None] = {}
+        self._unattended: frozenset[int] = frozenset()
 
     def handle(self, event: events.Event, now: float) -> None:
         """Raises a `TrialyardError`, having changed nothing, if the event is refused."""
@@ -53,7 +58,7 @@ class Core:
             case events.NodeJoined(spec):
                 self._join(spec)
             case events.NodeAbsent(ray_id, patience):
-                if (node := self.by_ray_id.get(ray_id)) and node.state != NodeState.DEAD:
+                if node := self._living(ray_id):
                     self._absent_nodes[node] = min(
                         now + patience, self._absent_nodes.get(node, now + patience)
                     )
@@ -66,56 +71,77 @@ class Core:
                     for lease in filter(None, map(node.leases.get, leases)):
                         self._cleaned(lease, node)
             case events.JobConnected(spec):
-                self._docket.connect(spec, now)
+                self._job_table.connect(spec, now)
             case events.JobAbsent(number):
-                if job := self._docket.active(number):
-                    self._docket.note_absent(job, now)
+                if job := self._job_table.active(number):
+                    self._job_table.note_absent(job, now)
             case events.JobUpdated():
-                if (job := self._docket.active(event.job)) and event.revision > job.revision:
+                if (job := self._job_table.active(event.job)) and event.revision > job.revision:
                     self._update(job, event)
             case events.JobEnded(number, outcome, reason):
-                if job := self._docket.active(number):
-                    self._docket.end(job, outcome, reason, now)
+                if job := self._job_table.active(number):
+                    self._job_table.end(job, outcome, reason, now)
+            case events.NodeProblem(ray_id, problem):
+                if node := self._living(ray_id):
+                    self._health.report(node, problem)
+            case events.NodeFault(ray_id, problem):
+                if node := self._living(ray_id):
+                    self._health.fault(node, problem, now)
+            case events.JobSuspended(number):
+                if job := self._job_table.active(number):
+                    self._job_table.set_suspended(job, True)
+                    self._end_unattended(job)
+            case events.JobResumed(number):
+                if job := self._job_table.active(number):
+                    self._job_table.set_suspended(job, False)
+            case events.SlotsUnattended(leases):
+                self._unattended = frozenset(leases)
+                for job in self._job_table.suspended:
+                    self._end_unattended(job)
 
     def tick(self, now: float) -> Decisions:
         self._now = now
         self._expire()
         self._rebook()
-        self._stale |= self._docket.changed
-        if self._resized:
-            self.ledger.line.rescale()
-        if self._stale or now >= self._memory.wake_at:
+        self._needs_pass |= self._job_table.changed or bool(self.ledger.decisions.nodes)
+        if self._capacity_changed:
+            self.ledger.pending.rescale()
+        if self._needs_pass or now >= self._carryover.wake_at:
             fresh = {lease for lease in self._successors if not lease.ending}
-            self._memory = Pass(self.ledger, self._memory, fresh, now, self.crowd).run()
+            self._carryover = Pass(self.ledger, self._carryover, fresh, now, self.sampling_threshold).run()
             self._successors = set()
         self._forget()
         decisions, self.ledger.decisions = self.ledger.decisions, Decisions()
-        self.version += bool(decisions or self._stale)
-        self._stale = self._resized = self._docket.changed = False
+        self.version += bool(decisions or self._needs_pass)
+        self._needs_pass = self._capacity_changed = self._job_table.changed = False
         return decisions
 
     def explainer(self) -> Explainer:
-        return Explainer(self.ledger, self._memory.holds)
+        return Explainer(self.ledger, self._carryover.reservations)
 
     def find_job(self, id_or_name: str) -> Job:
         """By name, an active job comes before ended ones, and then the newest."""
-        return self._docket.find(id_or_name)
+        return self._job_table.find(id_or_name)
 
     def resume(self, now: float) -> None:
-        """Takes up a ledger that was loaded from the store. Everyone gets time to reconnect."""
+        """Starts from a ledger that was loaded from the store. Agents and drivers get time to reconnect."""
         self._now = now
         for node in self.ledger.nodes.values():
             self._index(node)
             if node.state == NodeState.DEAD:
                 self._dead[node] = None
             else:
-                self._absent_nodes[node] = now + NODE_PATIENCE
-        self._docket.resume(now)
-        self._memory.marked = [lease for lease in self.ledger.leases.values() if lease.order]
+                self._absent_nodes[node] = now + NODE_RECONNECT_SECONDS
+        self._job_table.resume(now)
+        self._carryover.ordered = [lease for lease in self.ledger.leases.values() if lease.order]
         self.ledger.decisions = Decisions()
-        self._stale = self._resized = True
+        self._needs_pass = self._capacity_changed = True
 
     # Nodes
+
+    def _living(self, ray_id: str) -> Node | None:
+        node = self.by_ray_id.get(ray_id)
+        return node if node and node.state != NodeState.DEAD else None
 
     def _index(self, node: Node) -> None:
         self.by_ray_id[node.spec.ray_id] = node
@@ -146,8 +172,8 @@ class Core:
         node = self.ledger.add_node(spec)
         self.ledger.set_state(node, NodeState.DRAINING if draining else NodeState.ALIVE)
         self._index(node)
-        self._stale = self._resized = True
-        self._docket.note_new_node()
+        self._needs_pass = self._capacity_changed = True
+        self._job_table.note_new_node()
 
     def _lose(self, node: Node) -> None:
         if node.state == NodeState.DEAD:
@@ -155,6 +181,7 @@ class Core:
         self._absent_nodes.pop(node, None)
         self._dead[node] = None
         self.ledger.set_state(node, NodeState.DEAD)
+        self._health.forget(node)
         node.outside = {}
         if self.head is node.spec:
             self.head = None
@@ -163,8 +190,8 @@ class Core:
             self._cleaned(lease, node)
         for job in self.ledger.jobs.values():
             if not job.outcome and job.spec.driver_node == node.spec.ray_id:
-                self._docket.end(job, "failed", f"its driver's node, {node.spec.name}, died", self._now)
-        self._stale = self._resized = True
+                self._job_table.end(job, "failed", f"its driver's node, {node.spec.name}, died", self._now)
+        self._needs_pass = self._capacity_changed = True
 
     def _drop_node(self, node: Node) -> None:
         del self._dead[node], self.ledger.nodes[node.spec.name], self.by_ray_id[node.spec.ray_id]
@@ -178,7 +205,7 @@ class Core:
         if node.state == NodeState.DEAD:
             raise InvalidRequestError(f"Node {name} is dead, so it gets no work as it is.")
         self.ledger.set_state(node, NodeState.DRAINING if draining else NodeState.ALIVE)
-        self._stale = True
+        self._needs_pass = True
 
     def _set_outside_use(self, by_node: Mapping[str, Mapping[str, int]]) -> None:
         for ray_id in sorted(self._with_outside_use | by_node.keys()):
@@ -190,7 +217,7 @@ class Core:
                 if known != node.outside:
                     node.outside = known
                     self.ledger.offer(node)
-                    self._stale = True
+                    self._needs_pass = True
         self._with_outside_use = set(by_node)
 
     # Leases
@@ -204,15 +231,19 @@ class Core:
                 self.ledger.leave(lease, node)
             return
         self.ledger.free(lease)
-        self._stale = True
+        self._needs_pass = True
         for left in filter(None, map(self.ledger.nodes.get, lease.nodes)):
-            if left.room.devices and any(other.reported for other in left.leases.values()):
+            if left.free.devices and any(other.reported for other in left.leases.values()):
                 self._to_rebook[left] = None
         if lease.keep:
-            self._pass_on(lease)
+            self._grant_successor(lease)
 
-    def _pass_on(self, old: Lease) -> None:
-        """Grants the next lease of a resize at once, so that a trial never loses its place by shrinking."""
+    def _grant_successor(self, old: Lease) -> None:
+        """Grants the lease that follows a resize, on the pieces that the old one kept.
+
+        This happens before the pass, so that no other job can take those pieces from a trial that only
+        shrank.
+        """
         ledger, kept = self.ledger, old.counted()
         if old.ask.unmet and ledger.fits(kept) and not ledger.excess(old.job.queue, True, amounts_of(kept)):
             self._successors.add(ledger.grant(old.ask, kept, self._now))
@@ -222,14 +253,27 @@ class Core:
             self.ledger.end(lease, Ending.RESIZED if lease.keep else Ending.PREEMPTED)
         else:
             self.ledger.end(lease, Ending.RECALLED if lease.order else Ending.RETURNED)
-        self._stale = True
+        self._needs_pass = True
+
+    def _end_unattended(self, job: Job) -> None:
+        """Ends the leases of a suspended job that run no trial, since its driver cannot hand them back.
+
+        A stopped driver cannot report that a trial has ended either, so for a slot that it last reported as
+        running, only the head's list of unattended slots can tell.
+        """
+        if job.spec.pinned:
+            return
+        for lease in job.leases.values():
+            if not lease.ending and (lease.slot != SlotActivity.RUNNING or lease.id in self._unattended):
+                self.ledger.end(lease, Ending.UNATTENDED)
+                self._needs_pass = True
 
     def _note_slot(self, lease: Lease, report: events.SlotReport) -> None:
         if report.runs > max(lease.runs, 1):
             lease.since = self._now
-        self._stale |= report.state != lease.slot
+        self._needs_pass |= report.state != lease.slot
         lease.slot, lease.runs = report.state, report.runs
-        if lease.slot == SlotState.IDLE and not lease.job.spec.pinned:
+        if lease.slot == SlotActivity.IDLE and not lease.job.spec.pinned:
             self.ledger.idle[lease] = None
         else:
             self.ledger.idle.pop(lease, None)
@@ -239,18 +283,21 @@ class Core:
                 node = self.ledger.nodes[piece.node]
                 known = node.spec.gpu_ids
                 devices = tuple(sorted({known.index(each) for each in ids if each in known}))
-                if devices and len(devices) == len(piece.devices) and devices[-1] < len(node.room.devices):
+                if devices and len(devices) == len(piece.devices) and devices[-1] < len(node.free.devices):
                     lease.reported[index] = devices
                     self._to_rebook[node] = None
 
     def _rebook(self) -> None:
+        """Corrects the ledger where Ray gave a slot other GPUs than we guessed. A lease that then no longer
+        fits is ended if it has not started yet, and its job is granted another.
+        """
         for node in self._to_rebook:
-            before = node.room
+            before = node.free
             for misfit in self.ledger.rebook(node):
-                if misfit.slot == SlotState.STARTING and not (misfit.confirmed or misfit.reported):
+                if misfit.slot == SlotActivity.STARTING and not (misfit.confirmed or misfit.reported):
                     self.ledger.end(misfit, Ending.REBOOKED)
-                    self._stale = True
-            self._stale |= node.room is not before
+                    self._needs_pass = True
+            self._needs_pass |= node.free is not before
         self._to_rebook = {}
 
     def _update(self, job: Job, event: events.JobUpdated) -> None:
@@ -261,7 +308,9 @@ class Core:
         for report in event.slots:
             if (held := job.leases.get(report.lease)) and not held.ending:
                 self._note_slot(held, report)
-        self._docket.set_demand(job, event.demands, self._now)
+        self._job_table.set_demand(job, event.demands, self._now)
+        if job.suspended:
+            self._end_unattended(job)
 
     # Time
 
@@ -269,13 +318,14 @@ class Core:
         now = self._now
         for node in [node for node, at in self._absent_nodes.items() if at <= now]:
             self._lose(node)
-        self._docket.expire(now)
-        for lease in self._memory.marked:
+        self._job_table.expire(now)
+        self._health.expire(now)
+        for lease in self._carryover.ordered:
             if lease.deadline is not None and lease.deadline <= now:
                 self.ledger.end(lease, Ending.KILLED)
-                self._stale = True
+                self._needs_pass = True
 
     def _forget(self) -> None:
         while len(self._dead) > HISTORY:
             self._drop_node(next(iter(self._dead)))
-        self._docket.forget_old()
+        self._job_table.forget_old()

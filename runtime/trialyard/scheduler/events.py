@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from trialyard.model.quantities import Amounts
 from trialyard.model.request import Request
-from trialyard.model.slots import SlotState
+from trialyard.model.slots import SlotActivity
 from trialyard.model.specs import JobSpec, NodeSpec
 
 
@@ -31,6 +31,32 @@ class NodeDrained:
 
 
 @dataclass(frozen=True)
+class NodeProblem:
+    """The node's agent says why the node cannot run trials. An empty problem says that it can again."""
+
+    ray_id: str
+    problem: str
+
+
+@dataclass(frozen=True)
+class NodeFault:
+    """A driver says that a slot failed because of its node, which then gets no work for a while."""
+
+    ray_id: str
+    problem: str
+
+
+@dataclass(frozen=True)
+class SlotsUnattended:
+    """All the leases whose slots have finished their trials and wait for a driver that does not come.
+
+    It replaces the last such event, and matters only for jobs that are, or later become, suspended.
+    """
+
+    leases: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class OutsideUse:
     """What plain Ray jobs hold, by the `ray_id` of every node where they hold anything."""
 
@@ -47,13 +73,29 @@ class Cleaned:
 
 @dataclass(frozen=True)
 class JobConnected:
-    """A driver connected, for the first time or again."""
+    """A driver connected, for the first time or again. If its job was suspended, that is over."""
 
     spec: JobSpec
 
 
 @dataclass(frozen=True)
 class JobAbsent:
+    """Its driver's stream closed. Unless the driver opens another soon, the job fails."""
+
+    job: int
+
+
+@dataclass(frozen=True)
+class JobSuspended:
+    """Its driver is connected but silent, as after Ctrl-Z. The job keeps only the leases that run a trial."""
+
+    job: int
+
+
+@dataclass(frozen=True)
+class JobResumed:
+    """Its driver is back, and the demand that it last stated holds again."""
+
     job: int
 
 
@@ -67,7 +109,7 @@ class Demand:
 @dataclass(frozen=True)
 class SlotReport:
     lease: int
-    state: SlotState
+    state: SlotActivity
     runs: int = 0
     """Rises when the slot starts another trial."""
     devices: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
@@ -98,10 +140,15 @@ Event = (
     NodeJoined
     | NodeAbsent
     | NodeDrained
+    | NodeProblem
+    | NodeFault
+    | SlotsUnattended
     | OutsideUse
     | Cleaned
     | JobConnected
     | JobAbsent
+    | JobSuspended
+    | JobResumed
     | JobUpdated
     | JobEnded
 )

@@ -1,169 +1,168 @@
-"""Why a job waits, in words."""
+"""Works out why a job waits. The answer is made of the records in `waits.py`."""
 
 from collections import Counter
+from collections.abc import Mapping
 from functools import cached_property
 
 from trialyard.model.labels import mismatch
-from trialyard.model.quantities import GPU, MEMORY, Bundle, describe, total_of
+from trialyard.model.quantities import GPU, Bundle, total_of
 from trialyard.model.request import STRICT_PACK, STRICT_SPREAD
 from trialyard.model.slots import Order
-from trialyard.scheduler.claims import Claim, Ground
+from trialyard.scheduler import waits
 from trialyard.scheduler.ledger import Ledger
-from trialyard.scheduler.outlook import Hold
+from trialyard.scheduler.projection import Reservation
 from trialyard.scheduler.quota import Excess
+from trialyard.scheduler.rights import Basis, PreemptionRight
 from trialyard.scheduler.state import Ask, Job, Lease, Node, NodeState
 from trialyard.scheduler.validation import missing_nodes
+from trialyard.scheduler.waits import HolderStatus
 
-_LINES = 6
-_HOLDERS = 3
+_SHAPES_EXPLAINED = 6
+_DEAD_NODES_NAMED = 6
+_HOLDERS_NAMED = 3
 
 
 class Explainer:
-    """Good until the ledger next changes."""
+    """Valid until the ledger next changes."""
 
-    def __init__(self, ledger: Ledger, holds: dict[str, list[Hold]]) -> None:
-        self._ledger, self._holds = ledger, holds
+    def __init__(self, ledger: Ledger, reservations: dict[str, list[Reservation]]) -> None:
+        self._ledger, self._reservations = ledger, reservations
 
     @cached_property
-    def _places(self) -> dict[Job, int]:
-        in_order = sorted(self._ledger.line.waiting(), key=self._ledger.line.rank)
-        return {job: place for place, job in enumerate(dict.fromkeys(ask.job for ask in in_order), 1)}
+    def _positions(self) -> dict[Job, int]:
+        in_order = sorted(self._ledger.pending.waiting(), key=self._ledger.pending.rank)
+        return {job: position for position, job in enumerate(dict.fromkeys(ask.job for ask in in_order), 1)}
 
-    def explain(self, job: Job, detailed: bool = True) -> str | None:
-        """None if nothing of the job waits. The lines after the first cost a walk over the nodes."""
-        asks = [ask for ask in job.asks.values() if ask.unmet]
-        if job.outcome or not (asks or job.pending):
+    def explain(self, job: Job, detailed: bool = True) -> waits.Wait | None:
+        """None if nothing of the job waits. `detailed` adds the causes, which cost a walk over the nodes."""
+        if job.outcome:
             return None
-        waiting = max(job.pending, sum(ask.unmet for ask in asks))
-        what = "1 reservation" if job.spec.pinned else f"{waiting} trial{'s' * (waiting != 1)}"
+        if job.suspended:
+            return waits.Suspended()
+        asks = [ask for ask in job.asks.values() if ask.unmet]
         if not asks:
-            return (
-                f"{job.spec.name}: {what} waiting for its own slots. "
-                "It holds all that it asked for, which max_concurrent_trials may cap."
+            return waits.OwnSlots(job.pending) if job.pending else None
+        shapes = [
+            waits.ShapeWait(
+                ask.request, _Diagnosis(self._ledger, self._reservations, ask).causes() if detailed else {}
             )
-        lines = [f"{job.spec.name}: {what} waiting, {_ordinal(self._places[job])} in line."]
-        for ask in asks[:_LINES]:
-            if len(asks) == 1:
-                lines[0] += f" Each needs {ask.request}."
-            else:
-                lines.append(f"Some need {ask.request}.")
-            if detailed:
-                lines += [f"  {cause}" for cause in self._causes(ask)]
-        return "\n".join(lines)
+            for ask in asks[:_SHAPES_EXPLAINED]
+        ]
+        trials = max(job.pending, sum(ask.unmet for ask in asks))
+        return waits.InQueue(trials, self._positions[job], tuple(shapes))
 
-    def _causes(self, ask: Ask) -> list[str]:
-        ledger, job = self._ledger, ask.job
-        if missing := missing_nodes(ledger, job.queue, ask.request, job.spec.adaptive):
+
+class _Diagnosis:
+    """Finds what keeps one ask from getting another lease."""
+
+    def __init__(self, ledger: Ledger, reservations: dict[str, list[Reservation]], ask: Ask) -> None:
+        self._ledger, self._reservations, self._ask = ledger, reservations, ask
+        self._right = PreemptionRight(ledger.pending, ask.job, ask.amounts)
+        self._known_holders: dict[tuple[Ask, Order], waits.Holder] = {}
+        """A job looks the same on most of its nodes, so its record is made once."""
+
+    def causes(self) -> Mapping[waits.Cause, int]:
+        ledger, ask, job = self._ledger, self._ask, self._ask.job
+        if refusal := missing_nodes(ledger, job.queue, ask.request, job.spec.adaptive):
             dead = [node.spec.name for node in ledger.nodes.values() if node.state == NodeState.DEAD]
-            lost = f" Dead: {', '.join(dead[:_LINES])}." if dead else ""
-            return [f"waiting for nodes to join: {missing.splitlines()[0]}{lost}"]
+            return {waits.MissingNodes(refusal, tuple(dead[:_DEAD_NODES_NAMED])): 0}
         if over := ledger.excess(job.queue, job.spec.adaptive, ask.amounts):
-            return [self._over_quota(ask, over)]
-        claim, bundle = Claim(ledger.line, job, ask.amounts), self._scarcest(ask)
-        nodes = [node for node in ledger.nodes.values() if node.state != NodeState.DEAD]
-        counts = Counter(self._at_node(node, ask, claim, bundle) for node in nodes).most_common()
-        lines = [f"{count} of {len(nodes)} nodes: {cause}" for cause, count in counts[:_LINES]]
-        if rest := sum(count for _, count in counts[_LINES:]):
-            lines.append(f"{rest} of {len(nodes)} nodes: held by other jobs")
-        return lines
+            return {self._over_quota(over): 0}
+        bundle = self._scarcest_bundle()
+        living = (node for node in ledger.nodes.values() if node.state != NodeState.DEAD)
+        return Counter(self._at_node(node, bundle) for node in living)
 
-    def _over_quota(self, ask: Ask, over: Excess) -> str:
-        queue, name = ask.job.queue, over.resource
+    def _over_quota(self, over: Excess) -> waits.ClusterCause:
+        queue, name = self._ask.job.queue, over.resource
         leases = [lease for lease in self._ledger.leases.values() if name in lease.ask.amounts]
-        claim = Claim(self._ledger.line, ask.job, ask.amounts)
-        if over.borrowing:
-            queues = self._ledger.queues.values()
-            if not any(name in other.config.guarantee for other in queues if other is not queue):
-                return f"all the {_plural(name)} are held by {self._holders(leases, claim)}"
-            holders = self._holders([lease for lease in leases if not lease.job.spec.adaptive], claim)
-            return (
-                f"the rest of the {_plural(name)} is guaranteed to other queues, and only adaptive work may "
-                f"borrow it; what non-adaptive work may use is held by {holders}"
-            )
-        holders = self._holders([lease for lease in leases if lease.job.queue is queue], claim)
-        limit = describe({name: queue.config.limit[name]})
-        return f"queue {queue.name} is at its limit of {limit}, held by {holders}"
+        if not over.borrowing:
+            holders = self._holders([lease for lease in leases if lease.job.queue is queue])
+            return waits.QueueLimit(queue.name, name, queue.config.limit[name], holders)
+        others = (other for other in self._ledger.queues.values() if other is not queue)
+        guaranteed = any(name in other.config.guarantee for other in others)
+        if guaranteed:
+            leases = [lease for lease in leases if not lease.job.spec.adaptive]
+        return waits.MayNotBorrow(name, guaranteed, self._holders(leases))
 
-    def _scarcest(self, ask: Ask) -> Bundle:
-        """What the request needs on one node and has the fewest places for."""
-        request = ask.request
+    def _scarcest_bundle(self) -> Bundle:
+        """Of the things that the request needs on one node, the one that has the fewest places to go."""
+        request = self._ask.request
         if request.strategy == STRICT_PACK:
-            return tuple(ask.amounts.items())
+            return tuple(self._ask.amounts.items())
         needs = Counter(
             request.bundles[: -request.gang] if request.colocate and request.gang else request.bundles
         )
         if request.colocate and request.gang:
             needs[tuple(total_of(request.bundles[-request.gang :]).items())] += 1
-        kinds = list(self._ledger.pool.kinds(request.selector))
+        groups = list(self._ledger.pool.groups(request.selector))
         return min(
-            needs, key=lambda each: sum(k.room.copies(each) * len(k.nodes) for k in kinds) / needs[each]
+            needs, key=lambda each: sum(g.free.copies(each) * len(g.nodes) for g in groups) / needs[each]
         )
 
-    def _at_node(self, node: Node, ask: Ask, claim: Claim, bundle: Bundle) -> str:
+    def _at_node(self, node: Node, bundle: Bundle) -> waits.NodeCause:
+        ask, here = self._ask, node.spec.name
         if failed := mismatch(ask.request.selector, node.spec.labels):
-            return f"label {failed[0]}={failed[1]} does not match"
-        if name := self._ledger.empty.rooms[node.spec.name].short(bundle):
-            return f"too small, with {describe({name: node.spec.total.get(name, 0)})} in all"
+            return waits.WrongLabel(*failed)
+        if name := self._ledger.empty.free_by_node[here].short(bundle):
+            return waits.TooSmall(name, node.spec.total.get(name, 0))
         if node.state == NodeState.DRAINING:
-            return "draining"
-        room = node.offered()
-        name = room.short(bundle)
+            return waits.Draining()
+        if node.problem:
+            return waits.HasProblem(node.problem)
+        free = node.offered()
+        name = free.short(bundle)
         if name is None:
-            keepers = [hold.ask.job for hold in self._holds.get(node.spec.name, ()) if hold.ask is not ask]
-            if keepers:
-                return f"free room is kept for {keepers[0].spec.name}, which is ahead in line"
+            if ahead := [
+                reservation.ask.job
+                for reservation in self._reservations.get(here, ())
+                if reservation.ask is not ask
+            ]:
+                return waits.Reserved(ahead[0].id, ahead[0].spec.name)
             if ask.request.strategy != STRICT_SPREAD:
-                in_use = (key for key in ask.amounts if room.amount(key) < node.spec.total.get(key, 0))
-                name = min(in_use, key=lambda key: room.amount(key) / ask.amounts[key], default=None)
+                in_use = (key for key in ask.amounts if free.amount(key) < node.spec.total.get(key, 0))
+                name = min(in_use, key=lambda key: free.amount(key) / ask.amounts[key], default=None)
             if name is None:
-                return "free, but the rest of the request has no room elsewhere"
-        here = node.spec.name
+                return waits.NoFit()
         leases = [
             lease
             for lease in node.leases.values()
             if any(piece.node == here and name in dict(piece.bundle) for piece in lease.pieces)
         ]
-        holders = [self._holders(leases, claim)] if leases else []
-        if node.outside.get(name):
-            holders.append("Ray jobs outside trialyard")
-        split = name == GPU and room.short(bundle) == GPU and room.amount(GPU) >= dict(bundle)[GPU]
-        note = "; what is free is split over devices" if split else ""
-        return f"{_plural(name)} held by {' and '.join(holders)}{note}"
+        split = name == GPU and free.short(bundle) == GPU and free.amount(GPU) >= dict(bundle)[GPU]
+        return waits.Held(name, self._holders(leases), bool(node.outside.get(name)), split)
 
-    def _holders(self, leases: list[Lease], claim: Claim) -> str:
+    def _holders(self, leases: list[Lease]) -> waits.Holders:
         by_job: dict[Job, list[Lease]] = {}
         for lease in leases:
             by_job.setdefault(lease.job, []).append(lease)
-        jobs = sorted(by_job, key=lambda job: job.number)
-        named = [f"{job.spec.name} ({_standing(job, by_job[job], claim)})" for job in jobs[:_HOLDERS]]
-        more = [f"{len(jobs) - _HOLDERS} more"] if len(jobs) > _HOLDERS else []
-        return ", ".join(named + more) or "nobody"
+        named = sorted(by_job, key=lambda job: job.number)[:_HOLDERS_NAMED]
+        return waits.Holders(tuple([self._holder(by_job[job]) for job in named]), len(by_job) - len(named))
 
+    def _holder(self, leases: list[Lease]) -> waits.Holder:
+        """The leases are all of one job."""
+        key = leases[0].ask, max([lease.order for lease in leases])
+        if (holder := self._known_holders.get(key)) is None:
+            job = leases[0].job
+            queue = "" if job.queue is self._ask.job.queue else job.queue.name
+            holder = self._known_holders[key] = waits.Holder(
+                job.id, job.spec.name, self._status(*key), queue, job.priority, job.spec.adaptive
+            )
+        return holder
 
-def _standing(job: Job, leases: list[Lease], claim: Claim) -> str:
-    if job is claim.job:
-        return "this job"
-    if job.spec.pinned:
-        return "a reservation, held until its block ends"
-    queue = f"queue {job.queue.name}, " if job.queue is not claim.job.queue else ""
-    facts = f"{queue}priority {job.priority}, {'adaptive' if job.spec.adaptive else 'not adaptive'}"
-    order = max(lease.order for lease in leases)
-    amounts = leases[0].ask.amounts
-    if order == Order.ENDED:
-        return f"{facts}; its processes are being ended"
-    if order == Order.EVICT:
-        return f"{facts}; it has been asked to checkpoint"
-    if order or claim.ground(job, amounts, job.claimed, job.queue.claimed.total) != Ground.NONE:
-        return f"{facts}; it gives way as its trials end"
-    if claim.shielded(job.queue, amounts, job.queue.claimed.total):
-        return f"{facts}; within its queue's guarantee"
-    return facts
-
-
-def _plural(name: str) -> str:
-    return f"{name}s" if name in ("CPU", GPU) else name if name == MEMORY else f"resource {name}"
-
-
-def _ordinal(number: int) -> str:
-    suffix = "th" if number % 100 in (11, 12, 13) else {1: "st", 2: "nd", 3: "rd"}.get(number % 10, "th")
-    return f"{number}{suffix}"
+    def _status(self, held: Ask, order: Order) -> HolderStatus:
+        job, right = held.job, self._right
+        if job is right.job:
+            return HolderStatus.ITSELF
+        if job.spec.pinned:
+            return HolderStatus.PINNED
+        if order == Order.ENDED:
+            return HolderStatus.ENDING
+        if order == Order.EVICT:
+            return HolderStatus.EVICTING
+        if job.suspended:
+            return HolderStatus.SUSPENDED
+        if order or right.basis(job, held.amounts, job.charged, job.queue.charged.total) != Basis.NONE:
+            return HolderStatus.GIVES_WAY
+        if right.protected(job.queue, held.amounts, job.queue.charged.total):
+            return HolderStatus.GUARANTEED
+        return HolderStatus.STAYS

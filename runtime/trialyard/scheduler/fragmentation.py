@@ -8,15 +8,15 @@ from typing import NamedTuple
 
 from trialyard.model.labels import mismatch
 from trialyard.model.quantities import GPU, STEP, Amounts, Bundle
+from trialyard.scheduler.free_resources import FreeResources
 from trialyard.scheduler.mix import Forecast
-from trialyard.scheduler.room import Room
 
 ShapeSet = int
 """Some of the forecast's shapes, one bit for each."""
 
 
-class _Ladder(NamedTuple):
-    """What an amount of one resource other than GPU is enough for."""
+class _Thresholds(NamedTuple):
+    """Which of the forecast's shapes an amount of one resource, other than GPU, is enough for."""
 
     name: str
     needs: list[int]
@@ -38,8 +38,8 @@ class _Prices(dict[int, float]):
         return self[free]
 
 
-class Appraiser:
-    """A room's worth is the sum of three estimates of the GPU units that it will yet give out.
+class FragmentationModel:
+    """A node's worth is the sum of three estimates of the GPU units that it will yet give out.
 
     1. For each shape that fits, the free GPU less the slivers too small for it (Weng et al., ATC 2023).
     2. For each shape that fits, the GPU that copies of it would take. This sees slivers before they are made.
@@ -51,24 +51,26 @@ class Appraiser:
     def __init__(self, forecast: Forecast) -> None:
         self._shapes = forecast.shapes
         names = {*forecast.per_gpu, *(name for shape in self._shapes for name in shape.amounts)} - {GPU}
-        self._ladders = [self._ladder(name, forecast.per_gpu.get(name, 0.0)) for name in sorted(names)]
+        self._thresholds = [
+            self._thresholds_for(name, forecast.per_gpu.get(name, 0.0)) for name in sorted(names)
+        ]
         self._prices = lru_cache(maxsize=2048)(self._make_prices)
         self._allowed = lru_cache(maxsize=256)(self._find_allowed)
-        self._stock = lru_cache(maxsize=16_384)(self._take_stock)
+        self._summary = lru_cache(maxsize=16_384)(self._summarize)
 
-    def losses(self, rooms: Sequence[Room], bundle: Bundle) -> list[int]:
-        """The worth that each room would lose to the bundle, which fits in all.
+    def losses(self, candidates: Sequence[FreeResources], bundle: Bundle) -> list[int]:
+        """The worth that each candidate node would lose to the bundle, which fits on all of them.
 
         Rounded to GPU units, so that noise in the last digit never settles a tie.
         """
         asked = dict(bundle)
         gpu = asked.get(GPU, 0)
         losses = []
-        for room in rooms:
-            if not room.gpu:
+        for free in candidates:
+            if not free.gpu:
                 losses.append(0)
                 continue
-            parts, unused, allowed, before = self._stock(room)
+            parts, unused, allowed, before = self._summary(free)
             if gpu and (gpu >= STEP or not parts or parts[-1] < gpu):
                 unused -= max(gpu, STEP)
                 if gpu < STEP:
@@ -76,18 +78,28 @@ class Appraiser:
             elif gpu:
                 tightest = bisect_left(parts, gpu)
                 parts = (*parts[:tightest], parts[tightest] - gpu, *parts[tightest + 1 :])
-            losses.append(round(before - self._worth(room, asked, room.gpu - gpu, parts, unused, allowed)))
+            losses.append(round(before - self._worth(free, asked, free.gpu - gpu, parts, unused, allowed)))
         return losses
 
     def _worth(
-        self, room: Room, asked: Amounts, fed: float, parts: tuple[int, ...], unused: int, fitting: ShapeSet
+        self,
+        free: FreeResources,
+        asked: Amounts,
+        fed: float,
+        parts: tuple[int, ...],
+        unused: int,
+        fitting: ShapeSet,
     ) -> float:
-        """Of the room less `asked`, given its free GPU units: in all, on shared devices, on unused ones."""
+        """The node's worth after `asked` is taken from it.
+
+        `fed`, `parts` and `unused` are the GPU units that it then has free: in all, on each partly used
+        device, and on unused devices. `fitting` is the shapes that its labels allow.
+        """
         if not fed:
             return 0.0
-        free = room.free
-        for name, needs, enough, per_gpu in self._ladders:
-            left = free.get(name, 0) - asked.get(name, 0)
+        non_gpu = free.non_gpu
+        for name, needs, enough, per_gpu in self._thresholds:
+            left = non_gpu.get(name, 0) - asked.get(name, 0)
             fitting &= enough[bisect_right(needs, left)]
             if per_gpu and left < fed * per_gpu:
                 fed = left / per_gpu if left > 0 else 0
@@ -97,12 +109,12 @@ class Appraiser:
             worth += fractions[part]
         return worth
 
-    def _take_stock(self, room: Room) -> tuple[tuple[int, ...], int, ShapeSet, float]:
-        """The room on its shared devices, ascending, and on unused ones; the shapes allowed; its worth."""
-        parts = tuple(sorted([free for free in room.devices if 0 < free < STEP]))
-        unused = room.devices.count(STEP) * STEP
-        allowed = self._allowed(tuple(room.labels.items()))
-        return parts, unused, allowed, self._worth(room, {}, room.gpu, parts, unused, allowed)
+    def _summarize(self, free: FreeResources) -> tuple[tuple[int, ...], int, ShapeSet, float]:
+        """Free units on partly used GPUs, ascending, and on unused ones; the shapes allowed; its worth."""
+        parts = tuple(sorted([units for units in free.devices if 0 < units < STEP]))
+        unused = free.devices.count(STEP) * STEP
+        allowed = self._allowed(tuple(free.labels.items()))
+        return parts, unused, allowed, self._worth(free, {}, free.gpu, parts, unused, allowed)
 
     def _find_allowed(self, label_pairs: tuple[tuple[str, str], ...]) -> ShapeSet:
         labels = dict(label_pairs)
@@ -118,8 +130,8 @@ class Appraiser:
                 (fractions if gpu < STEP else wholes)[gpu] += shape.weight
         return _Prices(fractions), _Prices(wholes)
 
-    def _ladder(self, name: str, per_gpu: float) -> _Ladder:
+    def _thresholds_for(self, name: str, per_gpu: float) -> _Thresholds:
         by_shape = [shape.amounts.get(name, 0) for shape in self._shapes]
         needs = sorted(set(by_shape) - {0})
         enough = [sum(1 << bit for bit, need in enumerate(by_shape) if need <= has) for has in (0, *needs)]
-        return _Ladder(name, needs, enough, per_gpu)
+        return _Thresholds(name, needs, enough, per_gpu)

@@ -1,35 +1,36 @@
-"""Growing elastic leases into the room that no waiting request could use."""
+"""The last step of a pass: elastic leases grow into what no waiting request could use."""
 
 import heapq
 import math
 
 from trialyard.model.request import Request
-from trialyard.model.slots import Order, SlotState
-from trialyard.scheduler.claims import Claim
+from trialyard.model.slots import Order, SlotActivity
 from trialyard.scheduler.ledger import Ledger
-from trialyard.scheduler.line import Rank
-from trialyard.scheduler.outlook import Mark, Outlook
+from trialyard.scheduler.pending import Rank
 from trialyard.scheduler.placement import Placement, pieces_on, place
-from trialyard.scheduler.preemption import RoomMaker, commit
+from trialyard.scheduler.preemption import PreemptionSearch, commit
+from trialyard.scheduler.projection import PlannedOrder, ProjectedState
+from trialyard.scheduler.rights import PreemptionRight
 from trialyard.scheduler.state import Ask, Lease, amounts_of
 
-COOLDOWN = 5.0
+COOLDOWN_SECONDS = 5.0
 """Seconds from a grant until its lease may be restarted to grow."""
-PATIENCE = 2.0
-"""Seconds that room must stay free before a running trial is restarted for it."""
+STABLE_SECONDS = 2.0
+"""Seconds that resources must stay free before a running trial is restarted to use them."""
 
 
 class Growth:
-    """Hands out one bundle at a time, the best claim first, so that elastic jobs end up with fair shares."""
+    """Hands out one bundle at a time, in the pending queue's order, so that elastic jobs get fair shares."""
 
-    def __init__(self, ledger: Ledger, outlook: Outlook, fresh: set[Lease], now: float) -> None:
-        self._ledger, self._outlook, self._now = ledger, outlook, now
+    def __init__(self, ledger: Ledger, projected: ProjectedState, fresh: set[Lease], now: float) -> None:
+        self._ledger, self._projected, self._now = ledger, projected, now
         self._fresh = fresh
-        """Granted in this tick, so they grow at no cost."""
+        """Leases granted in this tick. They have not started, so they can grow without a restart."""
         self._gained: dict[Lease, int] = {}
         self._not_yet_free: set[Lease] = set()
         self._stuck: set[Ask] = set()
-        """No room was found for one of its leases, so there is none for the others."""
+        """Nothing was found for one lease of each of these asks, so there is nothing for its others either.
+        """
         self._grown = [
             x for x in ledger.elastic if len(x.pieces) > len(x.ask.request.bundles) and x not in fresh
         ]
@@ -44,26 +45,28 @@ class Growth:
             lease = drawn[-1]
             if lease.ask in self._stuck and lease not in self._fresh:
                 continue
-            # Its queue's share moves with what others gain.
+            # The entry may be out of date, since its queue's share rises when another lease there grows.
             if (entry := self._entry(lease)) > drawn:
                 heapq.heappush(heap, entry)
                 continue
             size = len(lease.pieces) + self._gained.get(lease, 0)
-            step = self._enlarge if lease in self._fresh else self._find_room
-            if size < lease.ask.request.largest and lease not in self._outlook.taken and step(lease):
+            step = self._enlarge if lease in self._fresh else self._reserve_one_more
+            if size < lease.ask.request.largest and lease not in self._projected.taken and step(lease):
                 heapq.heappush(heap, self._entry(lease))
         for lease in leases:
             self._restart_if_due(lease)
 
     def _entry(self, lease: Lease) -> tuple[Rank, int, int, Lease]:
-        rank = self._ledger.line.rank(lease.ask, dict(lease.pieces[-1].bundle))
+        rank = self._ledger.pending.rank(lease.ask, dict(lease.pieces[-1].bundle))
         return rank, len(lease.pieces) + self._gained.get(lease, 0), lease.id, lease
 
     def _may_grow(self, lease: Lease) -> bool:
-        if lease in self._outlook.marks or len(lease.pieces) == lease.ask.request.largest:
+        if lease in self._projected.orders or len(lease.pieces) == lease.ask.request.largest:
+            return False
+        if lease.job.suspended:
             return False
         return lease in self._fresh or (
-            lease.slot == SlotState.RUNNING and self._is_due(lease.granted_at + COOLDOWN)
+            lease.slot == SlotActivity.RUNNING and self._is_due(lease.granted_at + COOLDOWN_SECONDS)
         )
 
     def _is_due(self, time: float) -> bool:
@@ -72,50 +75,59 @@ class Growth:
         return time <= self._now
 
     def _enlarge(self, lease: Lease) -> bool:
-        """Places it anew as a whole, so that it still sits on the fewest nodes."""
+        """Adds a bundle to a fresh lease. It is placed anew as a whole, to stay on the fewest nodes."""
         ledger, old = self._ledger, lease.pieces
-        if not self._outlook.allows(lease.job, dict(old[-1].bundle)):
+        if not self._projected.allows(lease.job, dict(old[-1].bundle)):
             return False
-        with ledger.lifted(lease):
-            self._outlook.booked(old, 1)
+        with ledger.taken_out(lease):
+            self._projected.follow_ledger(old, 1)
             lease.pieces = place(ledger.pool, lease.ask.request.sized(len(old) + 1)) or old
-        self._outlook.booked(lease.pieces, -1)
+        self._projected.follow_ledger(lease.pieces, -1)
         return lease.pieces is not old
 
-    def _find_room(self, lease: Lease) -> bool:
-        """Keeps room for one more bundle: free room, or a spare piece of a job with a lesser claim."""
-        ledger, outlook, request = self._ledger, self._outlook, lease.ask.request
+    def _reserve_one_more(self, lease: Lease) -> bool:
+        """Reserves one more bundle for a running lease, from what is free or by shrinking another job."""
+        ledger, projected, request = self._ledger, self._projected, lease.ask.request
         last = lease.pieces[-1]
         one_more = Request((last.bundle,), selector=request.selector)
 
         def locate() -> Placement | None:
             if request.colocate:
-                return pieces_on(ledger.pool.rooms, one_more.bundles, [last.node])
+                return pieces_on(ledger.pool.free_by_node, one_more.bundles, [last.node])
             return place(ledger.pool, one_more)
 
-        claim = Claim(ledger.line, lease.job, amounts_of((last,)), outlook.lingering(lease.job.queue))
-        if outlook.allows(lease.job, claim.amounts) and (free := locate()):
-            outlook.move(free, -1)
+        right = PreemptionRight(
+            ledger.pending, lease.job, amounts_of((last,)), projected.deferred(lease.job.queue)
+        )
+        if projected.allows(lease.job, right.amounts) and (free := locate()):
+            projected.move(free, -1)
         else:
             others = (x for x in self._grown if x not in self._gained and x.job is not lease.job)
-            spare = [victim for victim in claim.victims(others, outlook.taken) if not victim.whole]
-            way = RoomMaker(ledger, outlook, claim, locate).find(spare) if spare or outlook.differs else None
-            if way is None or way.slow:
+            spare = [victim for victim in right.victims(others, projected.taken) if not victim.whole]
+            plan = (
+                PreemptionSearch(ledger, projected, right, locate).find(spare)
+                if spare or projected.differs
+                else None
+            )
+            if plan is None or plan.slow:
                 if not request.colocate:
                     self._stuck.add(lease.ask)
                 return False
-            commit(outlook, lease.ask, claim, way)
+            commit(projected, lease.ask, right, plan)
             self._not_yet_free.add(lease)
-        outlook.charge(lease.job, claim.amounts, 1)
+        projected.charge(lease.job, right.amounts, 1)
         self._gained[lease] = self._gained.get(lease, 0) + 1
         return True
 
     def _restart_if_due(self, lease: Lease) -> None:
-        if lease not in self._gained or lease in self._not_yet_free or lease in self._outlook.marks:
+        if lease not in self._gained or lease in self._not_yet_free or lease in self._projected.orders:
             lease.growable_since = None
             return
         if lease.growable_since is None:
             lease.growable_since = self._now
-        if self._is_due(lease.growable_since + PATIENCE):
-            # Untimed: growing is never worth losing work for.
-            self._outlook.mark(lease, Mark(Order.EVICT, False, tuple(range(len(lease.pieces)))))
+        if self._is_due(lease.growable_since + STABLE_SECONDS):
+            # No deadline: the restart waits for the trial's next checkpoint, as growing is never worth losing
+            # work for.
+            self._projected.plan_order(
+                lease, PlannedOrder(Order.EVICT, False, tuple(range(len(lease.pieces))))
+            )

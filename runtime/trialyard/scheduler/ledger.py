@@ -1,4 +1,4 @@
-"""The books: which lease holds what on which node. Decides nothing."""
+"""The ledger: which lease holds what on which node. It decides nothing."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 
 from trialyard.model.quantities import GPU, STEP, Amounts, add_into
 from trialyard.model.queues import QueueConfig
-from trialyard.model.slots import Order
+from trialyard.model.slots import Ending, Order
 from trialyard.model.specs import NodeSpec
-from trialyard.scheduler.line import Line
+from trialyard.scheduler.free_resources import Devices, FreeResources
+from trialyard.scheduler.pending import PendingQueue
 from trialyard.scheduler.placement import Placement
 from trialyard.scheduler.policy import BestFit, Policy
 from trialyard.scheduler.pool import Pool
 from trialyard.scheduler.quota import Excess, add_use, excess
-from trialyard.scheduler.room import Devices, Room
-from trialyard.scheduler.state import Ask, Ending, Job, Lease, Node, NodeState, Queue, amounts_of
+from trialyard.scheduler.state import Ask, Job, Lease, Node, NodeState, Queue, amounts_of
 
 
 @dataclass
 class Decisions:
-    """What changed since the last tick: to be stored first, and then told. Ordered sets."""
+    """What changed since the last tick. The manager stores it, then sends it. The dicts are ordered sets."""
 
     leases: dict[Lease, None] = field(default_factory=dict)
     """Granted, given a new order, or ended."""
@@ -41,7 +41,7 @@ class Ledger:
         self.leases: dict[int, Lease] = {}
         self.next_lease = 1
         self.next_job = 1
-        self.line = Line()
+        self.pending = PendingQueue()
         self.pool = Pool(policy)
         """What may be granted now."""
         self.empty = Pool(BestFit())
@@ -51,17 +51,20 @@ class Ledger:
         self.idle: dict[Lease, None] = {}
         """Slots that are between two trials, and could be asked back."""
         self.draining: dict[Node, None] = {}
+        self.with_problem: dict[Node, None] = {}
         self.decisions = Decisions()
 
     def add_node(self, spec: NodeSpec) -> Node:
-        node = self.nodes[spec.name] = Node(spec, Room.of(spec.total, spec.labels), NodeState.DEAD)
+        node = self.nodes[spec.name] = Node(spec, FreeResources.of(spec.total, spec.labels), NodeState.DEAD)
         return node
 
     def set_state(self, node: Node, state: NodeState) -> None:
         lives = state != NodeState.DEAD
         if lives != (node.state != NodeState.DEAD):
-            add_into(self.line.capacity, node.spec.total, 1 if lives else -1)
-            self.empty.set(node.spec.name, Room.of(node.spec.total, node.spec.labels) if lives else None)
+            add_into(self.pending.capacity, node.spec.total, 1 if lives else -1)
+            self.empty.set(
+                node.spec.name, FreeResources.of(node.spec.total, node.spec.labels) if lives else None
+            )
         node.state = state
         self.draining.pop(node, None)
         if state == NodeState.DRAINING:
@@ -69,27 +72,40 @@ class Ledger:
         self.offer(node)
         self.decisions.nodes[node] = None
 
+    def set_problem(self, node: Node, problem: str) -> None:
+        """The node stays in `empty`, so a request that needs it waits and is not refused."""
+        node.problem = problem
+        self.with_problem.pop(node, None)
+        if problem:
+            self.with_problem[node] = None
+        self.offer(node)
+        self.decisions.nodes[node] = None
+
     def offer(self, node: Node) -> None:
-        self.pool.set(node.spec.name, node.offered() if node.state == NodeState.ALIVE else None)
+        """Brings the pool up to date with the node."""
+        takes_work = node.state == NodeState.ALIVE and not node.problem
+        self.pool.set(node.spec.name, node.offered() if takes_work else None)
 
     def excess(self, queue: Queue, adaptive: bool, amounts: Amounts) -> Excess | None:
-        """What forbids a grant now: quotas must hold both at once and when all promises are kept."""
+        """The quota that forbids a grant, if any. Quotas must hold both for what is allocated now, and for
+        what will be once ending leases are gone and this pass's nominations are granted.
+        """
         if not self._has_quotas:
             return None
-        queues, capacity = self.queues.values(), self.line.capacity
-        return excess(queue, adaptive, amounts, {q: q.booked for q in queues}, capacity) or excess(
-            queue, adaptive, amounts, {q: q.claimed for q in queues}, capacity
+        queues, capacity = self.queues.values(), self.pending.capacity
+        return excess(queue, adaptive, amounts, {q: q.allocated for q in queues}, capacity) or excess(
+            queue, adaptive, amounts, {q: q.charged for q in queues}, capacity
         )
 
     def fits(self, placement: Placement) -> bool:
         """Whether it could be granted on these very nodes and devices."""
-        left: dict[str, Room] = {}
+        left: dict[str, FreeResources] = {}
         for name, bundle, devices in placement:
-            room = left.get(name) or self.pool.rooms.get(name)
-            if room is None or room.short(bundle):
+            free = left.get(name) or self.pool.free_by_node.get(name)
+            if free is None or free.short(bundle):
                 return False
-            left[name] = room.take(bundle, devices)
-        return all(free >= 0 for room in left.values() for free in room.devices)
+            left[name] = free.take(bundle, devices)
+        return all(units >= 0 for free in left.values() for units in free.devices)
 
     def grant(self, ask: Ask, placement: Placement, now: float) -> Lease:
         lease = Lease(self.next_lease, ask, placement, granted_at=now, since=now)
@@ -100,20 +116,20 @@ class Ledger:
 
     def enter(self, lease: Lease) -> None:
         self.leases[lease.id] = lease.job.leases[lease.id] = lease
-        self._book(lease, 1)
+        self._allocate(lease, 1)
         self._count(lease, 1)
 
     @contextmanager
-    def lifted(self, lease: Lease) -> Iterator[None]:
-        """Takes a lease off the books while its pieces are changed."""
+    def taken_out(self, lease: Lease) -> Iterator[None]:
+        """Takes a lease out of the ledger while its pieces are changed."""
         self._count(lease, -1)
-        self._book(lease, -1)
+        self._allocate(lease, -1)
         yield
-        self._book(lease, 1)
+        self._allocate(lease, 1)
         self._count(lease, 1)
 
     def end(self, lease: Lease, why: Ending) -> None:
-        """Its room stays booked until every node that it is on has cleaned up."""
+        """Its resources stay allocated until each of its nodes confirms that its processes are gone."""
         if lease.ending:
             return
         self._count(lease, -1)
@@ -128,23 +144,23 @@ class Ledger:
 
     def leave(self, lease: Lease, node: Node) -> None:
         """Takes an ending lease off a node that died, while its other nodes still clean up."""
-        with self.lifted(lease):
+        with self.taken_out(lease):
             lease.lost.add(node.spec.name)
             lease.keep = ()
         self.decisions.leases[lease] = None
 
     def free(self, lease: Lease) -> None:
         self._count(lease, -1)
-        self._book(lease, -1)
+        self._allocate(lease, -1)
         del self.leases[lease.id], lease.job.leases[lease.id]
         self.decisions.leases.pop(lease, None)
         self.decisions.freed[lease] = None
 
     def rebook(self, node: Node) -> list[Lease]:
-        """Books the node's GPUs as Ray reported them, and guesses the rest anew.
+        """Records the GPUs that Ray really gave on the node, and guesses anew for slots that have not said.
 
-        Returns the leases that would no longer fit. Until they are gone the old guess stands, since it is
-        at least consistent.
+        Returns the leases that would no longer fit. Until they are gone the old guess stands, since it is at
+        least consistent.
         """
         here = [
             (lease, index)
@@ -152,12 +168,12 @@ class Ledger:
             for index, piece in enumerate(lease.pieces)
             if piece.node == node.spec.name
         ]
-        told = {(lease, i): lease.reported[i] for lease, i in here if i in lease.reported}
-        if any(devices != lease.pieces[i].devices for (lease, i), devices in told.items()):
-            sure = {(x, i): x.pieces[i].devices for x, i in here if i in x.confirmed and not x.ending}
-            if misfits := self._move_devices(node, here, sure | told):
+        reported = {(lease, i): lease.reported[i] for lease, i in here if i in lease.reported}
+        if any(devices != lease.pieces[i].devices for (lease, i), devices in reported.items()):
+            confirmed = {(x, i): x.pieces[i].devices for x, i in here if i in x.confirmed and not x.ending}
+            if misfits := self._move_devices(node, here, confirmed | reported):
                 return misfits
-        for lease, index in told:
+        for lease, index in reported:
             del lease.reported[index]
             lease.confirmed |= {index}
             self.decisions.leases[lease] = None
@@ -166,18 +182,18 @@ class Ledger:
     def _move_devices(
         self, node: Node, here: list[tuple[Lease, int]], real: dict[tuple[Lease, int], Devices]
     ) -> list[Lease]:
-        room = Room.of(node.spec.total, node.spec.labels)
+        free = FreeResources.of(node.spec.total, node.spec.labels)
         moves: dict[tuple[Lease, int], Devices] = {}
         misfits = []
         for lease, index in sorted(here, key=lambda pair: (pair not in real, pair[0].id)):
             bundle = lease.pieces[index].bundle
             if devices := real.get((lease, index)):
-                fits = all(room.devices[each] >= min(STEP, dict(bundle)[GPU]) for each in devices)
+                fits = all(free.devices[each] >= min(STEP, dict(bundle)[GPU]) for each in devices)
             else:
-                devices, fits = room.pick_devices(bundle), not room.short(bundle)
+                devices, fits = free.pick_devices(bundle), not free.short(bundle)
             if fits:
                 moves[lease, index] = devices
-                room = room.take(bundle, devices)
+                free = free.take(bundle, devices)
             else:
                 misfits.append(lease)
         if misfits:
@@ -188,26 +204,28 @@ class Ledger:
                 pieces[index] = pieces[index]._replace(devices=devices)
                 lease.pieces = tuple(pieces)
                 self.decisions.leases[lease] = None
-        node.room = room
+        node.free = free
         self.offer(node)
         return []
 
     def _nodes_of(self, lease: Lease) -> Iterable[Node]:
         return [self.nodes[name] for name in lease.nodes if name not in lease.lost]
 
-    def _book(self, lease: Lease, sign: int) -> None:
+    def _allocate(self, lease: Lease, sign: int) -> None:
+        """Puts the lease on its nodes (1), or takes it off them (-1)."""
         for node in self._nodes_of(lease):
             for name, bundle, devices in lease.pieces:
                 if name == node.spec.name:
-                    node.room = (node.room.take if sign > 0 else node.room.give)(bundle, devices)
+                    node.free = (node.free.take if sign > 0 else node.free.give)(bundle, devices)
             if sign > 0:
                 node.leases[lease.id] = lease
             else:
                 del node.leases[lease.id]
             self.offer(node)
-        add_use(lease.job.queue.booked, lease.job, amounts_of(lease.pieces), sign)
+        add_use(lease.job.queue.allocated, lease.job, amounts_of(lease.pieces), sign)
 
     def _count(self, lease: Lease, sign: int) -> None:
+        """Counts the lease towards its ask and its job's share (1), or stops counting it (-1)."""
         index = self.ending if lease.ending else self.elastic if lease.ask.request.spare else {}
         if sign > 0:
             index[lease] = None
@@ -215,4 +233,4 @@ class Ledger:
             index.pop(lease, None)
         if counted := lease.counted():
             lease.ask.held += sign
-            self.line.charge(lease.job, amounts_of(counted), sign)
+            self.pending.charge(lease.job, amounts_of(counted), sign)

@@ -49,7 +49,7 @@ class Mix:
         self._groups: dict[Hashable, _Group] = {}
         self._total = 0.0
         self._until_review = 0
-        self._told: dict[Hashable, float] = {}
+        self._forecast_shares: dict[Hashable, float] = {}
 
     def add(self, bundle: Bundle, selector: Selector) -> Forecast | None:
         """Returns a new forecast if the last one has gone out of date."""
@@ -62,8 +62,8 @@ class Mix:
         if self._total >= _HALVE_AT or len(self._groups) > _SHAPES_COUNTED:
             self._fade()
         self._until_review -= 1
-        first_gpu = not self._told and GPU in group.sums
-        return self._review() if first_gpu or (self._told and self._until_review <= 0) else None
+        first_gpu = not self._forecast_shares and GPU in group.sums
+        return self._review() if first_gpu or (self._forecast_shares and self._until_review <= 0) else None
 
     def _fade(self) -> None:
         kept = sorted(self._groups.items(), key=lambda item: -item[1].count)[: _SHAPES_COUNTED // 2]
@@ -77,9 +77,12 @@ class Mix:
     def _review(self) -> Forecast | None:
         self._until_review = int(self._total // 8)
         shares = {key: group.count / self._total for key, group in self._groups.items()}
-        if sum(max(0.0, share - self._told.get(key, 0.0)) for key, share in shares.items()) <= _DRIFT:
+        if (
+            sum(max(0.0, share - self._forecast_shares.get(key, 0.0)) for key, share in shares.items())
+            <= _DRIFT
+        ):
             return None
-        self._told = shares
+        self._forecast_shares = shares
         return self._forecast()
 
     def _forecast(self) -> Forecast:

@@ -8,8 +8,8 @@ from itertools import islice
 from trialyard.model.labels import Selector
 from trialyard.model.quantities import GPU, STEP, Bundle, make_bundle, total_of
 from trialyard.model.request import PACK, SPREAD, STRICT_PACK, STRICT_SPREAD, Request
-from trialyard.scheduler.pool import Kind, Pool
-from trialyard.scheduler.room import Piece, Room
+from trialyard.scheduler.free_resources import FreeResources, Piece
+from trialyard.scheduler.pool import NodeGroup, Pool
 
 Placement = tuple[Piece, ...]
 
@@ -19,31 +19,37 @@ _SHORTLIST = 16
 
 
 def place(pool: Pool, request: Request) -> Placement | None:
-    """Where the request would go. Books nothing."""
+    """Where the request would go. Allocates nothing."""
     bundles = request.bundles
     if len(bundles) == 1:
         node = pool.best(bundles[0], request.selector)
-        return None if node is None else (Piece(node, bundles[0], pool.rooms[node].pick_devices(bundles[0])),)
+        return (
+            None
+            if node is None
+            else (Piece(node, bundles[0], pool.free_by_node[node].pick_devices(bundles[0])),)
+        )
     if any(pool.best(bundle, request.selector) is None for bundle in set(bundles)):
         return None
     if request.strategy in (PACK, STRICT_PACK):
-        for kind in pool.ranked(_as_one(bundles), request.selector):
-            if whole := pieces_on(pool.rooms, bundles, [next(iter(kind.nodes))] * len(bundles)):
+        for group in pool.ranked(_as_one(bundles), request.selector):
+            if whole := pieces_on(pool.free_by_node, bundles, [next(iter(group.nodes))] * len(bundles)):
                 return whole
     return None if request.strategy == STRICT_PACK else _Search(pool, request).run()
 
 
-def pieces_on(rooms: Mapping[str, Room], bundles: Sequence[Bundle], nodes: Sequence[str]) -> Placement | None:
+def pieces_on(
+    free_by_node: Mapping[str, FreeResources], bundles: Sequence[Bundle], nodes: Sequence[str]
+) -> Placement | None:
     """The bundles on these nodes with the devices that Ray would pick, if they fit."""
-    left: dict[str, Room] = {}
+    left: dict[str, FreeResources] = {}
     pieces = []
     for bundle, node in zip(bundles, nodes, strict=True):
-        room = left.get(node) or rooms.get(node)
-        if room is None or room.short(bundle):
+        free = left.get(node) or free_by_node.get(node)
+        if free is None or free.short(bundle):
             return None
-        pieces.append(Piece(node, bundle, room.pick_devices(bundle)))
+        pieces.append(Piece(node, bundle, free.pick_devices(bundle)))
         if len(pieces) < len(bundles):
-            left[node] = room.take(bundle, pieces[-1].devices)
+            left[node] = free.take(bundle, pieces[-1].devices)
     return tuple(pieces)
 
 
@@ -53,18 +59,19 @@ def _as_one(bundles: Sequence[Bundle]) -> Bundle:
     return make_bundle(total_of(bundles) | {GPU: sum(each for each in gpus if each >= STEP) or max(gpus)})
 
 
-def _holding(pool: Pool, bundle: Bundle, copies: int, selector: Selector) -> Iterator[Kind]:
+def _holding(pool: Pool, bundle: Bundle, copies: int, selector: Selector) -> Iterator[NodeGroup]:
     ranked = pool.ranked(_as_one([bundle] * copies), selector)
-    return (kind for kind in ranked if kind.room.copies(bundle) >= copies)
+    return (group for group in ranked if group.free.copies(bundle) >= copies)
 
 
-def _shortlist(pool: Pool, request: Request) -> list[Kind]:
-    """The kinds worth searching, so that a search does not grow with the cluster.
+def _shortlist(pool: Pool, request: Request) -> list[NodeGroup]:
+    """The node groups worth searching, so that a search does not grow with the cluster.
 
-    Each bundle brings all the kinds that fit it, or as many as the request has bundles, so a request that can
-    be placed at all can be placed on these. Bundles that are alike also bring kinds that take several.
+    Each bundle adds all the groups that fit it, or at least as many as the request has bundles, so a request
+    that can be placed at all can be placed on these. Bundles that are alike also add groups whose nodes take
+    several of them.
     """
-    selector, kinds = request.selector, {}
+    selector, groups = request.selector, {}
     for bundle, count in Counter(request.bundles).items():
         amounts = {1}
         if request.strategy == PACK and count > 1:
@@ -73,9 +80,9 @@ def _shortlist(pool: Pool, request: Request) -> list[Kind]:
             )
             amounts |= {most, count % most or most, *(2**power for power in range(most.bit_length()))}
         for copies in sorted(amounts):
-            for kind in islice(_holding(pool, bundle, copies, selector), _SHORTLIST + len(request.bundles)):
-                kinds[kind.number] = kind
-    return list(kinds.values())
+            for group in islice(_holding(pool, bundle, copies, selector), _SHORTLIST + len(request.bundles)):
+                groups[group.number] = group
+    return list(groups.values())
 
 
 class _Search:
@@ -83,8 +90,8 @@ class _Search:
 
     def __init__(self, pool: Pool, request: Request) -> None:
         self._pool, self._request = pool, request
-        self._kinds = _shortlist(pool, request)
-        self._orders: dict[tuple[Bundle, int], list[Kind]] = {}
+        self._groups = _shortlist(pool, request)
+        self._orders: dict[tuple[Bundle, int], list[NodeGroup]] = {}
         self._first_rank = len(request.bundles) - request.gang
         self._places = {bundle: self._count_places(bundle) for bundle in set(request.bundles)}
 
@@ -116,7 +123,7 @@ class _Search:
 
     def _count_places(self, bundle: Bundle) -> int:
         most = 1 if self._request.strategy == STRICT_SPREAD else len(self._request.bundles)
-        return sum(min(most, kind.room.copies(bundle)) * len(kind.nodes) for kind in self._kinds)
+        return sum(min(most, group.free.copies(bundle)) * len(group.nodes) for group in self._groups)
 
     def _steps(self) -> list[list[int]]:
         """Each step puts these bundles, which are alike, on one node."""
@@ -127,16 +134,16 @@ class _Search:
         return gang + [[index] for index in rest]
 
     def _choices(
-        self, steps: list[list[int]], depth: int, used: dict[str, Room], chosen: list[str]
-    ) -> Iterator[tuple[str, dict[str, Room]]]:
-        """Each node that could take this step, best first, with the rooms that it would leave."""
+        self, steps: list[list[int]], depth: int, used: dict[str, FreeResources], chosen: list[str]
+    ) -> Iterator[tuple[str, dict[str, FreeResources]]]:
+        """Each node that could take this step, best first, with what would be left on the nodes used."""
         bundles, step = self._request.bundles, steps[depth]
         for node in self._preferred(steps, depth, used, chosen):
-            if after := (used.get(node) or self._pool.rooms[node]).take_all(bundles[i] for i in step):
+            if after := (used.get(node) or self._pool.free_by_node[node]).take_all(bundles[i] for i in step):
                 yield node, used | {node: after}
 
     def _preferred(
-        self, steps: list[list[int]], depth: int, used: dict[str, Room], chosen: list[str]
+        self, steps: list[list[int]], depth: int, used: dict[str, FreeResources], chosen: list[str]
     ) -> Iterator[str]:
         bundles, strategy = self._request.bundles, self._request.strategy
         bundle = bundles[steps[depth][0]]
@@ -146,29 +153,29 @@ class _Search:
             together = self._request.gang - depth
         else:
             together = sum(bundles[step[0]] == bundle for step in steps[depth:]) if strategy == PACK else 1
-        for kind in self._in_order(bundle, together):
-            yield from islice((name for name in kind.nodes if name not in used), 1)
+        for group in self._in_order(bundle, together):
+            yield from islice((name for name in group.nodes if name not in used), 1)
         if strategy == SPREAD:
             yield from sorted(used, key=chosen.count)
 
-    def _in_order(self, bundle: Bundle, together: int) -> list[Kind]:
-        """The kinds that take the most of `together` copies first, and among those the policy's favourite."""
+    def _in_order(self, bundle: Bundle, together: int) -> list[NodeGroup]:
+        """The groups that take the most of `together` copies first, and then in the policy's order."""
         if (bundle, together) not in self._orders:
             entries = []
-            for kind in self._kinds:
-                if copies := min(together, kind.room.copies(bundle)):
-                    entries.append((copies, kind))
-            scores: dict[Kind, int] = {}
+            for group in self._groups:
+                if copies := min(together, group.free.copies(bundle)):
+                    entries.append((copies, group))
+            scores: dict[NodeGroup, int] = {}
             for copies in {copies for copies, _ in entries}:
-                kinds = [kind for each, kind in entries if each == copies]
-                rooms, as_one = [kind.room for kind in kinds], _as_one([bundle] * copies)
-                scores.update(zip(kinds, self._pool.policy.scores(rooms, as_one), strict=True))
+                groups = [group for each, group in entries if each == copies]
+                free_by_node, as_one = [group.free for group in groups], _as_one([bundle] * copies)
+                scores.update(zip(groups, self._pool.policy.scores(free_by_node, as_one), strict=True))
             entries.sort(key=lambda entry: (-entry[0], scores[entry[1]], entry[1].number))
-            self._orders[bundle, together] = [kind for _, kind in entries]
+            self._orders[bundle, together] = [group for _, group in entries]
         return self._orders[bundle, together]
 
     def _finish(self, steps: list[list[int]], chosen: list[str]) -> Placement | None:
         by_index = {index: node for step, node in zip(steps, chosen, strict=True) for index in step}
         nodes = [by_index[index] for index in range(len(by_index))]
         nodes[self._first_rank :] = Counter(nodes[self._first_rank :]).elements()
-        return pieces_on(self._pool.rooms, self._request.bundles, nodes)
+        return pieces_on(self._pool.free_by_node, self._request.bundles, nodes)

@@ -5,9 +5,9 @@ from typing import Protocol
 
 from trialyard.model.labels import Selector
 from trialyard.model.quantities import CPU, GPU, MEMORY, Bundle
-from trialyard.scheduler.fragmentation import Appraiser
+from trialyard.scheduler.fragmentation import FragmentationModel
+from trialyard.scheduler.free_resources import FreeResources
 from trialyard.scheduler.mix import Mix
-from trialyard.scheduler.room import Room
 
 _CPUS_PER_GPU = 16
 _BYTES_PER_CPU = 8 * 2**30
@@ -22,8 +22,8 @@ class Policy(Protocol):
     def observe(self, bundle: Bundle, selector: Selector) -> None:
         """Learns of a bundle that was asked for."""
 
-    def scores(self, rooms: Sequence[Room], bundle: Bundle) -> Sequence[int]:
-        """A score for each room, all of which fit the bundle. The lowest wins."""
+    def scores(self, candidates: Sequence[FreeResources], bundle: Bundle) -> Sequence[int]:
+        """A score for each candidate node, all of which fit the bundle. The lowest wins."""
 
 
 class BestFit:
@@ -34,8 +34,8 @@ class BestFit:
     def observe(self, bundle: Bundle, selector: Selector) -> None:
         pass
 
-    def scores(self, rooms: Sequence[Room], bundle: Bundle) -> Sequence[int]:
-        return [room.free.get(CPU, 0) + _CPUS_PER_GPU * room.gpu for room in rooms]
+    def scores(self, candidates: Sequence[FreeResources], bundle: Bundle) -> Sequence[int]:
+        return [free.non_gpu.get(CPU, 0) + _CPUS_PER_GPU * free.gpu for free in candidates]
 
 
 class LeastWaste:
@@ -48,21 +48,23 @@ class LeastWaste:
     def __init__(self) -> None:
         self.epoch = 0
         self._mix = Mix()
-        self._appraiser: Appraiser | None = None
+        self._fragmentation: FragmentationModel | None = None
 
     def observe(self, bundle: Bundle, selector: Selector) -> None:
         if forecast := self._mix.add(bundle, selector):
-            self._appraiser = Appraiser(forecast)
+            self._fragmentation = FragmentationModel(forecast)
             self.epoch += 1
 
-    def scores(self, rooms: Sequence[Room], bundle: Bundle) -> Sequence[int]:
-        losses = self._appraiser.losses(rooms, bundle) if self._appraiser else [0] * len(rooms)
+    def scores(self, candidates: Sequence[FreeResources], bundle: Bundle) -> Sequence[int]:
+        losses = (
+            self._fragmentation.losses(candidates, bundle) if self._fragmentation else [0] * len(candidates)
+        )
         asked = dict(bundle)
         scores = []
-        for loss, room in zip(losses, rooms, strict=True):
-            idle = int(room.gpu > 0 and GPU not in asked)
-            left = _CPUS_PER_GPU * room.gpu
-            for name, units in room.free.items():
+        for loss, free in zip(losses, candidates, strict=True):
+            idle = int(free.gpu > 0 and GPU not in asked)
+            left = _CPUS_PER_GPU * free.gpu
+            for name, units in free.non_gpu.items():
                 if name == CPU:
                     left += units
                 elif name == MEMORY:

@@ -1,4 +1,4 @@
-"""The rooms on offer, indexed so that finding the best one costs what changed since the last time."""
+"""What is free on each node, indexed so that finding the best node costs only what has changed."""
 
 import heapq
 from collections.abc import Hashable, Iterator
@@ -7,8 +7,8 @@ from functools import lru_cache
 
 from trialyard.model.labels import Selector, mismatch
 from trialyard.model.quantities import GPU, Bundle
+from trialyard.scheduler.free_resources import FreeResources
 from trialyard.scheduler.policy import Policy
-from trialyard.scheduler.room import Room
 
 _RANKINGS_KEPT = 1024
 _NUMBER_BITS = 48
@@ -17,17 +17,20 @@ _SCORE_SHIFT = 2 * _NUMBER_BITS
 
 
 @dataclass(eq=False, slots=True)
-class Kind:
-    """Nodes whose rooms are interchangeable, filtered and scored once. Once empty it is never refilled."""
+class NodeGroup:
+    """Nodes with the same free resources and labels, which are filtered and scored once for all of them.
+
+    A group that becomes empty is dropped for good, so its number in a heap is known to be out of date.
+    """
 
     number: int
-    room: Room
+    free: FreeResources
     nodes: dict[str, int]
     """Each with its place in the order of joining."""
 
     @property
     def tie(self) -> int:
-        """Among equal scores, the node that joined first wins, whatever its kind."""
+        """Among equal scores, the node that joined first wins, whatever its group."""
         return next(iter(self.nodes.values())) << _NUMBER_BITS | self.number
 
 
@@ -35,66 +38,68 @@ class Kind:
 class _Ranking:
     epoch: int = 0
     seen: int = 0
-    """Kinds with a lower number have been scored."""
+    """Groups with a lower number have been scored."""
     heap: list[int] = field(default_factory=list)
-    """A score and a kind's `tie` in each integer: quicker than a pair to compare and to collect."""
+    """Each integer packs a score and a group's `tie`, which is quicker to compare and collect than a pair."""
 
 
 class Pool:
     def __init__(self, policy: Policy) -> None:
         self.policy = policy
-        self.rooms: dict[str, Room] = {}
-        self._kinds: dict[Hashable, Kind] = {}
-        self._by_number: dict[int, Kind] = {}
+        self.free_by_node: dict[str, FreeResources] = {}
+        self._groups: dict[Hashable, NodeGroup] = {}
+        self._by_number: dict[int, NodeGroup] = {}
         self._next_number = self._joined = 0
         self._ranking = lru_cache(maxsize=_RANKINGS_KEPT)(lambda bundle, selector: _Ranking())
 
-    def set(self, node: str, room: Room | None) -> None:
-        """Offers this room on the node, or with None, withdraws the node."""
-        old = self.rooms.get(node)
-        if room is None:
-            self.rooms.pop(node, None)
+    def set(self, node: str, free: FreeResources | None) -> None:
+        """Offers these resources on the node, or with None, withdraws the node."""
+        old = self.free_by_node.get(node)
+        if free is None:
+            self.free_by_node.pop(node, None)
         else:
-            self.rooms[node] = room
-        if old and room and old.key == room.key:
+            self.free_by_node[node] = free
+        if old and free and old.key == free.key:
             return
         if not old:
             place = self._joined = self._joined + 1
         else:
-            left = self._kinds[old.key]
+            left = self._groups[old.key]
             place = left.nodes.pop(node)
             if not left.nodes:
-                del self._kinds[old.key], self._by_number[left.number]
-        if room:
-            if kind := self._kinds.get(room.key):
-                kind.nodes[node] = place
+                del self._groups[old.key], self._by_number[left.number]
+        if free:
+            if group := self._groups.get(free.key):
+                group.nodes[node] = place
             else:
-                kind = Kind(self._next_number, room, {node: place})
-                self._kinds[room.key] = self._by_number[kind.number] = kind
+                group = NodeGroup(self._next_number, free, {node: place})
+                self._groups[free.key] = self._by_number[group.number] = group
                 self._next_number += 1
 
-    def kinds(self, selector: Selector) -> Iterator[Kind]:
-        """The kinds whose labels match, the most recently made first."""
-        return (kind for kind in reversed(self._kinds.values()) if not mismatch(selector, kind.room.labels))
+    def groups(self, selector: Selector) -> Iterator[NodeGroup]:
+        """The groups whose labels match, the most recently made first."""
+        return (
+            group for group in reversed(self._groups.values()) if not mismatch(selector, group.free.labels)
+        )
 
     def best(self, bundle: Bundle, selector: Selector) -> str | None:
-        """The node that the policy prefers among those with room for the bundle."""
+        """The node that the policy prefers among those that fit the bundle."""
         heap = self._heap(bundle, selector)
         return next(iter(self._by_number[heap[0] & _NUMBER_MASK].nodes)) if heap else None
 
-    def ranked(self, bundle: Bundle, selector: Selector) -> Iterator[Kind]:
-        """The kinds with room for the bundle, the policy's favourite first. Good until the pool changes."""
+    def ranked(self, bundle: Bundle, selector: Selector) -> Iterator[NodeGroup]:
+        """The groups that fit the bundle, the policy's favourite first. Valid until the pool changes."""
         heap = self._heap(bundle, selector)
         frontier = [(heap[0], 0)] if heap else []
         while frontier:
             entry, index = heapq.heappop(frontier)
-            if kind := self._by_number.get(entry & _NUMBER_MASK):
-                yield kind
+            if group := self._by_number.get(entry & _NUMBER_MASK):
+                yield group
             for child in range(2 * index + 1, min(2 * index + 3, len(heap))):
                 heapq.heappush(frontier, (heap[child], child))
 
     def _heap(self, bundle: Bundle, selector: Selector) -> list[int]:
-        """Up to date, and with a kind that still exists on top."""
+        """The bundle's ranking, brought up to date, and with a group that still exists on top."""
         ranking, living = self._ranking(bundle, selector), self._by_number
         if ranking.epoch != self.policy.epoch:
             ranking.epoch, ranking.seen, ranking.heap = self.policy.epoch, 0, []
@@ -104,9 +109,9 @@ class Pool:
             self._catch_up(ranking, bundle, selector)
         heap = ranking.heap
         while heap:
-            if not (kind := living.get(heap[0] & _NUMBER_MASK)):
+            if not (group := living.get(heap[0] & _NUMBER_MASK)):
                 heapq.heappop(heap)
-            elif (entry := heap[0] >> _SCORE_SHIFT << _SCORE_SHIFT | kind.tie) != heap[0]:
+            elif (entry := heap[0] >> _SCORE_SHIFT << _SCORE_SHIFT | group.tie) != heap[0]:
                 heapq.heapreplace(heap, entry)
             else:
                 break
@@ -115,20 +120,22 @@ class Pool:
     def _catch_up(self, ranking: _Ranking, bundle: Bundle, selector: Selector) -> None:
         asked = dict(bundle)
         seen, gpu, others, new = ranking.seen, asked.pop(GPU, 0), asked.items(), []
-        for kind in reversed(self._by_number.values()):
-            if kind.number < seen:
+        for group in reversed(self._by_number.values()):
+            if group.number < seen:
                 break
-            room = kind.room
-            # `Room.short`, spelled out: this loop is the hottest in the core.
-            if room.largest_gpu >= gpu:
-                free = room.free
+            free = group.free
+            # `FreeResources.short`, spelled out: this loop is the hottest in the core.
+            if free.largest_gpu >= gpu:
+                non_gpu = free.non_gpu
                 for name, units in others:
-                    if free.get(name, 0) < units:
+                    if non_gpu.get(name, 0) < units:
                         break
                 else:
-                    if not (selector and mismatch(selector, room.labels)):
-                        new.append(kind)
+                    if not (selector and mismatch(selector, free.labels)):
+                        new.append(group)
         ranking.seen = self._next_number
         if new:
-            for kind, score in zip(new, self.policy.scores([kind.room for kind in new], bundle), strict=True):
-                heapq.heappush(ranking.heap, score << _SCORE_SHIFT | kind.tie)
+            for group, score in zip(
+                new, self.policy.scores([group.free for group in new], bundle), strict=True
+            ):
+                heapq.heappush(ranking.heap, score << _SCORE_SHIFT | group.tie)

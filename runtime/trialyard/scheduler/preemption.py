@@ -1,4 +1,4 @@
-"""Making room: victims are removed until the request fits, then put back wherever they were not needed."""
+"""Planning a preemption: victims are removed until the request fits, then put back if not needed."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -7,81 +7,87 @@ from typing import NamedTuple
 
 from trialyard.model.quantities import add_into
 from trialyard.model.slots import Order
-from trialyard.scheduler.claims import Claim, Ground, Harm, Victim
+from trialyard.scheduler.free_resources import Piece
 from trialyard.scheduler.ledger import Ledger
-from trialyard.scheduler.outlook import Hold, Mark, Outlook
 from trialyard.scheduler.placement import Placement
+from trialyard.scheduler.projection import PlannedOrder, ProjectedState, Reservation
 from trialyard.scheduler.quota import add_use, excess
-from trialyard.scheduler.room import Piece
+from trialyard.scheduler.rights import Basis, Cost, PreemptionRight, Victim
 from trialyard.scheduler.state import Ask, Job, Queue, Use, amounts_of
 
 _OTHER_ORDERS = 8
 
 
-class Way(NamedTuple):
+class Plan(NamedTuple):
     """A placement, proven to exist once the victims are gone."""
 
     placement: Placement
     victims: list[Victim]
     later: bool = False
-    """It counts on what the slots that were recalled for others will leave."""
+    """It relies on resources that come free only when slots recalled for other jobs finish their trials."""
 
     @property
     def slow(self) -> bool:
-        return self.later or self.harm >= Harm.RECALL
+        """Whether it waits for some trial to end by itself."""
+        return self.later or self.cost >= Cost.RECALL
 
     @property
-    def harm(self) -> Harm:
-        return max((victim.harm for victim in self.victims), default=Harm.LEAVING)
+    def cost(self) -> Cost:
+        return max((victim.cost for victim in self.victims), default=Cost.LEAVING)
 
 
-class RoomMaker:
-    """Searches the outlook's future on behalf of one claim. `locate` places its request in the pool."""
+class PreemptionSearch:
+    """Searches the projected state for a plan within one right. `locate` places the request in the pool."""
 
     def __init__(
-        self, ledger: Ledger, outlook: Outlook, claim: Claim, locate: Callable[[], Placement | None]
+        self,
+        ledger: Ledger,
+        projected: ProjectedState,
+        right: PreemptionRight,
+        locate: Callable[[], Placement | None],
     ) -> None:
-        self._ledger, self._outlook, self._claim, self._locate = ledger, outlook, claim, locate
+        self._ledger, self._projected, self._right, self._locate = ledger, projected, right, locate
         self._uses: dict[Queue, Use] = {}
         self._job_uses: dict[Job, dict[str, int]] = {}
         self._queue_uses: dict[Queue, dict[str, int]] = {}
         self._altered: set[str] = set()
         self._passed_over = False
 
-    def find(self, candidates: list[Victim]) -> Way | None:
-        if not self._outlook.forks:
+    def find(self, candidates: list[Victim]) -> Plan | None:
+        if not self._projected.diverges:
             return self._search(candidates, later=False)
-        if way := self._search([victim for victim in candidates if victim.harm < Harm.RECALL], later=False):
-            return way
-        way = self._search(candidates, later=True)
-        return way._replace(later=True) if way else None
+        if plan := self._search([victim for victim in candidates if victim.cost < Cost.RECALL], later=False):
+            return plan
+        plan = self._search(candidates, later=True)
+        return plan._replace(later=True) if plan else None
 
-    def _search(self, candidates: list[Victim], later: bool) -> Way | None:
-        with self._showing(later):
-            way = self._try(candidates)
-            if way is None and self._passed_over:
-                # Victims on the wrong nodes may have used up all that a giver can be asked for.
-                way = next(filter(None, map(self._try, _node_by_node(candidates))), None)
-            return way
+    def _search(self, candidates: list[Victim], later: bool) -> Plan | None:
+        with self._pool_showing(later):
+            plan = self._try(candidates)
+            if plan is None and self._passed_over:
+                # Victims on useless nodes may have used up all that their job can be asked for, so try again
+                # with the victims of one node at a time first.
+                plan = next(filter(None, map(self._try, _node_by_node(candidates))), None)
+            return plan
 
-    def stand_ins(self, candidates: list[Victim]) -> list[Victim]:
-        """The running slots of which any one would do."""
+    def alternatives(self, candidates: list[Victim]) -> list[Victim]:
+        """The running slots of which any one alone would be enough, so the first to finish can be taken."""
         enough = []
-        with self._showing(later=True):
+        with self._pool_showing(later=True):
             for victim in candidates:
-                if victim.harm == Harm.RECALL and self._allowed(victim):
+                if victim.cost == Cost.RECALL and self._allowed(victim):
                     self._move(victim, 1)
                     enough += [victim] if self._fit() else []
                     self._move(victim, -1)
         return enough
 
     @contextmanager
-    def _showing(self, later: bool) -> Iterator[None]:
-        self._uses = self._outlook.uses(later)
-        with self._outlook.showing(self._outlook.rooms(later)) as self._altered:
+    def _pool_showing(self, later: bool) -> Iterator[None]:
+        self._uses = self._projected.uses(later)
+        with self._projected.pool_showing(self._projected.free_by_node(later)) as self._altered:
             yield
 
-    def _try(self, candidates: list[Victim]) -> Way | None:
+    def _try(self, candidates: list[Victim]) -> Plan | None:
         removed: list[Victim] = []
         placement = self._fit()
         for victim in candidates:
@@ -97,7 +103,7 @@ class RoomMaker:
             placement, removed = self._put_back(placement, removed)
         for victim in removed:
             self._move(victim, -1)
-        return Way(placement, removed) if placement else None
+        return Plan(placement, removed) if placement else None
 
     def _put_back(self, placement: Placement, removed: list[Victim]) -> tuple[Placement, list[Victim]]:
         needed: list[Victim] = []
@@ -112,29 +118,29 @@ class RoomMaker:
         return placement, needed
 
     def _allowed(self, victim: Victim) -> bool:
-        """Whether its ground still holds, now that its job and queue have given what they have."""
-        giver, amounts = victim.lease.job, amounts_of(victim.pieces)
-        queue_use = self._queue_uses.get(giver.queue, giver.queue.claimed.total)
-        if victim.ground == Ground.STARVING:
-            return not self._claim.shielded(giver.queue, amounts, queue_use)
-        job_use = self._job_uses.get(giver, giver.claimed)
-        return self._claim.ground(giver, amounts, job_use, queue_use) >= victim.ground
+        """Whether the victim may still be taken, counting what the plan already takes from its job."""
+        holder, amounts = victim.lease.job, amounts_of(victim.pieces)
+        queue_use = self._queue_uses.get(holder.queue, holder.queue.charged.total)
+        if victim.basis == Basis.STARVING:
+            return not self._right.protected(holder.queue, amounts, queue_use)
+        job_use = self._job_uses.get(holder, holder.charged)
+        return self._right.basis(holder, amounts, job_use, queue_use) >= victim.basis
 
     def _fit(self) -> Placement | None:
-        job, capacity = self._claim.job, self._ledger.line.capacity
-        if excess(job.queue, job.spec.adaptive, self._claim.amounts, self._uses, capacity):
+        job, capacity = self._right.job, self._ledger.pending.capacity
+        if excess(job.queue, job.spec.adaptive, self._right.amounts, self._uses, capacity):
             return None
         return self._locate()
 
     def _move(self, victim: Victim, sign: int) -> None:
-        pool, giver, amounts = self._ledger.pool, victim.lease.job, amounts_of(victim.pieces)
+        pool, holder, amounts = self._ledger.pool, victim.lease.job, amounts_of(victim.pieces)
         for name, bundle, devices in victim.pieces:
-            if room := pool.rooms.get(name):
-                pool.set(name, (room.give if sign > 0 else room.take)(bundle, devices))
+            if free := pool.free_by_node.get(name):
+                pool.set(name, (free.give if sign > 0 else free.take)(bundle, devices))
                 self._altered.add(name)
-        add_into(self._job_uses.setdefault(giver, dict(giver.claimed)), amounts, -sign)
-        add_into(self._queue_uses.setdefault(giver.queue, dict(giver.queue.claimed.total)), amounts, -sign)
-        add_use(self._uses[giver.queue], giver, amounts, -sign)
+        add_into(self._job_uses.setdefault(holder, dict(holder.charged)), amounts, -sign)
+        add_into(self._queue_uses.setdefault(holder.queue, dict(holder.queue.charged.total)), amounts, -sign)
+        add_use(self._uses[holder.queue], holder, amounts, -sign)
 
 
 def _node_by_node(candidates: list[Victim]) -> Iterator[list[Victim]]:
@@ -146,50 +152,50 @@ def _node_by_node(candidates: list[Victim]) -> Iterator[list[Victim]]:
         yield [victim for group in groups[start:] + groups[:start] for victim in group]
 
 
-def commit(outlook: Outlook, ask: Ask, claim: Claim, way: Way) -> None:
-    """Keeps the way's room for the ask, and marks its victims."""
-    for name in dict.fromkeys(piece.node for piece in way.placement):
-        outlook.holds.setdefault(name, []).append(Hold(ask, claim.guaranteed, way.slow))
-    leaving = [(victim.lease.job, _take(outlook, victim)) for victim in way.victims]
+def commit(projected: ProjectedState, ask: Ask, right: PreemptionRight, plan: Plan) -> None:
+    """Reserves the plan's placement for the ask, and plans the orders for its victims."""
+    for name in dict.fromkeys(piece.node for piece in plan.placement):
+        projected.reservations.setdefault(name, []).append(Reservation(ask, right.guaranteed, plan.slow))
+    leaving = [(victim.lease.job, _take(projected, victim)) for victim in plan.victims]
     pieces = [piece for _, each in leaving for piece in each]
-    if way.harm == Harm.WAIT:
-        # Nobody is disturbed for room that may be days away.
-        outlook.exchange_later(pieces, way.placement, sure=False)
+    if plan.cost == Cost.WAIT:
+        # The plan depends on a lease that may run for days, so it only reserves: nobody gets an order.
+        projected.exchange_later(pieces, plan.placement, sure=False)
         return
-    for giver, given in leaving:
-        outlook.charge(giver, amounts_of(given), -1)
-    if way.slow:
-        outlook.exchange_later(pieces, way.placement, sure=True)
-        for giver, given in leaving:
-            outlook.linger(giver, amounts_of(given), 1)
-        outlook.linger(claim.job, claim.amounts, -1)
+    for holder, given in leaving:
+        projected.charge(holder, amounts_of(given), -1)
+    if plan.slow:
+        projected.exchange_later(pieces, plan.placement, sure=True)
+        for holder, given in leaving:
+            projected.defer(holder, amounts_of(given), 1)
+        projected.defer(right.job, right.amounts, -1)
     else:
-        outlook.move(pieces, 1)
-        outlook.move(way.placement, -1)
-    whole = {victim.lease for victim in way.victims if victim.whole}
-    for victim in way.victims:
-        mark = _mark(victim, outlook.taken[victim.lease])
-        # A trial is interrupted only once the room depends on nothing slower.
-        premature = way.slow and mark.order == Order.EVICT and victim.harm != Harm.LEAVING
+        projected.move(pieces, 1)
+        projected.move(plan.placement, -1)
+    whole = {victim.lease for victim in plan.victims if victim.whole}
+    for victim in plan.victims:
+        planned = _order_for(victim, projected.taken[victim.lease])
+        # If the plan also waits for some trial to end, evicting now would only leave resources idle.
+        premature = plan.slow and planned.order == Order.EVICT and victim.cost != Cost.LEAVING
         if not premature and (victim.whole or victim.lease not in whole):
-            outlook.mark(victim.lease, mark)
+            projected.plan_order(victim.lease, planned)
 
 
-def _take(outlook: Outlook, victim: Victim) -> tuple[Piece, ...]:
-    """The victim's pieces that nobody had been promised yet."""
+def _take(projected: ProjectedState, victim: Victim) -> tuple[Piece, ...]:
+    """Records the victim's pieces as taken, and returns those that no earlier plan had taken."""
     lease = victim.lease
-    taken = outlook.taken.setdefault(lease, set())
+    taken = projected.taken.setdefault(lease, set())
     indexes = [i for i in (range(len(lease.pieces)) if victim.whole else victim.indexes) if i not in taken]
     taken.update(indexes)
     return tuple(lease.pieces[index] for index in indexes)
 
 
-def _mark(victim: Victim, taken: set[int]) -> Mark:
+def _order_for(victim: Victim, taken: set[int]) -> PlannedOrder:
     lease = victim.lease
     if not victim.whole:
-        return Mark(
+        return PlannedOrder(
             Order.EVICT, True, tuple(index for index in range(len(lease.pieces)) if index not in taken)
         )
-    if victim.ground == Ground.PRECEDENCE and lease.job.spec.adaptive:
-        return Mark(Order.EVICT, True)
-    return Mark(Order.PAUSE if victim.harm == Harm.RECALL else Order.RETURN)
+    if victim.basis == Basis.PRECEDENCE and lease.job.spec.adaptive:
+        return PlannedOrder(Order.EVICT, True)
+    return PlannedOrder(Order.PAUSE if victim.cost == Cost.RECALL else Order.RETURN)

@@ -1,4 +1,4 @@
-"""Guarantees and limits: amounts, whatever the nodes."""
+"""Queues' guarantees and limits. They are about amounts only, on whichever nodes."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -16,7 +16,7 @@ class Excess(NamedTuple):
 def add_use(use: Use, job: Job, amounts: Amounts, sign: int) -> None:
     add_into(use.total, amounts, sign)
     if not job.spec.adaptive:
-        add_into(use.firm, amounts, sign)
+        add_into(use.non_adaptive, amounts, sign)
 
 
 def covered(queue: Queue, amounts: Amounts, use: Amounts) -> bool:
@@ -28,8 +28,8 @@ def covered(queue: Queue, amounts: Amounts, use: Amounts) -> bool:
 
 
 def within_guarantee(queue: Queue, amounts: Amounts) -> bool:
-    """Whether more work of these amounts would be."""
-    return bool(queue.config.guarantee) and covered(queue, amounts, plus(queue.claimed.total, amounts))
+    """Whether more work of these amounts would be within the queue's guarantee."""
+    return bool(queue.config.guarantee) and covered(queue, amounts, plus(queue.charged.total, amounts))
 
 
 def plus(first: Amounts, second: Amounts, sign: int = 1) -> dict[str, int]:
@@ -52,11 +52,11 @@ def excess(
     for name, units in amounts.items():
         if name in config.limit and use.total.get(name, 0) + units > config.limit[name]:
             return Excess(name, borrowing=False)
-        beyond = use.firm.get(name, 0) + units - config.guarantee.get(name, 0)
+        beyond = use.non_adaptive.get(name, 0) + units - config.guarantee.get(name, 0)
         if adaptive or beyond <= 0 or (common := unguaranteed(uses.keys(), capacity, name)) is None:
             continue
         others = sum(
-            max(0, other_use.firm.get(name, 0) - other.config.guarantee.get(name, 0))
+            max(0, other_use.non_adaptive.get(name, 0) - other.config.guarantee.get(name, 0))
             for other, other_use in uses.items()
             if other is not queue
         )

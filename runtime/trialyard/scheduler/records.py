@@ -8,12 +8,12 @@ from trialyard.model.options import Options
 from trialyard.model.quantities import make_bundle
 from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
-from trialyard.model.slots import Order, SlotState
+from trialyard.model.slots import Ending, Order, SlotActivity
 from trialyard.model.specs import JobSpec, NodeSpec
 from trialyard.scheduler.core import Core
+from trialyard.scheduler.free_resources import Piece
 from trialyard.scheduler.ledger import Decisions, Ledger
-from trialyard.scheduler.room import Piece
-from trialyard.scheduler.state import Ask, Ending, Job, Lease, Node, NodeState, Queue
+from trialyard.scheduler.state import Ask, Job, Lease, Node, NodeState, Queue
 
 Record = dict[str, Any]
 Row = tuple[str, str, Record | None]
@@ -114,7 +114,7 @@ def _restore_lease(ledger: Ledger, record: Record) -> None:
     lease = Lease(
         ask=ask,
         pieces=tuple(Piece(node, bundle, tuple(devices)) for bundle, (node, devices) in places),
-        slot=SlotState.RUNNING,  # The safe guess, until its executor says.
+        slot=SlotActivity.RUNNING,  # The safe guess, until its driver says.
         confirmed=frozenset(record["confirmed"]),
         order=Order(record["order"]),
         keep=tuple(record["keep"]),

@@ -6,9 +6,9 @@ from enum import StrEnum
 from trialyard.model.quantities import total_of
 from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
-from trialyard.model.slots import Order, SlotState
+from trialyard.model.slots import Ending, Order, SlotActivity
 from trialyard.model.specs import JobSpec, NodeSpec
-from trialyard.scheduler.room import Devices, Piece, Room
+from trialyard.scheduler.free_resources import Devices, FreeResources, Piece
 
 
 class NodeState(StrEnum):
@@ -17,31 +17,19 @@ class NodeState(StrEnum):
     DEAD = "dead"
 
 
-class Ending(StrEnum):
-    """Why a lease ended."""
-
-    RETURNED = "returned"
-    RECALLED = "recalled"
-    PREEMPTED = "preempted"
-    RESIZED = "resized"
-    KILLED = "killed"
-    """Its grace period ran out."""
-    NODE_LOST = "node lost"
-    JOB_ENDED = "job ended"
-    REBOOKED = "rebooked"
-
-
 @dataclass(eq=False, slots=True)
 class Node:
     spec: NodeSpec
-    room: Room
-    """Its total less our leases."""
+    free: FreeResources
+    """Its total less our leases. `offered` also takes away what plain Ray jobs hold."""
     state: NodeState = NodeState.ALIVE
     outside: dict[str, int] = field(default_factory=dict)
     leases: dict[int, "Lease"] = field(default_factory=dict)
+    problem: str = ""
+    """Why it gets no work although it lives; empty if it is well. See `health.py`."""
 
-    def offered(self) -> Room:
-        return self.room.without(self.outside)
+    def offered(self) -> FreeResources:
+        return self.free.without(self.outside)
 
 
 @dataclass(slots=True)
@@ -49,7 +37,7 @@ class Use:
     """What a queue holds, and the part of it that non-adaptive work holds."""
 
     total: dict[str, int] = field(default_factory=dict)
-    firm: dict[str, int] = field(default_factory=dict)
+    non_adaptive: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -57,10 +45,10 @@ class Queue:
     name: str
     config: QueueConfig
     retired: bool = False
-    booked: Use = field(default_factory=Use)
-    """On the nodes now, leases that are still being cleaned up included."""
-    claimed: Use = field(default_factory=Use)
-    """Once ending leases are gone and, during a tick, its promises are kept."""
+    allocated: Use = field(default_factory=Use)
+    """What its leases hold on the nodes now, those that are still being cleaned up included."""
+    charged: Use = field(default_factory=Use)
+    """What counts towards its share: without ending leases and, during a pass, with its nominations."""
 
 
 @dataclass(eq=False, slots=True)
@@ -73,7 +61,9 @@ class Job:
     """`finished`, `failed` or `cancelled`; empty while it is active."""
     outcome_reason: str = ""
     abandoned: bool = False
-    """It ended because its driver fell silent, so the same driver may take it up again."""
+    """It ended because its driver stayed disconnected, so the same driver may take it up again."""
+    suspended: bool = False
+    """Its driver is stopped, so its demand is set aside. Not stored: a restart closes every stream anyway."""
     revision: int = 0
     running: int = 0
     pending: int = 0
@@ -81,7 +71,7 @@ class Job:
     leases: dict[int, "Lease"] = field(default_factory=dict)
     feasible: set[int] = field(default_factory=set)
     """The shapes that the cluster could hold at some time."""
-    claimed: dict[str, int] = field(default_factory=dict)
+    charged: dict[str, int] = field(default_factory=dict)
     share: float = 0.0
 
     @property
@@ -100,7 +90,7 @@ class Job:
 
 @dataclass(eq=False, slots=True)
 class Ask:
-    """A job's demand for one request shape."""
+    """A job's demand for leases of one request shape."""
 
     job: Job
     shape: int
@@ -108,7 +98,8 @@ class Ask:
     wanted: int = 0
     """Leases that it could use now, those that it holds included."""
     held: int = 0
-    promised: int = 0
+    nominated: int = 0
+    """During a pass, the leases that it will get once others have given way."""
     refusal: str = ""
     amounts: dict[str, int] = field(init=False)
 
@@ -117,7 +108,9 @@ class Ask:
 
     @property
     def unmet(self) -> int:
-        return 0 if self.refusal else max(0, self.wanted - self.held - self.promised)
+        """How many more leases it should be granted."""
+        missing = self.wanted - self.held - self.nominated
+        return missing if missing > 0 and not self.refusal and not self.job.suspended else 0
 
 
 @dataclass(eq=False, slots=True)
@@ -128,14 +121,14 @@ class Lease:
     granted_at: float
     since: float
     """When its current trial started."""
-    slot: SlotState = SlotState.STARTING
+    slot: SlotActivity = SlotActivity.STARTING
     runs: int = 0
     confirmed: frozenset[int] = frozenset()
-    """The pieces that are booked on the devices that Ray really gave."""
+    """The indexes of the pieces whose GPUs in the ledger are those that Ray really gave."""
     reported: dict[int, Devices] = field(default_factory=dict)
-    """The devices that Ray gave to other pieces, until the node can be rebooked to match."""
+    """The GPUs that Ray gave to the other pieces, until the ledger can be corrected to match."""
     owed: bool = False
-    """It is its ask's first, or others gave way for it, so no equal takes it before it has run a trial."""
+    """It is its ask's first lease, or others gave way for it. Fair share leaves it alone while it starts."""
     order: Order = Order.KEEP
     deadline: float | None = None
     keep: tuple[int, ...] = ()
@@ -145,7 +138,7 @@ class Lease:
     uncleaned: set[str] = field(default_factory=set)
     """Nodes that have yet to confirm that its processes are gone."""
     lost: set[str] = field(default_factory=set)
-    """Nodes that died under it. One of the same name that joins later has nothing of it."""
+    """Nodes that died under it. A node of the same name that joins later holds no part of it."""
 
     @property
     def job(self) -> Job:

@@ -9,12 +9,12 @@ from trialyard.model.options import Options
 from trialyard.model.quantities import BUILT_IN, GPU, STEP, Bundle, describe, total_of
 from trialyard.model.request import STRICT_PACK, STRICT_SPREAD, Request
 from trialyard.model.resources import ARGUMENT_NAMES
+from trialyard.scheduler.free_resources import FreeResources
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.placement import Placement, place
 from trialyard.scheduler.policy import BestFit
 from trialyard.scheduler.pool import Pool
 from trialyard.scheduler.quota import unguaranteed
-from trialyard.scheduler.room import Room
 from trialyard.scheduler.state import Queue
 
 _WAIT = "set node_wait_timeout if {} on its way."
@@ -45,8 +45,8 @@ def queue_for(ledger: Ledger, options: Options) -> Queue:
     return queue
 
 
-def check_for_good(queue: Queue, request: Request, adaptive: bool) -> None:
-    """Raises for what no new node could cure."""
+def check_permanent_limits(queue: Queue, request: Request, adaptive: bool) -> None:
+    """Raises if the request could never be granted, whatever nodes joined."""
     if request.spare and not adaptive:
         raise InvalidRequestError(
             "A range of learners or replicas is resized by checkpoint and restart, so it needs "
@@ -65,7 +65,7 @@ def missing_nodes(ledger: Ledger, queue: Queue, request: Request, adaptive: bool
     if place(ledger.empty, request) is None:
         return _why_no_placement(ledger, request)
     for name, units in total_of(request.bundles).items():
-        if not adaptive and units > (most := _firm_ceiling(ledger, queue, name, units)):
+        if not adaptive and units > (most := _non_adaptive_ceiling(ledger, queue, name, units)):
             return (
                 f"each trial needs {describe({name: units})}, but non-adaptive work in queue {queue.name!r} "
                 f"may hold {describe({name: most})}: the rest is guaranteed to other queues.\n"
@@ -79,7 +79,7 @@ def dry_run(ledger: Ledger, request: Request | None, adaptive: bool, options: Op
     queue = queue_for(ledger, options)
     if request is None:
         return DryRun(0, None)
-    check_for_good(queue, request, adaptive)
+    check_permanent_limits(queue, request, adaptive)
     if missing := missing_nodes(ledger, queue, request, adaptive):
         return DryRun(0, None, missing)
     amounts = total_of(request.bundles)
@@ -88,37 +88,37 @@ def dry_run(ledger: Ledger, request: Request | None, adaptive: bool, options: Op
     for name, units in amounts.items():
         most = min(most, queue.config.limit.get(name, most * units) // units)
         if not adaptive:
-            most = min(most, _firm_ceiling(ledger, queue, name, most * units) // units)
+            most = min(most, _non_adaptive_ceiling(ledger, queue, name, most * units) // units)
     return DryRun(most, [piece.node for piece in placement] if placement else None)
 
 
-def _firm_ceiling(ledger: Ledger, queue: Queue, name: str, otherwise: int) -> int:
-    common = unguaranteed(ledger.queues.values(), ledger.line.capacity, name)
+def _non_adaptive_ceiling(ledger: Ledger, queue: Queue, name: str, otherwise: int) -> int:
+    common = unguaranteed(ledger.queues.values(), ledger.pending.capacity, name)
     return otherwise if common is None else common + queue.config.guarantee.get(name, 0)
 
 
 def _count_in_empty_cluster(ledger: Ledger, request: Request) -> int:
-    kinds = list(ledger.empty.kinds(request.selector))
+    groups = list(ledger.empty.groups(request.selector))
     if len(request.bundles) == 1:
-        return sum(kind.room.copies(request.bundles[0]) * len(kind.nodes) for kind in kinds)
-    # Nodes of one kind fill up alike, so only what is left over needs a search across nodes.
+        return sum(group.free.copies(request.bundles[0]) * len(group.nodes) for group in groups)
+    # Nodes of one group fill up alike, so only what is left over needs a search across nodes.
     held, left_over = 0, Pool(BestFit())
-    for kind in kinds:
+    for group in groups:
         alone = Pool(BestFit())
-        alone.set("", kind.room)
-        held += _fill(alone, request) * len(kind.nodes)
-        for name in kind.nodes:
-            left_over.set(name, alone.rooms[""])
+        alone.set("", group.free)
+        held += _fill(alone, request) * len(group.nodes)
+        for name in group.nodes:
+            left_over.set(name, alone.free_by_node[""])
     return held + _fill(left_over, request)
 
 
 def _fill(pool: Pool, request: Request) -> int:
     held = 0
     while placement := place(pool, request):
-        # Tiny requests are booked many at a time, or counting them would take a step each.
+        # Tiny requests are taken many at a time, or counting them would take a step each.
         times = max(1, _repeats(pool, placement) // 2)
         for name, bundle, devices in placement:
-            pool.set(name, pool.rooms[name].take(tuple((k, v * times) for k, v in bundle), devices))
+            pool.set(name, pool.free_by_node[name].take(tuple((k, v * times) for k, v in bundle), devices))
         held += times
     return held
 
@@ -134,29 +134,33 @@ def _repeats(pool: Pool, placement: Placement) -> int:
             else:
                 plain[node, name] += units
     return min(
-        [pool.rooms[node].amount(name) // units for (node, name), units in plain.items()]
-        + [pool.rooms[node].devices[device] // units for (node, device), units in on_device.items()]
+        [pool.free_by_node[node].amount(name) // units for (node, name), units in plain.items()]
+        + [pool.free_by_node[node].devices[device] // units for (node, device), units in on_device.items()]
     )
 
 
 def _why_no_placement(ledger: Ledger, request: Request) -> str:
-    rooms = ledger.empty.rooms
-    if not rooms:
+    free_by_node = ledger.empty.free_by_node
+    if not free_by_node:
         return "the cluster has no living node.\nStart one, or " + _WAIT.format("one is")
     needed = total_of(request.bundles)
     for name in needed:
-        if name not in ledger.line.capacity:
-            known = [*ledger.line.capacity, *ARGUMENT_NAMES]
+        if name not in ledger.pending.capacity:
+            known = [*ledger.pending.capacity, *ARGUMENT_NAMES]
             hint = "" if name in BUILT_IN else did_you_mean(name.removeprefix("num_"), known)
             return (
                 f"each trial needs {describe({name: needed[name]})}, but no node has any {name!r}.{hint}\n"
-                f"The cluster has {describe(ledger.line.capacity)}. Ask for those, or "
+                f"The cluster has {describe(ledger.pending.capacity)}. Ask for those, or "
                 + _WAIT.format("a node with it is")
             )
-    matching = {name: room for name, room in rooms.items() if not mismatch(request.selector, room.labels)}
+    matching = {
+        name: free for name, free in free_by_node.items() if not mismatch(request.selector, free.labels)
+    }
     if not matching:
         wanted = ", ".join(f"{key}={value}" for key, value in request.selector)
-        present = sorted({f"{key}={value}" for room in rooms.values() for key, value in room.labels.items()})
+        present = sorted(
+            {f"{key}={value}" for free in free_by_node.values() for key, value in free.labels.items()}
+        )
         return (
             f"each trial needs a node with the labels {wanted}, but none matches. The labels here are: "
             f"{', '.join(present[:20]) or 'none'}.\nChange label_selector, or "
@@ -164,43 +168,45 @@ def _why_no_placement(ledger: Ledger, request: Request) -> str:
         )
     which = "matching node" if request.selector else "node"
     for bundle in dict.fromkeys(request.bundles):
-        if all(room.short(bundle) for room in matching.values()):
+        if all(free.short(bundle) for free in matching.values()):
             return _too_large(bundle, matching, which, "split it with ty.Bundles")
     if request.strategy == STRICT_PACK:
         return _too_large(tuple(needed.items()), matching, which, "use the PACK strategy")
     gang = request.bundles[len(request.bundles) - request.gang :]
-    if request.colocate and not any(room.take_all(gang) for room in matching.values()):
+    if request.colocate and not any(free.take_all(gang) for free in matching.values()):
         return _too_large(tuple(total_of(gang).items()), matching, which, "drop colocate=True")
     return _too_many(request, matching, which) + "\nAsk for less, or " + _WAIT.format("another node is")
 
 
-def _too_large(bundle: Bundle, rooms: dict[str, Room], which: str, fix: str) -> str:
+def _too_large(bundle: Bundle, free_by_node: dict[str, FreeResources], which: str, fix: str) -> str:
     def coverage(name: str) -> list[float]:
-        return sorted(min(1.0, rooms[name].amount(key) / units) for key, units in bundle)
+        return sorted(min(1.0, free_by_node[name].amount(key) / units) for key, units in bundle)
 
-    largest = max(rooms, key=coverage)
-    has = describe({key: rooms[largest].amount(key) for key, _ in bundle})
+    largest = max(free_by_node, key=coverage)
+    has = describe({key: free_by_node[largest].amount(key) for key, _ in bundle})
     return (
         f"each trial needs {describe(bundle)} on one node, but the largest {which} ({largest}) has {has}.\n"
         f"Ask for less, {fix}, or " + _WAIT.format("a larger node is")
     )
 
 
-def _too_many(request: Request, rooms: dict[str, Room], which: str) -> str:
+def _too_many(request: Request, free_by_node: dict[str, FreeResources], which: str) -> str:
     for name, units in total_of(request.bundles).items():
-        if units > (there := sum(room.amount(name) for room in rooms.values())):
+        if units > (there := sum(free.amount(name) for free in free_by_node.values())):
             return (
                 f"each trial needs {describe({name: units})} in all, but the {which}s have "
                 f"{describe({name: there})} between them."
             )
     if request.strategy == STRICT_SPREAD:
-        able = sum(any(not room.short(bundle) for bundle in request.bundles) for room in rooms.values())
+        able = sum(
+            any(not free.short(bundle) for bundle in request.bundles) for free in free_by_node.values()
+        )
         return (
             f"STRICT_SPREAD needs a node of its own for each of {request}, "
             f"and the {able} {which}(s) that can hold any of them are not enough."
         )
     for bundle, count in Counter(request.bundles).items():
-        if count > (places := sum(room.copies(bundle) for room in rooms.values())):
+        if count > (places := sum(free.copies(bundle) for free in free_by_node.values())):
             return (
                 f"each trial needs {count} bundles of {describe(bundle)}, but the {which}s can hold {places}."
             )

@@ -1,1 +1,1 @@
-"""Trace replay and fault simulation, over the production core."""
+"""Replays a trace of GPU requests through the production scheduler, to measure packing."""

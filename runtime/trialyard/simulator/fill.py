@@ -49,7 +49,7 @@ def fill(nodes: Sequence[NodeSpec], pods: Sequence[Request], policy: Policy, see
     started, cpu_started = perf_counter(), process_time()
     offer_each(core, offers)
     seconds, cpu_seconds = perf_counter() - started, process_time() - cpu_started
-    free = sum(node.room.amount(GPU) for node in core.ledger.nodes.values())
+    free = sum(node.free.amount(GPU) for node in core.ledger.nodes.values())
     placed = len(core.ledger.leases)
     return Fill(capacity / STEP, (capacity - free) / STEP, len(offers), placed, seconds, cpu_seconds)
 

@@ -1,1 +1,1 @@
-"""What runs beside the user's code. Nothing here imports Ray."""
+"""What a trial's own code calls. Nothing here imports Ray."""

@@ -1,7 +1,6 @@
 """The files through which a command talks to its trial, and a Python command's use of them."""
 
 import os
-import shutil
 import signal
 import tempfile
 import threading
@@ -9,7 +8,8 @@ import time
 from pathlib import Path
 
 from trialyard.model.errors import InvalidRequestError
-from trialyard.trial.metrics import encode, plain_metrics
+from trialyard.model.metrics import encode, plain_metrics
+from trialyard.trial.scratch import copy_checkpoint
 
 REPORT_VARIABLE, CHECKPOINT_VARIABLE = "TRIALYARD_REPORT_FILE", "TRIALYARD_CHECKPOINT_DIR"
 OFFER_KEY = "trialyard_checkpoint"
@@ -66,7 +66,8 @@ class CommandSide:
         if not isinstance(checkpoint, str | os.PathLike) or not os.path.isdir(checkpoint):
             raise InvalidRequestError(f"checkpoint must be a folder that exists, but is {checkpoint!r:.200}.")
         offer = tempfile.mkdtemp(dir=self._exchange.offers)
-        return Path(shutil.copytree(checkpoint, offer, dirs_exist_ok=True, copy_function=shutil.copy))
+        copy_checkpoint(checkpoint, offer)
+        return Path(offer)
 
     def _defer_sigterm(self) -> None:
         """A handler of the user's own stays, and only the main thread may set one."""

@@ -2,17 +2,18 @@
 
 import os
 import shutil
-import tempfile
 import threading
+import time
+from collections.abc import Mapping
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from trialyard.model.errors import InvalidRequestError, TrialyardError
-from trialyard.trial.messages import GiveWay, Leaving, Outcome, Reported, Setup, Taken, Task, Verdict
-from trialyard.trial.metrics import ITERATION, encode, number_at, plain_metrics
-from trialyard.trial.spool import Spool
+from trialyard.model.messages import Decision, GiveWay, Leaving, Outcome, Reported, Setup, Taken, Task
+from trialyard.model.metrics import ITERATION, encode, number_at, plain_metrics
+from trialyard.trial.scratch import ScratchFolder, copy_checkpoint
 
-_CHECKPOINTS_IN_SPOOL = 2
+_CHECKPOINTS_IN_SCRATCH = 2
 
 
 class AttemptOver(BaseException):
@@ -28,17 +29,17 @@ class Session:
 
     current: "Session | None" = None
 
-    def __init__(self, channel: Connection, spool: Spool, setup: Setup, task: Task) -> None:
+    def __init__(self, channel: Connection, scratch: ScratchFolder, setup: Setup, task: Task) -> None:
         self.setup, self.trial, self.reports = setup, task.trial, task.reports
-        self.checkpoint = spool.restored(task.trial) if task.restore else None
-        self.scratch = spool.path
+        self.checkpoint = scratch.restored(task.trial) if task.checkpoint else None
+        self.scratch = scratch.path
         """A folder that is removed with the lease."""
         self.outcome: Outcome | None = None
-        self._channel, self._spool, self._pid = channel, spool, os.getpid()
-        self._lock = threading.RLock()
-        self._asked_to_give_way = False
-        self._in_spool = 0
-        self._verdict: Verdict | None = None
+        self._channel, self._scratch, self._pid = channel, scratch, os.getpid()
+        self._attempt, self._lock = task.attempt, threading.RLock()
+        self._asked_to_give_way = task.give_way
+        self._in_scratch = 0
+        self._decision: Decision | None = None
 
     def report(
         self, metrics: object, checkpoint: object = None, returned: bool = False, pause: bool = True
@@ -56,28 +57,31 @@ class Session:
             text, score = encode(plain), number_at(plain, rules.metric)
             folder = None if checkpoint is None else self._copy(checkpoint)
             self.reports += 1
-            met = any((v := number_at(plain, name)) is not None and v >= n for name, n in rules.stop.items())
             if returned:
                 # The other ranks may yet fail.
-                final = Outcome.COMPLETED if self.setup.world_size == 1 else None
-                self._channel.send(Reported(self.trial, text, score, folder, False, final))
+                self._send(
+                    text, score, folder, final=Outcome.COMPLETED if self.setup.world_size == 1 else None
+                )
                 return
-            asks = rules.verdicts and score is not None and not met
-            self._verdict = None
-            self._channel.send(
-                Reported(self.trial, text, score, folder, asks, Outcome.STOPPED if met else None)
-            )
-            if met or (asks and self._await_verdict()):
+            stops = rules.stops_at(plain, self.reports)
+            awaits_decision = rules.judged and score is not None and not stops
+            self._decision = None
+            self._send(text, score, folder, awaits_decision, Outcome.STOPPED if stops else None)
+            if stops or (awaits_decision and self._await_decision().stop):
                 self.leave(Outcome.STOPPED)
             if folder and pause and self.should_checkpoint():
                 self.leave(Outcome.PAUSED)
+
+    def would_stop(self, metrics: Mapping[str, Any]) -> bool:
+        """Whether reporting this next would end the trial, after which no checkpoint could follow."""
+        return self.setup.rules.stops_at(metrics, self.reports + 1)
 
     def save(self, checkpoint: object) -> None:
         """Stores a checkpoint that belongs to no report."""
         with self._lock:
             self._check()
             if not self.setup.rank:
-                self._channel.send(Reported(self.trial, None, None, self._copy(checkpoint)))
+                self._send(None, None, self._copy(checkpoint))
 
     def should_checkpoint(self) -> bool:
         with self._lock:
@@ -85,11 +89,11 @@ class Session:
                 self._listen()
             return self._asked_to_give_way
 
-    def leave(self, outcome: Outcome) -> NoReturn:
+    def leave(self, outcome: Outcome, error: str = "") -> NoReturn:
         with self._lock:
             if not self.outcome:
                 self.outcome = outcome
-                self._channel.send(Leaving(outcome))
+                self._channel.send(Leaving(outcome, error))
         raise AttemptOver
 
     def close(self, outcome: Outcome) -> Outcome:
@@ -107,27 +111,44 @@ class Session:
     def _copy(self, checkpoint: object) -> str:
         if not isinstance(checkpoint, str | os.PathLike) or not os.path.isdir(checkpoint):
             raise InvalidRequestError(f"checkpoint must be a folder that exists, but is {checkpoint!r:.200}.")
-        while self._in_spool >= _CHECKPOINTS_IN_SPOOL:
+        while self._in_scratch >= _CHECKPOINTS_IN_SCRATCH:
             self._listen()
-        folder = tempfile.mkdtemp(prefix="saved-", dir=self._spool.path)
+        folder = str(self._scratch.path / f"saved-{os.urandom(8).hex()}")
         try:
-            shutil.copytree(checkpoint, folder, dirs_exist_ok=True, copy_function=shutil.copy)
+            copy_checkpoint(checkpoint, folder)
         except OSError as error:
+            # Asked before the partial copy is removed, while a disk that it has filled is still full.
+            problem = self._scratch.problem()
             shutil.rmtree(folder, ignore_errors=True)
+            if problem:
+                self.leave(Outcome.NODE_FAULT, problem)
             raise TrialyardError(f"The checkpoint could not be copied to {folder}: {error!s:.500}") from None
-        self._in_spool += 1
+        self._in_scratch += 1
         return folder
 
-    def _await_verdict(self) -> bool:
-        while self._verdict is None:
+    def _send(
+        self,
+        metrics: str | None,
+        score: float | None,
+        folder: str | None,
+        awaits_decision: bool = False,
+        final: Outcome | None = None,
+    ) -> None:
+        now = time.time()
+        self._channel.send(
+            Reported(self.trial, self._attempt, now, metrics, score, folder, awaits_decision, final)
+        )
+
+    def _await_decision(self) -> Decision:
+        while self._decision is None:
             self._listen()
-        return self._verdict.stop
+        return self._decision
 
     def _listen(self) -> None:
         match self._channel.recv():
             case GiveWay():
                 self._asked_to_give_way = True
             case Taken():
-                self._in_spool -= 1
-            case Verdict() as verdict:
-                self._verdict = verdict
+                self._in_scratch -= 1
+            case Decision() as decision:
+                self._decision = decision

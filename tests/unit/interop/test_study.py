@@ -7,11 +7,10 @@ import optuna
 import pytest
 
 import trialyard as ty
-from trialyard.executor.configs import picks_value
-from trialyard.executor.search import make_search
-from trialyard.executor.settings import checked_settings
-from trialyard.executor.store import COMPLETED, FAILED, STOPPED, Row
 from trialyard.model.param_space import ParamSpace
+from trialyard.model.settings import checked_settings
+from trialyard.search.policy import make_policy
+from trialyard.storage.records import COMPLETED, FAILED, STOPPED, TrialRow
 
 samplers, pruners = optuna.samplers, optuna.pruners
 LINE = {"x": ty.uniform(-10, 10)}
@@ -21,29 +20,28 @@ def search_of(space, sampler=None, pruner=None, **changes):
     unset = dict.fromkeys(["options", "max_concurrent_trials", "stop", "trial_timeout"])
     given = {"name": "s", "num_samples": 1, "metric": "loss", "mode": "min", "seed": 0, "max_failures": 0}
     flags = {"adaptive": False, "reuse_actors": False, "verbose": 0}
-    return make_search(ParamSpace(space), checked_settings(unset | given | flags | changes), sampler, pruner)
+    return make_policy(ParamSpace(space), checked_settings(unset | given | flags | changes), sampler, pruner)
 
 
 def play(search, numbers, curve=lambda config: [config["x"] ** 2]):
-    """Runs trials one by one. Returns each one's row, config and scores."""
+    """Runs trials one by one. Returns each one's row with its sampled values, config and scores."""
     played = []
     for number in numbers:
-        picks = search.draw(number)
-        row, config, scores = Row(number, picks_value(picks), ""), search.space.config(picks), []
-        for step, row.score in enumerate(curve(config), 1):
-            scores.append((step, row.score))
-            if search.prunes and search.should_stop(number, step, row.score):
-                row.pruned = True
+        sampled, scores, pruned = search.suggest(number), [], False
+        config = search.space.config(sampled)
+        for step, score in enumerate(curve(config), 1):
+            scores.append((step, score))
+            if pruned := search.prunes and search.should_stop(number, step, score):
                 break
-        row.status = STOPPED if row.pruned else COMPLETED
+        row = TrialRow(number, STOPPED if pruned else COMPLETED, pruned=pruned, score=score)
         search.finish(row)
-        played.append((row, config, scores))
+        played.append(((row, sampled), config, scores))
     return played
 
 
 def resumed(search, played):
-    for row, _, scores in played:
-        search.recall(row, scores)
+    for stored, _, scores in played:
+        search.recall(*stored, scores)
     return search
 
 
@@ -133,7 +131,8 @@ def test_a_trial_with_no_usable_score_teaches_the_sampler_nothing(status, score)
             return len(study.get_trials(states=[optuna.trial.TrialState.COMPLETE]))
 
     search = search_of(LINE, CountsCompleted())
-    search.finish(Row(0, picks_value(search.draw(0)), "", status, score=score))
+    search.suggest(0)
+    search.finish(TrialRow(0, status, score=score))
     assert xs(play(search, [1, 2])) == [0, 1]
 
 
@@ -149,4 +148,4 @@ def test_a_trial_with_no_usable_score_teaches_the_sampler_nothing(status, score)
 )
 def test_a_mistake_is_named(arguments, message):
     with pytest.raises(ty.InvalidRequestError, match=message):
-        search_of(LINE, **arguments).draw(0)
+        search_of(LINE, **arguments).suggest(0)

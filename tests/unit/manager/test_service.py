@@ -1,7 +1,5 @@
 import math
 
-import pytest
-
 from support.cluster import wait_until
 from support.manager import LiveManager
 from trialyard.manager import peers, views
@@ -9,12 +7,6 @@ from trialyard.model.errors import InvalidRequestError
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import SupersededError
 from trialyard.rpc.records import node_record
-
-
-@pytest.fixture
-def live(tmp_path):
-    with LiveManager(tmp_path) as started:
-        yield started
 
 
 def seen(live):
@@ -59,7 +51,7 @@ def test_a_stream_runs_ahead_of_the_ticks_by_few_messages_and_few_bytes():
 
 def test_a_bad_report_ends_its_own_stream_and_no_other(live):
     agent, good, bad = live.node("a", cpu=2), live.job("good"), live.job("bad")
-    bad.tell(outcome="vanished")
+    bad.send(outcome="vanished")
     assert isinstance(wait_until(lambda: bad.error, "the refusal"), InvalidRequestError)
     live.client.cancel("bad")
     good.want(2)
@@ -92,3 +84,15 @@ def test_a_reason_is_repeated_only_while_explaining_is_over_its_budget(live, mon
     assert reason_with(0) == ""
     monkeypatch.setattr(views, "_FIRST_CREDIT_SECONDS", -math.inf)
     assert reason_with(4) == "waiter: 4 trials waiting, 1st in line. Each needs 1 CPU."
+
+
+def test_a_repeated_reason_keeps_its_causes_and_a_list_of_jobs_has_none(live, monkeypatch):
+    live.node("a")
+    live.job("holder")
+    live.job("waiter")
+    causes = wait_until(lambda: list(live.client.job("waiter").wait_causes), "the causes")
+    assert causes == [pb.WaitCause(kind=pb.WaitCause.KIND_HELD, nodes=1, holders=["job-1"])]
+    monkeypatch.setattr(views, "_CREDIT_SECONDS", -math.inf)
+    live.client.drain("a")
+    assert list(live.client.job("waiter").wait_causes) == causes
+    assert not any(job.wait_causes for job in live.client.status().jobs)

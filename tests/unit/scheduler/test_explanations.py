@@ -1,17 +1,17 @@
 import pytest
 
-from support.core import Yard, node
+from support.core import FakeCluster, node
 from trialyard.model.quantities import STEP
 from trialyard.model.resources import Bundles
 from trialyard.scheduler.events import NodeAbsent, NodeDrained, OutsideUse
 
 
-def test_a_wait_says_what_is_short_on_how_many_nodes_who_holds_it_and_the_place_in_line():
+def test_a_wait_says_what_is_short_on_how_many_nodes_who_holds_it_and_the_place_in_the_queue():
     east = [node(name, cpu=4, gpu=1, labels={"zone": "east"}) for name in "abc"]
-    yard = Yard(*east, node("d", cpu=4, gpu=1, labels={"zone": "west"}))
+    cluster = FakeCluster(*east, node("d", cpu=4, gpu=1, labels={"zone": "west"}))
     shape = {"cpu": 0, "gpu": 1, "label_selector": {"zone": "east"}}
-    yard.run("sweep-a", shape, trials=5, priority=10)
-    assert yard.run("sweep-b", shape, trials=12).why().splitlines() == [
+    cluster.run("sweep-a", shape, trials=5, priority=10)
+    assert cluster.run("sweep-b", shape, trials=12).why().splitlines() == [
         "sweep-b: 12 trials waiting, 2nd in line. Each needs 1 GPU.",
         "  3 of 4 nodes: GPUs held by sweep-a (priority 10, not adaptive)",
         "  1 of 4 nodes: label zone=east does not match",
@@ -19,13 +19,13 @@ def test_a_wait_says_what_is_short_on_how_many_nodes_who_holds_it_and_the_place_
 
 
 def test_a_job_that_has_all_it_wants_waits_for_nothing():
-    assert Yard(node("a")).run("content").why() is None
+    assert FakeCluster(node("a")).run("content").why() is None
 
 
 def test_a_wait_names_plain_ray_jobs():
-    yard = Yard(node("a", cpu=4, gpu=2))
-    yard.send(OutsideUse({"ray-a": {"GPU": 2 * STEP}}))
-    assert "1 of 1 nodes: GPUs held by Ray jobs outside trialyard" in yard.run("late", {"gpu": 1}).why()
+    cluster = FakeCluster(node("a", cpu=4, gpu=2))
+    cluster.send(OutsideUse({"ray-a": {"GPU": 2 * STEP}}))
+    assert "1 of 1 nodes: GPUs held by Ray jobs outside trialyard" in cluster.run("late", {"gpu": 1}).why()
 
 
 @pytest.mark.parametrize(
@@ -41,9 +41,11 @@ def test_a_wait_names_plain_ray_jobs():
     ],
 )
 def test_a_wait_says_whether_the_holder_will_give_way(holder, says):
-    yard = Yard(node("a"), queues={"owner": {"guarantee": {"CPU": 1}}} if "queue" in holder else None)
-    yard.run("holder", **holder)
-    assert f"CPUs held by holder {says}" in yard.submit("urgent", adaptive=True, priority=9).why()
+    cluster = FakeCluster(
+        node("a"), queues={"owner": {"guarantee": {"CPU": 1}}} if "queue" in holder else None
+    )
+    cluster.run("holder", **holder)
+    assert f"CPUs held by holder {says}" in cluster.submit("urgent", adaptive=True, priority=9).why()
 
 
 @pytest.mark.parametrize(
@@ -56,27 +58,27 @@ def test_a_wait_says_whether_the_holder_will_give_way(holder, says):
         ),
     ],
 )
-def test_a_wait_beside_free_room_names_the_quota(queues, says):
-    assert says in Yard(node("a", cpu=4), queues=queues).run("sweep", trials=2).why()
+def test_a_wait_beside_free_resources_names_the_quota(queues, says):
+    assert says in FakeCluster(node("a", cpu=4), queues=queues).run("sweep", trials=2).why()
 
 
-def test_a_wait_beside_free_room_names_the_job_that_it_is_kept_for():
-    yard = Yard(node("a", cpu=2))
-    yard.run("small")
-    yard.run("gang", Bundles([{"CPU": 1}] * 2), priority=5)
-    assert "free room is kept for gang, which is ahead in line" in yard.run("late").why()
+def test_a_wait_beside_free_resources_names_the_job_that_it_is_kept_for():
+    cluster = FakeCluster(node("a", cpu=2))
+    cluster.run("small")
+    cluster.run("gang", Bundles([{"CPU": 1}] * 2), priority=5)
+    assert "free room is kept for gang, which is ahead in line" in cluster.run("late").why()
 
 
 def test_a_wait_for_a_fraction_says_that_the_free_gpu_is_in_pieces():
-    yard = Yard(node("a", cpu=4, gpu=2))
-    yard.run("holder", {"gpu": 0.6}, trials=2, pinned=True)
-    assert "what is free is split over devices" in yard.run("late", {"gpu": 0.75}).why()
+    cluster = FakeCluster(node("a", cpu=4, gpu=2))
+    cluster.run("holder", {"gpu": 0.6}, trials=2, pinned=True)
+    assert "what is free is split over devices" in cluster.run("late", {"gpu": 0.75}).why()
 
 
 def test_a_wait_names_draining_and_dead_nodes():
-    yard = Yard(node("small"), node("large", cpu=2))
-    yard.send(NodeDrained("large"))
-    sweep = yard.run("sweep", {"cpu": 2})
+    cluster = FakeCluster(node("small"), node("large", cpu=2))
+    cluster.send(NodeDrained("large"))
+    sweep = cluster.run("sweep", {"cpu": 2})
     assert "1 of 2 nodes: draining" in sweep.why() and "too small, with 1 CPU in all" in sweep.why()
-    yard.send(NodeAbsent("ray-large"))
+    cluster.send(NodeAbsent("ray-large"))
     assert "waiting for nodes to join" in sweep.why() and "Dead: large." in sweep.why()

@@ -1,10 +1,9 @@
 import pytest
 
-from support.core import Yard, node, request
+from support.core import FakeCluster, node, request
 from trialyard.model.resources import Bundles, Learners, Replicas, Resources
-from trialyard.model.slots import SlotState
+from trialyard.model.slots import Ending, SlotActivity
 from trialyard.scheduler.events import Demand, JobUpdated, OutsideUse, SlotReport
-from trialyard.scheduler.state import Ending
 
 
 def devices(sweep):
@@ -12,49 +11,49 @@ def devices(sweep):
 
 
 def report_devices(sweep, lease, *ids):
-    sweep.update([SlotReport(lease.id, SlotState.RUNNING, 1, {0: ids})])
+    sweep.update([SlotReport(lease.id, SlotActivity.RUNNING, 1, {0: ids})])
 
 
 def test_a_job_gets_as_many_leases_as_it_wants_and_as_fit():
-    yard = Yard(node("a", 2), node("b", 3))
-    assert yard.run("few", trials=2).held == 2
-    assert yard.run("many", trials=50).held == 3
+    cluster = FakeCluster(node("a", 2), node("b", 3))
+    assert cluster.run("few", trials=2).held == 2
+    assert cluster.run("many", trials=50).held == 3
 
 
 def test_ten_requests_of_most_of_a_gpu_start_on_ten_devices():
-    sweep = Yard(node("a", 16, 8), node("b", 16, 8)).run("s", {"gpu": 0.6}, trials=10)
+    sweep = FakeCluster(node("a", 16, 8), node("b", 16, 8)).run("s", {"gpu": 0.6}, trials=10)
     assert len({(lease.pieces[0].node, lease.pieces[0].devices) for lease in sweep.leases}) == 10
 
 
 def test_three_thirds_share_one_device():
-    assert devices(Yard(node("a", 8, 1)).run("s", {"gpu": 1 / 3}, trials=4)) == [(0,)] * 3
+    assert devices(FakeCluster(node("a", 8, 1)).run("s", {"gpu": 1 / 3}, trials=4)) == [(0,)] * 3
 
 
 def test_a_fraction_never_spans_devices():
-    yard = Yard(node("a", 8, 2))
-    halves = yard.run("halves", {"gpu": 0.5}, trials=4)
+    cluster = FakeCluster(node("a", 8, 2))
+    halves = cluster.run("halves", {"gpu": 0.5}, trials=4)
     for lease in halves.leases[::2]:
         halves.finish(lease)
     assert sorted(devices(halves)) == [(0,), (1,)]
-    large = yard.run("large", {"gpu": 0.75})
+    large = cluster.run("large", {"gpu": 0.75})
     assert large.held == 0
     assert "what is free is split over devices" in large.why()
 
 
 def test_trials_with_room_for_children_run_one_after_the_other():
-    yard = Yard(node("a", 5))
-    sweep = yard.run("s", Resources(cpu=1, extra_cpu=3), trials=2)
-    assert (sweep.held, yard.free("a")) == (1, {"CPU": 1})
+    cluster = FakeCluster(node("a", 5))
+    sweep = cluster.run("s", Resources(cpu=1, extra_cpu=3), trials=2)
+    assert (sweep.held, cluster.free("a")) == (1, {"CPU": 1})
     sweep.finish()
     sweep.finish()
-    assert yard.all_free()
+    assert cluster.all_free()
 
 
 def test_a_request_that_fits_only_in_part_takes_nothing():
-    yard = Yard(node("a", 2), node("b", 2))
-    yard.run("holder", trials=1)
-    assert yard.run("gang", Replicas(4)).held == 0
-    assert yard.free("a")["CPU"] + yard.free("b")["CPU"] == 3
+    cluster = FakeCluster(node("a", 2), node("b", 2))
+    cluster.run("holder", trials=1)
+    assert cluster.run("gang", Replicas(4)).held == 0
+    assert cluster.free("a")["CPU"] + cluster.free("b")["CPU"] == 3
 
 
 @pytest.mark.parametrize(
@@ -69,88 +68,90 @@ def test_a_request_that_fits_only_in_part_takes_nothing():
     ],
 )
 def test_strategies(strategy, sizes, nodes_used):
-    yard = Yard(*(node(f"n{i}", size) for i, size in enumerate(sizes)))
-    [nodes] = yard.run("s", Bundles([{"CPU": 1}] * 3, strategy)).nodes
+    cluster = FakeCluster(*(node(f"n{i}", size) for i, size in enumerate(sizes)))
+    [nodes] = cluster.run("s", Bundles([{"CPU": 1}] * 3, strategy)).nodes
     assert len(set(nodes)) == nodes_used
 
 
 def test_gpu_learners_and_cpu_env_runners_each_get_a_bundle_where_they_fit():
-    yard = Yard(node("head", 3), node("g1", 0, 1), node("g2", 0, 1))
-    [nodes] = yard.run("s", Learners(2, gpus_per_learner=1, num_env_runners=2)).nodes
+    cluster = FakeCluster(node("head", 3), node("g1", 0, 1), node("g2", 0, 1))
+    [nodes] = cluster.run("s", Learners(2, gpus_per_learner=1, num_env_runners=2)).nodes
     assert (nodes[:3], sorted(nodes[3:])) == (["head"] * 3, ["g1", "g2"])
 
 
 def test_two_learners_start_on_two_nodes_unless_they_must_be_colocated():
-    yard = Yard(node("a", 2, 1), node("b", 2, 1))
-    assert "drop colocate=True" in yard.run("c", Learners(2, gpus_per_learner=1, colocate=True)).refusal
-    [nodes] = yard.run("s", Learners(2, gpus_per_learner=1)).nodes
+    cluster = FakeCluster(node("a", 2, 1), node("b", 2, 1))
+    assert "drop colocate=True" in cluster.run("c", Learners(2, gpus_per_learner=1, colocate=True)).refusal
+    [nodes] = cluster.run("s", Learners(2, gpus_per_learner=1)).nodes
     assert sorted(nodes[1:]) == ["a", "b"]
 
 
 def test_ranks_are_contiguous_on_the_fewest_nodes():
-    yard = Yard(node("small", 4, 4), *(node(name, 8, 8) for name in "abcd"))
-    [nodes] = yard.run("s", Replicas(32, gpu=1)).nodes
+    cluster = FakeCluster(node("small", 4, 4), *(node(name, 8, 8) for name in "abcd"))
+    [nodes] = cluster.run("s", Replicas(32, gpu=1)).nodes
     assert [len(set(nodes[start : start + 8])) for start in range(0, 32, 8)] == [1] * 4
     assert set(nodes) == set("abcd")
 
 
 def test_a_label_selector_covers_every_bundle():
-    yard = Yard(node("w", 4, labels={"zone": "west"}), node("e", 1, labels={"zone": "east"}), node("x", 1))
-    [nodes] = yard.run("s", Replicas(2, label_selector={"zone": "!west"})).nodes
+    cluster = FakeCluster(
+        node("w", 4, labels={"zone": "west"}), node("e", 1, labels={"zone": "east"}), node("x", 1)
+    )
+    [nodes] = cluster.run("s", Replicas(2, label_selector={"zone": "!west"})).nodes
     assert sorted(nodes) == ["e", "x"]
 
 
 def test_custom_resources_and_memory_bound_what_runs():
-    yard = Yard(node("a", 8, license=2, memory="4GiB"))
-    assert yard.run("licensed", {"license": 1}, trials=5).held == 2
-    assert yard.run("hungry", {"memory": "1.5GiB"}, trials=5).held == 2
+    cluster = FakeCluster(node("a", 8, license=2, memory="4GiB"))
+    assert cluster.run("licensed", {"license": 1}, trials=5).held == 2
+    assert cluster.run("hungry", {"memory": "1.5GiB"}, trials=5).held == 2
 
 
 def test_one_job_holds_several_shapes_and_a_refusal_touches_one_alone():
-    yard = Yard(node("a", 4, 1))
-    job = yard.submit("s", trials=0).job
+    cluster = FakeCluster(node("a", 4, 1))
+    job = cluster.submit("s", trials=0).job
     shapes = [request({"cpu": 2}), request({"gpu": 1}), request({"cpu": 9})]
-    yard.send(JobUpdated(job.number, 2, tuple(Demand(i, each, 1) for i, each in enumerate(shapes))))
+    cluster.send(JobUpdated(job.number, 2, tuple(Demand(i, each, 1) for i, each in enumerate(shapes))))
     assert [(ask.held, bool(ask.refusal)) for ask in job.asks.values()] == [(1, False), (1, False), (0, True)]
 
 
-def test_room_is_granted_again_only_once_its_processes_are_gone():
-    yard = Yard(node("a", 1))
-    first, second = yard.run("first"), yard.run("second")
+def test_resources_are_granted_again_only_once_their_processes_are_gone():
+    cluster = FakeCluster(node("a", 1))
+    first, second = cluster.run("first"), cluster.run("second")
     first.cancel()
-    yard.wait(60)
+    cluster.wait(60)
     assert second.held == 0
-    yard.clean()
+    cluster.clean()
     assert second.held == 1
 
 
 def test_outside_use_is_not_granted_until_it_ends():
-    yard = Yard(node("a", 4))
-    yard.send(OutsideUse({"ray-a": {"CPU": 30_000}}))
-    sweep = yard.run("s", trials=4)
+    cluster = FakeCluster(node("a", 4))
+    cluster.send(OutsideUse({"ray-a": {"CPU": 30_000}}))
+    sweep = cluster.run("s", trials=4)
     assert sweep.held == 1
-    yard.send(OutsideUse({}))
+    cluster.send(OutsideUse({}))
     assert sweep.held == 4
 
 
 def test_leases_swap_devices_when_ray_chose_the_other_way_round():
-    sweep = Yard(node("a", 4, 2)).submit("s", {"gpu": 1}, trials=2)
+    sweep = FakeCluster(node("a", 4, 2)).submit("s", {"gpu": 1}, trials=2)
     report_devices(sweep, sweep.leases[0], "GPU-1")
     assert devices(sweep) == [(1,), (0,)]
 
 
 def test_device_ids_that_the_node_does_not_have_change_nothing():
-    sweep = Yard(node("a", 4, 2)).submit("s", {"gpu": 1})
+    sweep = FakeCluster(node("a", 4, 2)).submit("s", {"gpu": 1})
     report_devices(sweep, sweep.leases[0], "GPU-7")
     assert devices(sweep) == [(0,)]
 
 
-def test_a_lease_that_no_longer_fits_after_rebooking_is_handed_back_and_the_books_follow_ray():
-    yard = Yard(node("a", 4, 2))
-    halves, whole = yard.submit("halves", {"gpu": 0.5}, trials=2), yard.submit("whole", {"gpu": 1})
+def test_a_lease_that_no_longer_fits_after_rebooking_is_handed_back_and_the_ledger_follows_ray():
+    cluster = FakeCluster(node("a", 4, 2))
+    halves, whole = cluster.submit("halves", {"gpu": 0.5}, trials=2), cluster.submit("whole", {"gpu": 1})
     first, second = halves.leases
     report_devices(halves, first, "GPU-0")
     report_devices(halves, second, "GPU-1")
-    yard.clean()
+    cluster.clean()
     assert whole.endings == [Ending.REBOOKED]
     assert (devices(halves), whole.held) == ([(0,), (1,)], 0)

@@ -7,23 +7,23 @@ import pytest
 from trialyard.model.labels import mismatch
 from trialyard.model.quantities import STEP, make_bundle, parse_amounts
 from trialyard.model.request import PACK, SPREAD, STRATEGIES, STRICT_PACK, STRICT_SPREAD, Request
+from trialyard.scheduler.free_resources import FreeResources
 from trialyard.scheduler.placement import pieces_on, place
 from trialyard.scheduler.policy import POLICIES, BestFit, LeastWaste
 from trialyard.scheduler.pool import Pool
-from trialyard.scheduler.room import Room
 
 
 def bundle(**amounts):
     return make_bundle(parse_amounts(amounts, "bundle"))
 
 
-def room(labels=None, **amounts):
-    return Room.of(dict(bundle(**amounts)), labels or {})
+def free(labels=None, **amounts):
+    return FreeResources.of(dict(bundle(**amounts)), labels or {})
 
 
-def pool_of(policy=None, **rooms):
+def pool_of(policy=None, **free_by_node):
     pool = Pool(policy or LeastWaste())
-    for name, each in rooms.items():
+    for name, each in free_by_node.items():
         pool.set(name, each)
     return pool
 
@@ -43,20 +43,20 @@ def nodes_for(pool, *bundles, **settings):
 class Counting(BestFit):
     scored = 0
 
-    def scores(self, rooms, bundle):
-        self.scored += len(rooms)
-        return super().scores(rooms, bundle)
+    def scores(self, free_by_node, bundle):
+        self.scored += len(free_by_node)
+        return super().scores(free_by_node, bundle)
 
 
 def test_a_fraction_never_spans_devices():
-    left = room(GPU=2).take(bundle(GPU=0.6)).take(bundle(GPU=0.6))
+    left = free(GPU=2).take(bundle(GPU=0.6)).take(bundle(GPU=0.6))
     assert left.amount("GPU") == 0.8 * STEP
     assert left.short(bundle(GPU=0.5)) == "GPU"
     assert left.copies(bundle(GPU=0.3)) == 2
 
 
 def test_a_fraction_takes_the_tightest_device_and_whole_gpus_the_lowest_unused():
-    left = Room({}, (STEP, 7000, STEP, 4000, STEP), {})
+    left = FreeResources({}, (STEP, 7000, STEP, 4000, STEP), {})
     assert left.pick_devices(bundle(GPU=0.3)) == (3,)
     assert left.pick_devices(bundle(GPU=0.5)) == (1,)
     assert left.pick_devices(bundle(GPU=0.8)) == (0,)
@@ -64,49 +64,49 @@ def test_a_fraction_takes_the_tightest_device_and_whole_gpus_the_lowest_unused()
     assert left.pick_devices(bundle(GPU=0)) == ()
 
 
-def test_equal_scores_go_to_nodes_in_the_order_of_joining_whatever_their_kind():
+def test_equal_scores_go_to_nodes_in_the_order_of_joining_whatever_their_group():
     pool, whole = Pool(BestFit()), bundle(CPU=4)
     for name, zone in zip("abcd", "xyyx", strict=True):
-        pool.set(name, Room.of(dict(whole), {"zone": zone}))
+        pool.set(name, FreeResources.of(dict(whole), {"zone": zone}))
     taken = []
     while name := pool.best(whole, ()):
-        pool.set(name, pool.rooms[name].take(whole))
+        pool.set(name, pool.free_by_node[name].take(whole))
         taken.append(name)
     assert taken == list("abcd")
 
 
 def test_best_fit_counts_a_gpu_as_sixteen_cpus():
-    assert nodes_for(pool_of(BestFit(), a=room(CPU=20), b=room(CPU=5, GPU=1)), bundle(CPU=1)) == ["a"]
-    assert nodes_for(pool_of(BestFit(), a=room(CPU=22), b=room(CPU=5, GPU=1)), bundle(CPU=1)) == ["b"]
+    assert nodes_for(pool_of(BestFit(), a=free(CPU=20), b=free(CPU=5, GPU=1)), bundle(CPU=1)) == ["a"]
+    assert nodes_for(pool_of(BestFit(), a=free(CPU=22), b=free(CPU=5, GPU=1)), bundle(CPU=1)) == ["b"]
 
 
 @pytest.mark.parametrize("special", [{"GPU": 1}, {"licence": 1}])
 def test_plain_work_spares_nodes_with_something_special(special):
-    assert nodes_for(pool_of(special=room(CPU=2, **special), plain=room(CPU=64)), bundle(CPU=1)) == ["plain"]
+    assert nodes_for(pool_of(special=free(CPU=2, **special), plain=free(CPU=64)), bundle(CPU=1)) == ["plain"]
 
 
 @pytest.mark.parametrize("parts", [1, 2])
 def test_cpu_work_does_not_strand_a_gpu_where_best_fit_would(parts):
-    rooms = {"tight": room(CPU=8, GPU=1), "roomy": room(CPU=32, GPU=1)}
+    free_by_node = {"tight": free(CPU=8, GPU=1), "roomy": free(CPU=32, GPU=1)}
     work = [bundle(CPU=8 / parts)] * parts
-    assert nodes_for(pool_of(BestFit(), **rooms), *work) == ["tight"] * parts
-    assert nodes_for(pool_of(taught(bundle(CPU=8, GPU=1)), **rooms), *work) == ["roomy"] * parts
+    assert nodes_for(pool_of(BestFit(), **free_by_node), *work) == ["tight"] * parts
+    assert nodes_for(pool_of(taught(bundle(CPU=8, GPU=1)), **free_by_node), *work) == ["roomy"] * parts
 
 
 def test_a_fraction_goes_where_it_leaves_no_sliver():
-    rooms = {"sliver": Room({}, (5000,), {}), "usable": Room({}, (8000,), {})}
-    assert nodes_for(pool_of(taught(bundle(GPU=0.5)), **rooms), bundle(GPU=0.3)) == ["usable"]
+    free_by_node = {"sliver": FreeResources({}, (5000,), {}), "usable": FreeResources({}, (8000,), {})}
+    assert nodes_for(pool_of(taught(bundle(GPU=0.5)), **free_by_node), bundle(GPU=0.3)) == ["usable"]
 
 
 def test_work_that_runs_anywhere_spares_the_model_that_others_insist_on():
     policy = taught(bundle(GPU=1), selector=(("model", "t4"),))
-    pool = pool_of(policy, t4=room({"model": "t4"}, GPU=1), other=room({"model": "p100"}, GPU=4))
+    pool = pool_of(policy, t4=free({"model": "t4"}, GPU=1), other=free({"model": "p100"}, GPU=4))
     assert nodes_for(pool, bundle(GPU=1)) == ["other"]
 
 
 def test_the_policy_follows_a_change_of_mix():
     policy = taught(bundle(GPU=0.5))
-    pool = pool_of(policy, a=Room({}, (5000,), {}), b=Room({}, (8000,), {}))
+    pool = pool_of(policy, a=FreeResources({}, (5000,), {}), b=FreeResources({}, (8000,), {}))
     assert nodes_for(pool, bundle(GPU=0.3)) == ["b"]
     for _ in range(10_000):
         policy.observe(bundle(GPU=0.8), ())
@@ -125,10 +125,10 @@ def test_a_steady_mix_stops_costing_new_scores():
 
 def test_only_nodes_that_changed_are_scored_again():
     policy = Counting()
-    pool = pool_of(policy, **{f"n{i}": room(CPU=10 + i % 100) for i in range(1000)})
+    pool = pool_of(policy, **{f"n{i}": free(CPU=10 + i % 100) for i in range(1000)})
     pool.best(bundle(CPU=1), ())
     assert policy.scored == 100
-    pool.set("n7", room(CPU=1))
+    pool.set("n7", free(CPU=1))
     assert pool.best(bundle(CPU=1), ()) == "n7"
     assert policy.scored == 101
 
@@ -136,7 +136,7 @@ def test_only_nodes_that_changed_are_scored_again():
 def test_a_gang_costs_no_more_scores_on_ten_times_the_nodes():
     def scored(nodes):
         policy = Counting()
-        pool = pool_of(policy, **{f"n{i}": room(CPU=10 + i, GPU=4) for i in range(nodes)})
+        pool = pool_of(policy, **{f"n{i}": free(CPU=10 + i, GPU=4) for i in range(nodes)})
         gang = [bundle(CPU=1, GPU=1)] * 10
         nodes_for(pool, *gang, gang=10)
         policy.scored = 0
@@ -147,16 +147,16 @@ def test_a_gang_costs_no_more_scores_on_ten_times_the_nodes():
 
 
 def test_a_gang_finds_the_few_large_nodes_among_many_small_ones():
-    small = {f"n{i}": room(CPU=10 + i, GPU=1) for i in range(200)}
-    pool = pool_of(**small, five=room(CPU=500, GPU=5), seven=room(CPU=500, GPU=7))
+    small = {f"n{i}": free(CPU=10 + i, GPU=1) for i in range(200)}
+    pool = pool_of(**small, five=free(CPU=500, GPU=5), seven=free(CPU=500, GPU=7))
     assert nodes_for(pool, *[bundle(CPU=1, GPU=1)] * 12, gang=12) == ["seven"] * 7 + ["five"] * 5
 
 
 def test_a_colocated_gang_waits_for_one_node_though_its_driver_may_sit_elsewhere():
     work = bundle(CPU=4), *[bundle(GPU=1)] * 3
-    pool = pool_of(a=room(GPU=2), b=room(GPU=2), c=room(CPU=4))
+    pool = pool_of(a=free(GPU=2), b=free(GPU=2), c=free(CPU=4))
     assert nodes_for(pool, *work, gang=3, colocate=True) is None
-    pool.set("b", room(GPU=3))
+    pool.set("b", free(GPU=3))
     assert nodes_for(pool, *work, gang=3, colocate=True) == ["c", "b", "b", "b"]
 
 
@@ -164,7 +164,7 @@ def test_a_colocated_gang_waits_for_one_node_though_its_driver_may_sit_elsewhere
     ("strategy", "counts"), [(PACK, [3]), (STRICT_PACK, [3]), (SPREAD, [1, 2]), (STRICT_SPREAD, [])]
 )
 def test_each_strategy_lays_three_bundles_on_two_nodes_its_own_way(strategy, counts):
-    nodes = nodes_for(pool_of(a=room(CPU=4), b=room(CPU=4)), *[bundle(CPU=1)] * 3, strategy=strategy)
+    nodes = nodes_for(pool_of(a=free(CPU=4), b=free(CPU=4)), *[bundle(CPU=1)] * 3, strategy=strategy)
     assert sorted(Counter(nodes).values()) == counts
 
 
@@ -180,14 +180,16 @@ def test_the_index_agrees_with_scoring_every_node(policy):
         if step < 20 or chance.random() < 0.02:
             name = f"n{chance.randrange(20)}"
             held = [each for each in held if each.node != name]
-            fresh = room({"zone": chance.choice("ab")}, CPU=chance.choice([8, 16]), GPU=chance.randint(0, 4))
+            fresh = free({"zone": chance.choice("ab")}, CPU=chance.choice([8, 16]), GPU=chance.randint(0, 4))
             pool.set(name, fresh if chance.random() < 0.9 else None)
         if held and chance.random() < 0.5:
             node, asked, devices = held.pop(chance.randrange(len(held)))
-            pool.set(node, pool.rooms[node].give(asked, devices))
+            pool.set(node, pool.free_by_node[node].give(asked, devices))
         asked, selector = random_bundle(chance), chance.choice([(), (("zone", "a"),)])
         pool.policy.observe(asked, selector)
-        able = {n: r for n, r in pool.rooms.items() if not (r.short(asked) or mismatch(selector, r.labels))}
+        able = {
+            n: r for n, r in pool.free_by_node.items() if not (r.short(asked) or mismatch(selector, r.labels))
+        }
         scores = dict(zip(able, pool.policy.scores(list(able.values()), asked), strict=True))
         ranked = [name for kind in pool.ranked(asked, selector) for name in kind.nodes]
         assert sorted(ranked) == sorted(able)
@@ -195,20 +197,20 @@ def test_the_index_agrees_with_scoring_every_node(policy):
         assert pool.best(asked, selector) == (ranked[0] if ranked else None)
         for piece in place(pool, Request((asked,), selector=selector)) or ():
             held.append(piece)
-            pool.set(piece.node, pool.rooms[piece.node].take(asked, piece.devices))
+            pool.set(piece.node, pool.free_by_node[piece.node].take(asked, piece.devices))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_request_is_placed_exactly_when_some_choice_of_nodes_would_do(strategy):
     chance, outcomes = random.Random(2), Counter()
     for _ in range(300):
-        pool = pool_of(**{name: room(CPU=chance.randint(1, 8), GPU=chance.randint(0, 3)) for name in "abcd"})
+        pool = pool_of(**{name: free(CPU=chance.randint(1, 8), GPU=chance.randint(0, 3)) for name in "abcd"})
         bundles = tuple(random_bundle(chance) for _ in range(chance.randint(2, 4)))
         sizes = {STRICT_PACK: [1], STRICT_SPREAD: [len(bundles)]}.get(strategy, range(1, 5))
         ways = [
             list(nodes)
             for nodes in itertools.product("abcd", repeat=len(bundles))
-            if len(set(nodes)) in sizes and pieces_on(pool.rooms, bundles, nodes)
+            if len(set(nodes)) in sizes and pieces_on(pool.free_by_node, bundles, nodes)
         ]
         nodes = nodes_for(pool, *bundles, strategy=strategy)
         assert nodes in ways if ways else nodes is None

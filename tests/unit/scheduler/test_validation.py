@@ -1,6 +1,6 @@
 import pytest
 
-from support.core import Yard, node
+from support.core import FakeCluster, node
 from trialyard.model.errors import InfeasibleError, InvalidRequestError
 from trialyard.model.options import Options
 from trialyard.model.resources import Bundles, Learners, Replicas, Resources
@@ -19,7 +19,7 @@ def drop_and_ask_again(sweep):
 
 
 def test_a_bundle_larger_than_any_node_is_refused_at_once_naming_the_largest():
-    assert Yard(*TWO_SMALL).submit("s", {"cpu": 2}).refusal == (
+    assert FakeCluster(*TWO_SMALL).submit("s", {"cpu": 2}).refusal == (
         "each trial needs 2 CPU on one node, but the largest node (a) has 1 CPU.\n"
         "Ask for less, split it with ty.Bundles, or set node_wait_timeout if a larger node is on its way."
     )
@@ -52,10 +52,10 @@ def test_a_bundle_larger_than_any_node_is_refused_at_once_naming_the_largest():
     ],
 )
 def test_the_dry_run_and_a_submit_refuse_with_the_same_cause(nodes, resources, says):
-    yard = Yard(*nodes)
-    missing = yard.validate(resources).missing
+    cluster = FakeCluster(*nodes)
+    missing = cluster.validate(resources).missing
     assert says in missing
-    assert yard.submit("s", resources).refusal == missing
+    assert cluster.submit("s", resources).refusal == missing
 
 
 @pytest.mark.parametrize(
@@ -69,23 +69,23 @@ def test_the_dry_run_and_a_submit_refuse_with_the_same_cause(nodes, resources, s
 )
 def test_what_no_new_node_could_cure_raises(resources, options, error, says):
     with pytest.raises(error) as caught:
-        Yard(node("a", 8), queues=QUEUES).validate(resources, node_wait_timeout=60, **options)
+        FakeCluster(node("a", 8), queues=QUEUES).validate(resources, node_wait_timeout=60, **options)
     assert says in str(caught.value)
 
 
 def test_a_job_for_an_unknown_queue_leaves_no_trace():
-    yard = Yard(node("a"))
+    cluster = FakeCluster(node("a"))
     with pytest.raises(InvalidRequestError, match="There is no queue 'x'"):
-        yard.submit("s", queue="x")
-    assert not yard.ledger.jobs
-    assert not yard.tick()
+        cluster.submit("s", queue="x")
+    assert not cluster.ledger.jobs
+    assert not cluster.tick()
 
 
 def test_only_adaptive_work_may_ask_for_more_than_nobody_is_guaranteed():
-    yard = Yard(node("a", 4), queues=QUEUES)
-    assert "may hold 1 CPU" in yard.validate({"cpu": 2}).missing
-    assert yard.validate({"cpu": 2}, adaptive=True).max_concurrent == 2
-    assert yard.validate({"cpu": 4}, queue="research").max_concurrent == 1
+    cluster = FakeCluster(node("a", 4), queues=QUEUES)
+    assert "may hold 1 CPU" in cluster.validate({"cpu": 2}).missing
+    assert cluster.validate({"cpu": 2}, adaptive=True).max_concurrent == 2
+    assert cluster.validate({"cpu": 4}, queue="research").max_concurrent == 1
 
 
 @pytest.mark.parametrize(
@@ -103,71 +103,71 @@ def test_only_adaptive_work_may_ask_for_more_than_nobody_is_guaranteed():
     ],
 )
 def test_max_concurrent_is_what_the_empty_cluster_holds(nodes, resources, most):
-    assert Yard(*nodes).validate(resources).max_concurrent == most
+    assert FakeCluster(*nodes).validate(resources).max_concurrent == most
 
 
 def test_max_concurrent_respects_the_limit_and_other_queues_guarantees():
-    yard = Yard(node("a", 8), queues=QUEUES)
-    assert [yard.validate(queue=name).max_concurrent for name in ("small", "default", "research")] == [
+    cluster = FakeCluster(node("a", 8), queues=QUEUES)
+    assert [cluster.validate(queue=name).max_concurrent for name in ("small", "default", "research")] == [
         3,
         5,
         8,
     ]
 
 
-def test_the_dry_run_names_the_nodes_that_a_submit_then_gets_and_books_nothing():
-    yard = Yard(node("a", 2), node("b", 1))
-    nodes = yard.validate(Replicas(3)).nodes
-    assert yard.all_free()
-    assert yard.run("s", Replicas(3)).nodes == [nodes]
-    busy = yard.validate(Replicas(3))
+def test_the_dry_run_names_the_nodes_that_a_submit_then_gets_and_allocates_nothing():
+    cluster = FakeCluster(node("a", 2), node("b", 1))
+    nodes = cluster.validate(Replicas(3)).nodes
+    assert cluster.all_free()
+    assert cluster.run("s", Replicas(3)).nodes == [nodes]
+    busy = cluster.validate(Replicas(3))
     assert (busy.nodes, busy.max_concurrent, busy.missing) == (None, 1, "")
 
 
 def test_without_a_request_only_the_options_are_judged():
-    assert dry_run(Yard().ledger, None, False, Options()).missing == ""
+    assert dry_run(FakeCluster().ledger, None, False, Options()).missing == ""
     with pytest.raises(InvalidRequestError):
-        dry_run(Yard().ledger, None, False, Options(queue="x"))
+        dry_run(FakeCluster().ledger, None, False, Options(queue="x"))
 
 
 def test_a_request_for_nodes_to_come_waits_says_so_and_starts_when_they_join():
-    yard = Yard(*TWO_SMALL)
-    sweep = yard.run("s", {"cpu": 2}, node_wait_timeout=30)
-    yard.wait(29)
+    cluster = FakeCluster(*TWO_SMALL)
+    sweep = cluster.run("s", {"cpu": 2}, node_wait_timeout=30)
+    cluster.wait(29)
     assert "waiting for nodes to join: each trial needs 2 CPU on one node" in sweep.why()
-    yard.send(NodeJoined(node("big", 2)))
-    yard.wait(5)
+    cluster.send(NodeJoined(node("big", 2)))
+    cluster.wait(5)
     assert (sweep.nodes, sweep.refusal) == ([["big"]], "")
 
 
 @pytest.mark.parametrize("restart", [False, True])
 def test_it_is_refused_once_the_wait_for_nodes_is_over(restart):
-    yard = Yard(*TWO_SMALL)
-    sweep = yard.run("s", {"cpu": 2}, node_wait_timeout=30)
+    cluster = FakeCluster(*TWO_SMALL)
+    sweep = cluster.run("s", {"cpu": 2}, node_wait_timeout=30)
     if restart:
-        yard.restart()
-    yard.send(NodeJoined(node("also-small")))
+        cluster.restart()
+    cluster.send(NodeJoined(node("also-small")))
     assert not sweep.refusal
-    yard.wait(30)
+    cluster.wait(30)
     assert "largest node" in sweep.refusal
 
 
 @pytest.mark.parametrize("pause", [False, True])
 def test_a_shape_that_was_feasible_waits_when_its_nodes_leave(pause):
-    yard = Yard(node("a", 1), node("big", 2))
-    sweep = yard.run("s", {"cpu": 2})
-    yard.send(NodeAbsent("ray-big"))
+    cluster = FakeCluster(node("a", 1), node("big", 2))
+    sweep = cluster.run("s", {"cpu": 2})
+    cluster.send(NodeAbsent("ray-big"))
     if pause:
         drop_and_ask_again(sweep)
-    yard.wait(100)
+    cluster.wait(100)
     assert not sweep.refusal
     assert "Dead: big." in sweep.why()
 
 
 def test_a_refused_shape_is_judged_anew_when_it_comes_back():
-    yard = Yard(node("a", 1))
-    sweep = yard.run("s", {"cpu": 2})
+    cluster = FakeCluster(node("a", 1))
+    sweep = cluster.run("s", {"cpu": 2})
     assert sweep.refusal
-    yard.send(NodeJoined(node("big", 2)))
+    cluster.send(NodeJoined(node("big", 2)))
     drop_and_ask_again(sweep)
     assert sweep.nodes == [["big"]]

@@ -1,1 +1,0 @@
-"""What runs on each node: detection, usage reports and the clean-up of processes."""

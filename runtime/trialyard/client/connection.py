@@ -1,0 +1,268 @@
+"""This process's tie to a cluster: which one it is, and Ray's attachment to it."""
+
+import atexit
+import os
+import socket
+import sys
+import threading
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any
+
+from trialyard.client.finding import find_client
+from trialyard.client.snapshots import Snapshots
+from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.model.messages import WORKER_PROTOCOL
+from trialyard.model.quantities import plain
+from trialyard.node.home import Home
+from trialyard.node.local_nodes import LocalNodes
+from trialyard.node.settings import is_local, is_loopback
+from trialyard.rpc.client import Client
+from trialyard.rpc.records import node_record, summed
+from trialyard.trial.api import CONTEXT_VARIABLE
+
+_GREETING_SECONDS = 4
+
+_lock = threading.RLock()
+_stack: list["Connection"] = []
+
+
+class Connection:
+    """Ray is attached only when something is to run, so looking at a cluster stays quick."""
+
+    def __init__(self, client: Client, runtime_env: Mapping[str, Any] | None = None) -> None:
+        self.client, self.snapshots = client, Snapshots(client)
+        self.cleanup = ExitStack()
+        self.runtime_env = runtime_env
+        self.lasting = False
+        """It belongs to a `with` block, which `shutdown` does not end."""
+        self._attached_head: str | None = None
+
+    def attach(self) -> str:
+        """Makes this process a driver of the cluster's Ray, and returns the id of its node."""
+        from trialyard.engine import driver
+
+        with _lock:
+            cluster = self.client.headed_cluster()
+            if self._attached_head and not self._is_still_attached(cluster.head_id):
+                self.detach()
+            if (address := driver.attached_address()) is None:
+                loopback = is_loopback(cluster.ray_address)
+                driver.attach(
+                    cluster.ray_address, *self._own_node(), loopback, self.client.token, self.runtime_env
+                )
+                self._attached_head = cluster.head_id
+            elif driver.own_node() not in {node.spec.ray_id for node in self.snapshots.nodes()}:
+                raise TrialyardError(
+                    f"This process is attached to another Ray cluster, at {address}. Call ray.shutdown() "
+                    "first, and use ty.init() in place of ray.init()."
+                )
+            return driver.own_node()
+
+    def check_version(self) -> None:
+        """The workers of another version would crash as they start, with no word of the cause."""
+        if (theirs := self.client.cluster().worker_protocol) != WORKER_PROTOCOL:
+            which = "a newer" if theirs > WORKER_PROTOCOL else "an older"
+            raise TrialyardError(
+                f"The cluster at {self.client.address} runs {which} trialyard than this driver. Install the "
+                "same version everywhere, and start the head and the nodes again."
+            )
+
+    def detach(self) -> None:
+        """Leaves alone an attachment that the user made."""
+        if self._attached_head:
+            from trialyard.engine import driver
+
+            self._attached_head = None
+            driver.detach()
+
+    def close(self) -> None:
+        with self.cleanup:
+            self.detach()
+            self.snapshots.close()
+            self.client.close()
+
+    def _is_still_attached(self, head_id: str) -> bool:
+        """Not if the head, or the node that this driver went through, has been started again."""
+        from trialyard.engine import driver
+
+        if self._attached_head != head_id or driver.attached_address() is None:
+            return False
+        return driver.own_node() in {node.spec.ray_id for node in self.snapshots.living()}
+
+    def _own_node(self) -> tuple[str, str | None]:
+        """The address of the node to go through, and its folder if Ray could mistake another for it."""
+        here = [node.spec for node in self.snapshots.living() if is_local(node.spec.ip)]
+        mine = [spec for spec in here if not _is_another_users(spec.agent_pid)]
+        if not mine:
+            which = "only those of other users" if here else "none"
+            raise TrialyardError(
+                f"A driver needs a node of its own user on its own machine, and {socket.gethostname()} has "
+                f"{which}. Join it with `trialyard start --address {self.client.address} --num-cpus 0 "
+                f"--num-gpus 0 --node-ip-address {here[0].ip if here else 'IP'}`."
+            )
+        spec = max(mine, key=lambda each: each.ray_id == each.head_id)
+        record = Home().record(spec.name) if mine != here else None
+        return spec.ip, record.ray_folder if record else None
+
+
+def _is_another_users(pid: int) -> bool:
+    """Root can use any node."""
+    try:
+        return os.geteuid() not in (0, os.stat(f"/proc/{pid}").st_uid)
+    except OSError:
+        return False
+
+
+def push(connection: Connection) -> None:
+    """Makes it the current one until `pop`."""
+    with _lock:
+        if _stack:
+            _stack[-1].detach()
+        _stack.append(connection)
+
+
+def pop(connection: Connection) -> None:
+    with _lock:
+        if connection in _stack:
+            _stack.remove(connection)
+            connection.close()
+
+
+def current() -> Connection:
+    with _lock:
+        return _stack[-1] if _stack else _connect(None, {}, None)
+
+
+def existing() -> Connection | None:
+    """As `current`, but None where that would start an embedded cluster."""
+    with _lock:
+        if not _stack:
+            if not (client := find_client()):
+                return None
+            client.close()
+        return current()
+
+
+def _connect(address: str | None, node: dict[str, Any], runtime_env: Mapping[str, Any] | None) -> Connection:
+    if CONTEXT_VARIABLE in os.environ:
+        raise TrialyardError(
+            "A trial cannot use the cluster as a driver does. Ask for its resources in ty.run."
+        )
+    if client := find_client(address):
+        if node:
+            _warn_ignored(node, client)
+        connection = Connection(client, runtime_env)
+    else:
+        _refuse_foreign_ray()
+        with ExitStack() as cleanup:
+            head = {"num_gpus": None, "object_store_memory": None} | node
+            local = cleanup.enter_context(LocalNodes([head]))
+            connection = Connection(local.new_client(), runtime_env)
+            connection.cleanup = cleanup.pop_all()
+    try:
+        _greet(connection.client)
+    except BaseException:
+        connection.close()
+        raise
+    connection.client.patient = True
+    push(connection)
+    atexit.register(_close_at_exit, connection, os.getpid())
+    return connection
+
+
+def _greet(client: Client) -> None:
+    """Long enough for a manager to restart, and short enough for an address that is wrong."""
+    if client.patient:
+        client.cluster()
+    else:
+        with Client(client.address, client.token, _GREETING_SECONDS, patient=True) as brief:
+            brief.cluster()
+
+
+def _close_at_exit(connection: Connection, owner: int) -> None:
+    if os.getpid() == owner:
+        pop(connection)
+
+
+def _refuse_foreign_ray() -> None:
+    if "ray" in sys.modules:
+        from trialyard.engine import driver
+
+        if address := driver.attached_address():
+            raise TrialyardError(
+                f"This process is attached to a Ray cluster at {address} that trialyard does not manage. Use "
+                "ty.init() in place of ray.init(), and call it before any other call to Ray."
+            )
+
+
+def _warn_ignored(node: Mapping[str, Any], client: Client) -> None:
+    warnings.warn(
+        f"{', '.join(node)}: ignored, since they shape an embedded cluster and this driver uses the one at "
+        f"{client.address}.",
+        stacklevel=3,
+    )
+
+
+def init(
+    address: str | None = None,
+    *,
+    num_cpus: int | None = None,
+    num_gpus: int | None = None,
+    resources: Mapping[str, float] | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+) -> None:
+    """Attaches this process, and plain Ray in it, to a cluster, as the first call that needs one would.
+
+    The cluster is the one at `address`, or at TRIALYARD_ADDRESS, or the one that was started on this machine.
+    Failing those it is an embedded one with the given resources, which ends with this process.
+    """
+    if not isinstance(runtime_env, Mapping | None):
+        raise InvalidRequestError(f"runtime_env must be a dict, as for ray.init, but is {runtime_env!r}.")
+    given = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources}
+    node = {name: value for name, value in given.items() if value is not None}
+    with _lock:
+        if not _stack:
+            connection = _connect(address, node, runtime_env)
+        else:
+            connection = _stack[-1]
+            if address and address != connection.client.address:
+                raise TrialyardError(
+                    f"This process uses {connection.client.address}. Call ty.shutdown() first."
+                )
+            if node:
+                _warn_ignored(node, connection.client)
+            if runtime_env is not None and runtime_env != connection.runtime_env:
+                connection.detach()
+                connection.runtime_env = runtime_env
+        connection.attach()
+
+
+def shutdown() -> None:
+    """Detaches this process from its cluster, and ends that cluster if it is embedded."""
+    with _lock:
+        if _stack and _stack[-1].lasting:
+            _stack[-1].detach()
+        elif _stack:
+            pop(_stack[-1])
+
+
+def cluster_resources() -> dict[str, float]:
+    """The total over the living nodes, with Ray's keys."""
+    return plain(summed(node.spec.total for node in current().snapshots.living()))
+
+
+def available_resources() -> dict[str, float]:
+    """What is neither leased nor used by plain Ray jobs. As in Ray, a resource that is used up is
+    left out.
+    """
+    return plain(summed(node.available for node in current().snapshots.living()))
+
+
+def nodes() -> list[dict[str, Any]]:
+    """Every node, dead ones too, as `trialyard status --json` gives it."""
+    connection = current()
+    is_cached = connection.snapshots.is_cached
+    found = connection.snapshots.nodes() if is_cached else connection.client.status(without_jobs=True).nodes
+    return [node_record(node) for node in found]

@@ -1,0 +1,31 @@
+"""A fork server's entry point. It imports Ray only if the user's code does, and then keeps Ray from
+connecting.
+"""
+
+import os
+import sys
+from multiprocessing.connection import Connection
+
+from trialyard.trial.scratch import ScratchFolder
+from trialyard.worker.fork_server import ForkServer
+from trialyard.worker.imports import after_import
+
+
+def main() -> None:
+    folder, channel = sys.argv[1], int(sys.argv[2])
+    del sys.argv[1:]
+    os.set_inheritable(channel, False)
+    server = ForkServer(ScratchFolder(folder), Connection(channel))
+
+    def guard() -> None:
+        from trialyard.engine import ray_private
+
+        ray_private.instead_of_connecting(server.leave_for_actor)
+
+    after_import("ray", guard)
+    server.serve()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

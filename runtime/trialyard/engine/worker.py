@@ -1,0 +1,119 @@
+"""The actors of a slot: a worker for each rank, and the runners of trials that cannot be forked."""
+
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from typing import Any
+
+import psutil
+import ray
+
+from trialyard import processes
+from trialyard.engine import inside, undelivered
+from trialyard.engine.group import Group
+from trialyard.model.messages import Command, Message, Ready, Setup
+from trialyard.trial.scratch import ScratchError, ScratchFolder
+from trialyard.worker.launching import Exit, Forker, NeedsActorError, kill_trial_processes
+from trialyard.worker.runner import Runner
+from trialyard.worker.supervisor import Supervisor
+
+_EXIT_SECONDS = 2
+_UNATTENDED_SECONDS = 3
+"""A driver that is awake polls again at once, so one that has not for this long is probably suspended."""
+
+
+@ray.remote(max_concurrency=2)
+class Worker:
+    """The driver has at most one `poll` and one other call in flight, which keeps both in order."""
+
+    def start(self, setup: Setup, trainable: bytes, space: bytes, forked: bool) -> Ready | None:
+        """None if `forked` was asked for, but the trainable needs an actor."""
+        # Whatever the trial's subprocesses do with Ray, they must not start a head of their own.
+        os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+        try:
+            scratch = ScratchFolder.create(setup, trainable, space)
+        except OSError as error:
+            raise ScratchError(f"a slot's scratch folder cannot be made: {error}") from None
+        forker = Forker("trialyard.engine.fork_server_main", scratch, setup)
+        self._supervisor = Supervisor(scratch, forker if forked else _ActorLauncher(scratch, setup))
+        try:
+            devices = self._supervisor.start()
+        except NeedsActorError:
+            return None
+        threading.Thread(target=self._watch_driver, args=[setup], daemon=True).start()
+        ip = ray.util.get_node_ip_address()
+        # Set after the bind, the option lets torch bind the port too, while the kernel gives it to nobody.
+        self._port = socket.socket()
+        self._port.bind((ip, 0))
+        self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        interfaces = [
+            name for name, its in psutil.net_if_addrs().items() if any(a.address == ip for a in its)
+        ]
+        return Ready(devices, ip, next(iter(interfaces), "lo"), self._port.getsockname()[1])
+
+    def obey(self, commands: list[Command]) -> None:
+        self._supervisor.obey(commands)
+
+    def poll(self) -> list[Message]:
+        return self._supervisor.outbox.take()
+
+    def _watch_driver(self, setup: Setup) -> None:
+        left = seen = None
+        while True:
+            time.sleep(_UNATTENDED_SECONDS / 6)
+            supervisor = self._supervisor
+            due = supervisor.outbox.undelivered(_UNATTENDED_SECONDS) if supervisor.is_idle else None
+            # Only when two looks agree, since a supervisor is idle just before it posts its last message.
+            if due and due == seen and due != left:
+                undelivered.leave(setup, left := due)
+            elif left and not due:
+                undelivered.collect(setup)
+                left = None
+            seen = due
+
+
+@ray.remote
+class Trial:
+    def serve(self, folder: str) -> None:
+        runner = Runner(ScratchFolder(folder))
+        inside.refuse_work_without_room(runner.setup)
+        with suppress(EOFError, ConnectionError):
+            runner.serve(after_each=inside.end_roles)
+
+
+class _ActorLauncher:
+    def __init__(self, scratch: ScratchFolder, setup: Setup) -> None:
+        self._scratch, self._rank = scratch, setup.rank
+        self._group = Group.current(setup.lease, setup.bundles)
+
+    def launch(self) -> None:
+        actor = self._group.start(Trial, (), {}, self._rank, {}, part=self._rank + 1)
+        self._serving: Any = actor.serve.remote(str(self._scratch.path))
+
+    def has_exited(self) -> bool:
+        return bool(ray.wait([self._serving], timeout=0)[0])
+
+    def kill(self, pid: int) -> None:
+        # Through Ray, which otherwise prints the death of its worker as an error.
+        if processes.is_running(pid):
+            self._group.kill_actors()
+            self._await_exit(pid)
+            kill_trial_processes(self._rank)
+
+    def finish(self, pid: int | None) -> Exit:
+        out_of_memory = False
+        try:
+            ray.get(self._serving, timeout=_EXIT_SECONDS)
+        except ray.exceptions.RayError as error:
+            out_of_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
+        self._group.kill_actors()
+        self._await_exit(pid)
+        kill_trial_processes(self._rank)
+        return Exit(None, out_of_memory=out_of_memory)
+
+    def _await_exit(self, pid: int | None) -> None:
+        deadline = time.monotonic() + _EXIT_SECONDS
+        while pid and processes.is_running(pid) and time.monotonic() < deadline:
+            time.sleep(0.002)

@@ -1,0 +1,146 @@
+"""Everything that the controller can ask of the shell."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trialyard.executor.states import StateChanged
+from trialyard.model.job_updates import JobState, Place
+from trialyard.model.messages import Command, Output, Task
+from trialyard.model.resources import Layout
+from trialyard.storage.records import Batch, TrialRow
+
+
+@dataclass(frozen=True, slots=True)
+class Commit:
+    """Carried out before any action that a slot, the manager or the user could notice."""
+
+    batch: Batch
+
+
+@dataclass(frozen=True, slots=True)
+class Exit:
+    """The driver's work is over. `error` is what `ty.run` raises."""
+
+    error: BaseException | None = None
+
+
+# To the trial policy
+
+
+@dataclass(frozen=True, slots=True)
+class Suggest:
+    numbers: range
+
+
+@dataclass(frozen=True, slots=True)
+class Judge:
+    trial: int
+    attempt: int
+    step: int
+    score: float
+
+
+@dataclass(frozen=True, slots=True)
+class Learn:
+    """A trial has ended."""
+
+    row: TrialRow
+
+
+# To slots
+
+
+@dataclass(frozen=True, slots=True)
+class OpenSlot:
+    """With a higher `generation` than before, it replaces the slot's workers."""
+
+    slot: int
+    generation: int
+    layout: Layout
+    """With as many bundles as the lease has."""
+    places: Sequence[Place]
+    forked: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Assign:
+    slot: int
+    tasks: Sequence[Task]
+    variables: Sequence[dict[str, str]]
+    """For each rank, the environment variables that its tasks get."""
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """To every rank of the slot."""
+
+    slot: int
+    commands: Sequence[Command]
+
+
+@dataclass(frozen=True, slots=True)
+class CloseSlot:
+    slot: int
+
+
+# To the manager
+
+
+@dataclass(frozen=True, slots=True)
+class UpdateJob:
+    state: JobState
+
+
+@dataclass(frozen=True, slots=True)
+class ReleaseLease:
+    lease: int
+
+
+@dataclass(frozen=True, slots=True)
+class ReportFault:
+    place: Place
+    problem: str
+
+
+# To the user
+
+
+@dataclass(frozen=True, slots=True)
+class ShowSubmitted:
+    job_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class ShowFailure:
+    trial: int
+    config: str
+    error: str
+    is_retried: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ShowNodeFault:
+    node: str
+    problem: str
+
+
+@dataclass(frozen=True, slots=True)
+class ShowWarning:
+    text: str
+
+
+PolicyAction = Suggest | Judge | Learn
+Notice = StateChanged | Output | ShowSubmitted | ShowFailure | ShowNodeFault | ShowWarning
+Action = (
+    Commit
+    | Exit
+    | PolicyAction
+    | OpenSlot
+    | Assign
+    | Send
+    | CloseSlot
+    | UpdateJob
+    | ReleaseLease
+    | ReportFault
+    | Notice
+)

@@ -1,0 +1,242 @@
+"""The driver's core: events go in, and actions come out.
+
+It has no I/O, thread or clock, and calls none of the user's code, so tests and the fault simulation run the
+very controller that users do. `trials.py` and `slots.py` hold its two tables.
+"""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from trialyard.executor import actions as act
+from trialyard.executor import demand, events
+from trialyard.executor.slots import Slot, SlotTable
+from trialyard.executor.states import SlotState
+from trialyard.executor.trials import Shape, Trials
+from trialyard.model import job_updates as updates
+from trialyard.model.errors import InfeasibleError, TrialyardError
+from trialyard.model.job_updates import JobState, Progress
+from trialyard.model.messages import Decision, Outcome
+from trialyard.model.request import Request
+from trialyard.model.resources import Layout
+from trialyard.model.settings import Settings
+from trialyard.model.slots import Order
+from trialyard.storage.records import FAILED, AttemptOutcome, TrialRow
+
+LOOKAHEAD = 1000
+"""The most trials that are drawn before a slot is free for them."""
+_LONG_TRIAL_SECONDS = 0.25
+"""Trials that were sent ahead are taken back from behind one that has run this long."""
+_PROGRESS_SECONDS = 0.25
+"""The shortest time between two updates to the manager that tell of nothing but progress."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What the controller needs to know of its sweep."""
+
+    settings: Settings
+    total: int
+    layout: Layout | None
+    """None if each trial's resources depend on its configuration."""
+    learns: bool = False
+    prunes: bool = False
+    """Both as in `TrialPolicy`."""
+    may_fork: bool = True
+
+
+class Controller:
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep, self._actions = sweep, list[act.Action]()
+        informs_policy = sweep.learns or sweep.prunes
+        self.trials = Trials(sweep.settings, sweep.total, sweep.layout, informs_policy, self._actions)
+        self.slots = SlotTable(self.trials, sweep.may_fork, self._actions)
+        self.cluster = events.ClusterChanged({}, 0)
+        self.job_state, self._job_state_at = JobState(), -math.inf
+        """As it was last sent to the manager."""
+        self._awaited_suggestions = 0
+        self._stop_at = math.inf
+        """After an interrupt, when the trials' time to checkpoint is over."""
+        self._is_shutting_down = False
+
+    def handle(self, event: events.Event, now: float) -> list[act.Action]:
+        """`now` is a Unix time that never goes back. What is to be stored comes with the next `Tick`."""
+        slots = self.slots
+        slots.now = now
+        match event:
+            case events.SlotMessages():
+                for message in event.messages:
+                    # Looked up for each, since one message can close the slot or replace its workers.
+                    slots.receive(self._sender(event), event.rank, message)
+            case events.TrialSuggested(config, layout):
+                self._awaited_suggestions -= 1
+                self.trials.add(TrialRow(config.trial), config, layout, is_new=True)
+            case events.Tick():
+                self._tick(now)
+            case events.Judged():
+                self._judged(event, now)
+            case events.TrialRecalled(row, config, layout):
+                self.trials.add(row, config, layout, is_new=False)
+            case events.SlotReady() if slot := self._sender(event):
+                slots.ready(slot, event.ranks)
+            case events.SlotBroke() if slot := self._sender(event):
+                slots.broke(slot, event)
+            case events.SlotRemoved(lease):
+                self._actions.append(act.ReleaseLease(lease))
+            case events.ClusterChanged():
+                self.cluster, slots.nodes_in_cluster = event, event.nodes
+            case events.Interrupted(insists):
+                self._interrupt(insists, now)
+            case events.ShuttingDown():
+                self._is_shutting_down = slots.is_interrupted = True
+                for slot in list(slots.open.values()):
+                    slots.close(slot, "the driver is exiting", AttemptOutcome.INTERRUPTED)
+            case updates.JobAccepted(job_id):
+                self._actions.append(act.ShowSubmitted(job_id))
+            case updates.LeaseGranted():
+                self._granted(event)
+            # After an interrupt every slot has the harshest order, and no milder one may replace it.
+            case updates.LeaseOrdered(lease, order) if lease in slots.open and not slots.is_interrupted:
+                slots.follow(slots.open[lease], order, f"the manager's order is {order.name}")
+            case updates.LeaseEnded(lease, ending) if lease in slots.open:
+                slots.lease_ended(slots.open[lease], ending)
+            case updates.ShapeRefused(number, reason):
+                self._refused(number, reason)
+            case updates.JobEnded(job_id, outcome, reason):
+                verb = "was cancelled" if outcome == "cancelled" else "was ended by the manager"
+                self._actions.append(act.Exit(TrialyardError(f"Job {job_id} {verb}. {reason}".strip())))
+        actions = self._actions.copy()
+        self._actions.clear()
+        return actions
+
+    def _sender(self, event: events.SlotEvent) -> Slot | None:
+        slot = self.slots.open.get(event.slot)
+        return slot if slot and slot.generation == event.generation else None
+
+    def _shape_numbered(self, number: int) -> Shape | None:
+        return next((shape for shape in self.trials.shapes.values() if shape.number == number), None)
+
+    def _granted(self, granted: updates.LeaseGranted) -> None:
+        if not self.slots.is_interrupted and (shape := self._shape_numbered(granted.shape)):
+            self.slots.add(granted, shape)
+        else:
+            self._actions.append(act.ReleaseLease(granted.lease))
+
+    def _refused(self, number: int, reason: str) -> None:
+        if self.trials.only_shape:
+            self._actions.append(act.Exit(InfeasibleError(reason)))
+        elif shape := self._shape_numbered(number):
+            self.trials.refuse(shape, reason)
+
+    def _judged(self, judged: events.Judged, now: float) -> None:
+        """An attempt that has ended meanwhile needs no answer. The next one's reports are judged again."""
+        trial = self.trials.unfinished.get(judged.trial)
+        if trial and trial.attempt and trial.attempt.number == judged.attempt:
+            self._actions.append(act.Send(trial.slot, [Decision(judged.trial, judged.attempt, judged.stop)]))
+            if judged.stop:
+                trial.pruned = 1
+                self.trials.finish(trial, Outcome.STOPPED, now)
+
+    def _interrupt(self, insists: bool, now: float) -> None:
+        slots = self.slots
+        if slots.is_interrupted:
+            self._stop_at = -math.inf if insists else self._stop_at
+            return
+        grace = self._sweep.settings.options.grace_period
+        slots.is_interrupted, self._stop_at = True, now + grace
+        for slot in slots.open.values():
+            slots.follow(slot, Order.EVICT, "the driver was interrupted")
+        if any(slot.tasks for slot in slots.open.values()):
+            text = f"Stopping: trials have {grace:g} s to checkpoint. Press Ctrl-C again to stop now."
+            self._actions.append(act.ShowWarning(text))
+
+    def _tick(self, now: float) -> None:
+        trials, slots = self.trials, self.slots
+        for slot in list(slots.open.values()):
+            if slot.state in (SlotState.CRASHED, SlotState.RECOVERING) and now >= slot.deadline:
+                slots.expire(slot)
+        trials.retry_due(now)
+        self._feed(now)
+        undrawn = self._ask_for_suggestions()
+        demands = demand.demands(trials, slots.open.values(), self.cluster.capacity, undrawn)
+        self._close_spare_slots(Counter({shape: wanted for shape, (_, wanted) in demands.items()}))
+        self._update_job({} if slots.is_interrupted else demands, now)
+        if batch := trials.take_batch():
+            self._actions.append(act.Commit(batch))
+        if slots.is_interrupted and (not slots.open or now > self._stop_at):
+            self._actions.append(act.Exit(KeyboardInterrupt()))
+        # The slots count too, since a trial's last report may end it while its code still unwinds.
+        elif trials.done == trials.total and not slots.open:
+            self._actions.append(act.Exit())
+
+    def _feed(self, now: float) -> None:
+        sweep, slots = self._sweep, self.slots.open.values()
+        slots_of_shape = Counter(slot.shape for slot in slots)
+        may_start = (sweep.settings.max_concurrent_trials or len(slots)) - sum(bool(s.tasks) for s in slots)
+        # No trials are sent ahead if the policy should see results first. Nor while a trial that was lost
+        # with its node is unfinished: if that happens again, it must be clear which trial was running.
+        one_at_a_time = sweep.learns or sweep.prunes or self.trials.lost_before
+        for slot in sorted(slots, key=lambda each: len(each.tasks)):
+            is_idle = slot.state == SlotState.IDLE
+            if slot.started_at is not None and now - slot.started_at > _LONG_TRIAL_SECONDS:
+                if len(slot.tasks) > 1:
+                    self.slots.withdraw(slot, "its trial is a long one, so other slots should run the rest")
+            elif slot.order != Order.KEEP:
+                continue
+            elif slot.forked and not self.slots.may_fork:
+                if is_idle:
+                    self.slots.use_actors(slot)
+            elif slot.state == SlotState.BUSY or (is_idle and may_start > 0):
+                depth = 1 if one_at_a_time else demand.depth(slot, slots_of_shape[slot.shape])
+                if (count := min(depth - len(slot.tasks), len(slot.shape.queue))) > 0:
+                    may_start -= is_idle
+                    self.slots.assign(slot, count)
+
+    def _ask_for_suggestions(self) -> int:
+        """Returns how many of the trials that are not drawn yet count towards the demand for slots."""
+        trials, awaited = self.trials, self._awaited_suggestions
+        # A sweep of which every trial fails for ever must not go on drawing until memory is full.
+        if self.slots.is_interrupted or len(trials.backing_off) >= LOOKAHEAD:
+            return awaited
+        waiting = awaited + sum(len(shape.queue) + shape.retrying_soon for shape in trials.shapes.values())
+        if self._sweep.learns:
+            free_slots = sum(not slot.tasks for slot in self.slots.open.values())
+            # If shapes depend on the draw, one trial must wait, or no slot would ever be asked for.
+            count = free_slots + (not trials.only_shape) - waiting
+        else:
+            count = LOOKAHEAD - waiting if waiting <= LOOKAHEAD * 3 // 4 else 0
+        first = trials.drawn + awaited
+        if numbers := range(first, min(first + count, trials.total)):
+            self._awaited_suggestions += len(numbers)
+            self._actions.append(act.Suggest(numbers))
+        return trials.total - trials.drawn
+
+    def _close_spare_slots(self, wanted: Counter[int]) -> None:
+        slots = self.slots.open
+        spare = Counter(slot.shape.number for slot in slots.values())
+        spare.subtract(wanted)
+        # The next suggestion may well be for the shape of a slot that has just run out of trials.
+        keeps_idle = self._awaited_suggestions and not self.trials.only_shape
+        idle = [slot for slot in slots.values() if not slot.tasks]
+        for slot in sorted(idle, key=lambda each: (-each.order, bool(each.ranks), -each.lease)):
+            if slot.order >= Order.RETURN or (spare[slot.shape.number] > 0 and not keeps_idle):
+                spare[slot.shape.number] -= 1
+                self.slots.close(
+                    slot, "it is asked back" if slot.order >= Order.RETURN else "it is not needed"
+                )
+        self.trials.forget_shapes({slot.shape for slot in slots.values()})
+
+    def _update_job(self, demands: dict[int, tuple[Request, int]], now: float) -> None:
+        trials, slots, sent = self.trials, self.slots.open, self.job_state
+        views = {lease: slot.view() for lease, slot in slots.items()}
+        activities = [{lease: view.activity for lease, view in each.items()} for each in (views, sent.slots)]
+        is_urgent = demands != sent.demands or activities[0] != activities[1] or self._is_shutting_down
+        if is_urgent or now >= self._job_state_at + _PROGRESS_SECONDS:
+            running = sum(bool(slot.tasks) for slot in slots.values())
+            best = trials.best.score if trials.best else None
+            metric = trials.settings.metric or ""
+            progress = Progress(trials.total, trials.done, trials.ended[FAILED], metric, best)
+            pending = max(0, trials.total - trials.done - running)
+            self.job_state, self._job_state_at = JobState(demands, views, running, pending, progress), now
+            if self.job_state != sent:
+                self._actions.append(act.UpdateJob(self.job_state))

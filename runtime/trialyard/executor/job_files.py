@@ -1,0 +1,81 @@
+"""Running a job, or only saying what running it would do."""
+
+import itertools
+import re
+import shlex
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from trialyard.client.shipping import folder_files, zipped
+from trialyard.client.validation import validate
+from trialyard.executor import api
+from trialyard.model.errors import InvalidRequestError
+from trialyard.model.param_space import ParamSpace
+from trialyard.model.quantities import format_bytes
+from trialyard.model.resources import layout_of
+from trialyard.model.settings import checked_settings
+from trialyard.search.policy import RandomPolicy
+from trialyard.storage import folder
+from trialyard.storage.results import Results
+from trialyard.text import printable, table_lines
+from trialyard.userfiles.arguments import filled
+from trialyard.userfiles.job_file import Job
+from trialyard.worker.command import SHIPPED_FOLDER, Command
+
+
+def storage_of(job: Job) -> Path:
+    return folder.storage_folder(job.run_arguments["storage_path"])
+
+
+def named(job: Job, name: str | None = None) -> Job:
+    """A job without a name gets its file's or, for a `job.yaml`, its folder's, and the time."""
+    name = name or job.run_arguments["name"]
+    if name is None:
+        stem = job.path.resolve().parent.name if job.path.stem == "job" else job.path.stem
+        first = "-".join([re.sub(r"[^\w-]", "", stem)[:64] or "job", time.strftime("%Y%m%d-%H%M%S")])
+        names = (first if number == 1 else f"{first}-{number}" for number in itertools.count(1))
+        name = next(each for each in names if not (storage_of(job) / each).exists())
+    elif ((taken := storage_of(job) / folder.folder_name(name)) / folder.DATABASE).exists():
+        raise InvalidRequestError(
+            f"{taken} exists already. Choose another name in {job.path}, or carry on with "
+            f"`trialyard resume {shlex.quote(str(taken))}`."
+        )
+    return replace(job, run_arguments=job.run_arguments | {"name": name})
+
+
+def run_job(job: Job) -> Results:
+    archive = zipped({f"{SHIPPED_FOLDER}/{name}": path for name, path in _files(job).items()})
+    return api.run(Command(job.command, archive), **job.run_arguments)
+
+
+def dry_run(job: Job) -> list[str]:
+    """Raises as `run_job` would, and books and stores nothing."""
+    given = job.run_arguments
+    settings, space, files = checked_settings(given), ParamSpace(given["param_space"]), _files(job)
+    example = filled(job.command, space.config(RandomPolicy(space, settings).suggest(0)), {})
+    plan = validate(given["resources"], adaptive=settings.adaptive, options=given["options"])
+    at_once = min(plan.max_concurrent, settings.max_concurrent_trials or plan.max_concurrent)
+    size = format_bytes(sum(path.stat().st_size for path in files.values()))
+    rows = [
+        ["trials", f"{settings.num_samples * space.grid_size:,}, at most {at_once:,} at once"],
+        ["each needs", str(layout_of(given["resources"]).request)],
+        ["starts", f"now, on {', '.join(dict.fromkeys(plan.nodes))}" if plan.nodes else "when there is room"],
+        ["adaptive", str(settings.adaptive).lower()],
+        ["options", ", ".join(f"{name}={value}" for name, value in plan.options.items())],
+        ["for example", shlex.join(example)],
+        ["ships", f"{job.path.absolute().parent} ({len(files):,} file{'s' * (len(files) != 1)}, {size})"],
+        ["results in", str(storage_of(job))],
+    ]
+    heading = printable(
+        f"{settings.name} fits the cluster. Nothing was submitted, and the command was not tried."
+    )
+    return [heading, *(f"  {line}" for line in table_lines(rows))]
+
+
+def _files(job: Job) -> dict[str, Path]:
+    source, storage = job.path.parent.resolve(), storage_of(job).resolve()
+    # Experiments are left out wherever they lie.
+    return folder_files(
+        source, skip=storage / folder.folder_name(job.run_arguments["name"]) if storage == source else storage
+    )

@@ -1,0 +1,326 @@
+"""The controller's table of slots: every change of a slot's state, and what that does to its trials."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from trialyard.executor import actions as act
+from trialyard.executor.events import Breakage, SlotBroke
+from trialyard.executor.replicas import joint_end, rank_variables
+from trialyard.executor.retries import Loss, Starts
+from trialyard.executor.states import SlotState, StateChanged, TrialState, record_change
+from trialyard.executor.trials import Shape, Trial, Trials
+from trialyard.model import messages as m
+from trialyard.model.errors import TrialyardError
+from trialyard.model.job_updates import LeaseGranted, Place, SlotView
+from trialyard.model.memory import describe_out_of_memory
+from trialyard.model.messages import Outcome
+from trialyard.model.quantities import format_bytes, plain
+from trialyard.model.resources import Layout
+from trialyard.model.slots import Ending, Order, SlotActivity
+from trialyard.storage.records import AttemptOutcome
+
+NODE_LOSS_WAIT_SECONDS = 4
+"""A crash costs the trial a retry, but a lost node does not. The manager may need this long to notice one."""
+RECOVERY_SECONDS = 10
+"""How long a slot whose lease has ended waits for the last messages of its workers."""
+_SMOOTHING = 0.2
+_PREEMPTIONS = (Ending.KILLED, Ending.PREEMPTED, Ending.RESIZED, Ending.RECALLED)
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    lease: int
+    shape: Shape
+    layout: Layout
+    """The shape's, with as many bundles as the lease has."""
+    places: Sequence[Place]
+    state: SlotState = SlotState.STARTING
+    history: list[StateChanged] = field(default_factory=list)
+    order: Order = Order.KEEP
+    generation: int = 0
+    forked: bool = False
+    opened_at: float = 0.0
+    ranks: Sequence[m.Ready] = ()
+    tasks: deque[m.Task] = field(default_factory=deque)
+    """Those that were assigned and have not ended, in the order in which they run."""
+    started_at: float | None = None
+    """When the first of them started."""
+    rank_ends: dict[int, m.Ended] = field(default_factory=dict)
+    """For replicas, the ranks that have ended the first task."""
+    runs: int = 0
+    peak_memory: int = 0
+    crash: SlotBroke | m.Ended | None = None
+    """While it is crashed: its worker's death, or the failure of a trial that spans nodes."""
+    deadline: float = 0.0
+    """When it stops being crashed or recovering."""
+
+    @property
+    def world_size(self) -> int:
+        return len(self.places) if self.layout.replicated else 1
+
+    def view(self) -> SlotView:
+        idle = SlotActivity.IDLE if self.ranks else SlotActivity.STARTING
+        devices = {index: rank.devices for index, rank in enumerate(self.ranks) if rank.devices}
+        return SlotView(SlotActivity.RUNNING if self.tasks else idle, self.runs, devices)
+
+
+class SlotTable:
+    def __init__(self, trials: Trials, may_fork: bool, actions: list[act.Action]) -> None:
+        self.open: dict[int, Slot] = {}
+        self.may_fork = may_fork
+        """False once one trial has needed an actor, since the others probably will too."""
+        self.now = 0.0
+        self.nodes_in_cluster = 0
+        self.is_interrupted = False
+        self._trials, self._actions = trials, actions
+        self._starts = Starts()
+
+    # What the controller decides
+
+    def add(self, granted: LeaseGranted, shape: Shape) -> None:
+        layout = replace(shape.layout, request=shape.layout.request.sized(len(granted.places)))
+        slot = self.open[granted.lease] = Slot(granted.lease, shape, layout, granted.places)
+        self._start_workers(slot, f"granted {layout.request} on {_nodes(slot)}")
+
+    def assign(self, slot: Slot, count: int) -> None:
+        tasks = [self._trials.assign_next(slot.shape, slot.lease) for _ in range(count)]
+        slot.tasks += tasks
+        variables = rank_variables(slot.ranks, slot.places) if slot.layout.replicated else [{}]
+        self._actions.append(act.Assign(slot.lease, tasks, variables))
+        if slot.state == SlotState.IDLE:
+            self._change(slot, SlotState.BUSY, "trials were assigned")
+
+    def withdraw(self, slot: Slot, reason: str) -> None:
+        """Not from replicas: one rank might give the trial back while the others wait for it to join."""
+        if slot.state == SlotState.BUSY and slot.world_size == 1:
+            self._actions.append(act.Send(slot.lease, [m.Withdraw()]))
+            self._change(slot, SlotState.WITHDRAWING, reason)
+
+    def follow(self, slot: Slot, order: Order, reason: str) -> None:
+        if order > Order.KEEP:
+            self.withdraw(slot, reason)
+        if order == Order.EVICT != slot.order and slot.tasks:
+            self._actions.append(act.Send(slot.lease, [m.GiveWay(t.trial, t.attempt) for t in slot.tasks]))
+        slot.order = order
+
+    def use_actors(self, slot: Slot) -> None:
+        self.may_fork, reason = False, "the trainable needs an actor"
+        if slot.state in (SlotState.CRASHED, SlotState.RECOVERING):
+            return self.close(slot, reason, AttemptOutcome.RESTARTED)
+        self._take_back_all(slot, AttemptOutcome.RESTARTED, reason)
+        slot.generation += 1
+        self._start_workers(slot, reason)
+
+    def close(self, slot: Slot, reason: str, outcome: AttemptOutcome = AttemptOutcome.LOST) -> None:
+        """`outcome` is that of the attempt that is still running in it, if one is."""
+        self._change(slot, SlotState.CLOSED, reason)
+        self._take_back_all(slot, outcome, f"its slot closed: {reason}")
+        del self.open[slot.lease]
+        self._actions.append(act.CloseSlot(slot.lease))
+
+    def expire(self, slot: Slot) -> None:
+        """The slot's deadline has passed with no explanation from the manager."""
+        crash, slot.crash = slot.crash, None
+        if slot.state == SlotState.RECOVERING:
+            self.close(slot, "its lease has ended", AttemptOutcome.INTERRUPTED)
+        elif isinstance(crash, m.Ended):
+            self._end_task(slot, crash)
+        elif crash and not slot.ranks:
+            self._fail_start(slot, crash)
+        elif crash:
+            peak = format_bytes(slot.peak_memory)
+            self._lose(slot, _nodes(slot), f"its peak memory was {peak}, and Ray said: {crash.error}")
+
+    # What the manager says
+
+    def lease_ended(self, slot: Slot, ending: Ending | None) -> None:
+        reason = f"its lease ended: {ending or 'while the driver was out of touch'}"
+        if ending == Ending.NODE_LOST:
+            return self._lose(slot, _nodes(slot), f"it ran on {_nodes(slot)}.")
+        if ending not in (Ending.UNATTENDED, None):
+            preempted = ending in _PREEMPTIONS
+            return self.close(slot, reason, AttemptOutcome.PREEMPTED if preempted else AttemptOutcome.LOST)
+        if isinstance(slot.crash, m.Ended):
+            self.expire(slot)
+        # One worker's last messages come before the news of its death, but other ranks' may come after.
+        if not slot.tasks or (slot.crash and slot.world_size == 1):
+            return self.close(slot, reason, AttemptOutcome.INTERRUPTED)
+        slot.deadline, slot.crash = self.now + RECOVERY_SECONDS, None
+        self._change(slot, SlotState.RECOVERING, reason)
+
+    # What workers say
+
+    def ready(self, slot: Slot, ranks: Sequence[m.Ready] | None) -> None:
+        if ranks is None:
+            return self.use_actors(slot)
+        slot.ranks = ranks
+        self._starts.succeeded()
+        self._change(slot, SlotState.IDLE, "its workers have started")
+
+    def receive(self, slot: Slot | None, rank: int, message: m.Message) -> None:
+        """`slot` is None if the message comes from workers that have been closed or replaced."""
+        if isinstance(message, m.Output):
+            return self._actions.append(message)
+        assert not isinstance(message, m.Piece), "The shell puts checkpoints together."
+        if isinstance(message, m.Reported):
+            trial = self._trials.unfinished.get(message.trial)
+            if (
+                slot
+                and trial
+                and trial.attempt
+                and (trial.slot, trial.attempts) == (slot.lease, message.attempt)
+            ):
+                self._trials.report(trial, message)
+            elif message.checkpoint:
+                self._trials.discard_checkpoint(message.checkpoint)
+        elif not (slot and (task := _task_of(slot, message))):
+            return
+        elif isinstance(message, m.Ended):
+            self._rank_ended(slot, task, rank, message)
+        elif isinstance(message, m.Peak):
+            slot.peak_memory = max(slot.peak_memory, message.bytes)
+        elif rank == 0:
+            slot.started_at, slot.peak_memory, slot.runs = self.now, 0, slot.runs + 1
+            self._trials.start(self._trials.unfinished[task.trial], slot.places[0].node, message.time)
+
+    def broke(self, slot: Slot, event: SlotBroke) -> None:
+        breakage = event.breakage
+        if slot.state == SlotState.RECOVERING:
+            if slot.world_size == 1:
+                self.expire(slot)
+        elif breakage == Breakage.NOT_PLACED:
+            self.close(slot, breakage)
+        elif breakage == Breakage.SCRATCH:
+            self._fail_start(slot, event)
+        elif breakage == Breakage.OUT_OF_MEMORY and slot.tasks:
+            bundle = plain(slot.layout.request.bundles[0])
+            self._fail(slot, slot.tasks[0], describe_out_of_memory(slot.peak_memory, bundle), breakage)
+        elif breakage == Breakage.UNREADABLE_CHECKPOINT:
+            task = next((each for each in slot.tasks if each.trial == event.trial), None)
+            self._fail(slot, task, f"The trial's checkpoint cannot be read: {event.error}.", breakage)
+        else:
+            self._crash(slot, event, breakage)
+
+    def _rank_ended(self, slot: Slot, task: m.Task, rank: int, ended: m.Ended) -> None:
+        if ended.outcome == Outcome.NODE_FAULT:
+            self._report_fault(slot.places[rank], ended.error)
+            return self._lose(
+                slot, slot.places[rank].node, f"on {slot.places[rank].node}, {ended.error}.", True
+            )
+        if slot.world_size > 1:
+            others_are_well = all(each.outcome == Outcome.COMPLETED for each in slot.rank_ends.values())
+            if ended.outcome != Outcome.COMPLETED and others_are_well:
+                self._actions.append(act.Send(slot.lease, [m.Abort(task.trial, task.attempt)]))
+            slot.rank_ends[rank] = ended
+            if len(slot.rank_ends) < slot.world_size:
+                return
+            ended, slot.rank_ends = joint_end(slot.rank_ends), {}
+        spans_nodes = len(slot.places) > 1 and len(set(slot.places)) > 1
+        if ended.outcome == Outcome.NEEDS_ACTOR:
+            self.use_actors(slot)
+        elif ended.outcome == Outcome.FAILED and spans_nodes and slot.state != SlotState.RECOVERING:
+            self._crash(slot, ended, "its trial failed, perhaps because another of its nodes was lost")
+        else:
+            self._end_task(slot, ended)
+
+    def _end_task(self, slot: Slot, ended: m.Ended) -> None:
+        task, outcome, trials = _task_of(slot, ended), ended.outcome, self._trials
+        assert task
+        if outcome in (Outcome.WITHDRAWN, Outcome.ABORTED):
+            if trial := self._remove_task(slot, task):
+                trials.take_back(trial, AttemptOutcome.INTERRUPTED, f"it was {outcome}", ended.time)
+        else:
+            before = ended.seconds if slot.shape.seconds is None else slot.shape.seconds
+            slot.shape.seconds = before + (ended.seconds - before) * _SMOOTHING
+            if not (trial := self._remove_task(slot, task, has_run=True)):
+                pass  # Its last report has ended it already.
+            elif outcome == Outcome.FAILED:
+                trials.fail(trial, ended.error, ended.time, self.now)
+            elif outcome == Outcome.PAUSED and self.is_interrupted:
+                trials.take_back(trial, AttemptOutcome.INTERRUPTED, "the driver was interrupted", ended.time)
+            elif outcome == Outcome.PAUSED:
+                trials.take_back(trial, AttemptOutcome.PREEMPTED, "it gave way", ended.time)
+            else:
+                trials.finish(trial, outcome, ended.time)
+        if not slot.tasks and slot.state == SlotState.RECOVERING:
+            self.close(slot, "its last messages have arrived")
+        elif not slot.tasks and not slot.crash:
+            self._change(slot, SlotState.IDLE, "its trials have ended")
+
+    def _crash(self, slot: Slot, crash: SlotBroke | m.Ended, reason: str) -> None:
+        if slot.state != SlotState.CRASHED:
+            slot.deadline = self.now + NODE_LOSS_WAIT_SECONDS
+            self._change(slot, SlotState.CRASHED, reason)
+        # A worker's death explains a trial's failure, and not the other way round.
+        if not isinstance(slot.crash, SlotBroke):
+            slot.crash = crash
+
+    def _fail(self, slot: Slot, task: m.Task | None, error: str, reason: str) -> None:
+        if task and (trial := self._remove_task(slot, task, has_run=True)):
+            self._trials.fail(trial, error, self.now, self.now)
+        self.close(slot, reason)
+
+    def _lose(self, slot: Slot, node: str, cause: str, is_fault: bool = False) -> None:
+        """The first task is the one that was running, even if the news of its start did not get through."""
+        if slot.tasks and (trial := self._remove_task(slot, slot.tasks[0], has_run=True)):
+            loss = Loss(node, is_fault)
+            self._trials.lose(trial, loss, f"The last time, {cause}", self.nodes_in_cluster, self.now)
+        self.close(slot, f"{node} could not go on")
+
+    def _fail_start(self, slot: Slot, event: SlotBroke) -> None:
+        """Closes a slot that could not start, and blames its node or the sweep, whichever is likelier."""
+        place, error, starts = slot.places[event.rank], event.error.strip(), self._starts
+        self.close(slot, event.breakage)
+        starts.failed(place.node, slot.opened_at, self.now)
+        if starts.is_hopeless(self.nodes_in_cluster) and not any(each.ranks for each in self.open.values()):
+            failure = TrialyardError(f"Trials cannot be started on {place.node}: {error}")
+            self._actions.append(act.Exit(failure))
+        elif starts.blames_node(event.breakage, self.nodes_in_cluster):
+            # Ray's errors begin with the names of its actors, and end with their cause.
+            last_line = error.rpartition("\n")[2]
+            self._report_fault(place, f"a slot could not start: {last_line[:300]}")
+
+    def _report_fault(self, place: Place, problem: str) -> None:
+        self._actions += [act.ReportFault(place, problem), act.ShowNodeFault(place.node, problem)]
+
+    def _remove_task(self, slot: Slot, task: m.Task, has_run: bool = False) -> Trial | None:
+        """Returns its trial, unless that has ended. With `has_run`, the trial then has a running attempt."""
+        if task is slot.tasks[0]:
+            slot.started_at = None
+        slot.tasks.remove(task)
+        trial = self._trials.unfinished.get(task.trial)
+        if trial and has_run and trial.state == TrialState.ASSIGNED:
+            self._trials.open_attempt(trial, slot.places[0].node, self.now)
+        return trial
+
+    def _take_back_all(self, slot: Slot, outcome: AttemptOutcome, reason: str) -> None:
+        slot.rank_ends = {}
+        while slot.tasks:
+            if trial := self._remove_task(slot, slot.tasks[0]):
+                self._trials.take_back(trial, outcome, reason, self.now)
+
+    def _start_workers(self, slot: Slot, reason: str) -> None:
+        # A trial with further bundles starts Ray actors in them, which a forked process cannot do.
+        slot.forked = self.may_fork and len(slot.places) == slot.world_size
+        slot.ranks, slot.opened_at = (), self.now
+        self._change(slot, SlotState.STARTING, reason)
+        self._actions.append(act.OpenSlot(slot.lease, slot.generation, slot.layout, slot.places, slot.forked))
+
+    def _change(self, slot: Slot, state: SlotState, reason: str) -> None:
+        """Every change of a slot's state goes through here."""
+        change = StateChanged(slot.lease, slot.state, state, reason)
+        record_change(change, slot.history)
+        self._actions.append(change)
+        slot.state = state
+
+
+def _task_of(slot: Slot, message: m.Started | m.Peak | m.Ended) -> m.Task | None:
+    for task in slot.tasks:
+        if task.trial == message.trial and task.attempt == message.attempt:
+            return task
+    return None
+
+
+def _nodes(slot: Slot) -> str:
+    return ", ".join(sorted({place.node for place in slot.places}))

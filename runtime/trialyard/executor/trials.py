@@ -1,0 +1,321 @@
+"""The controller's table of trials: every change of a trial's state, and what is stored for it."""
+
+import heapq
+from collections import Counter
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from trialyard.executor import retries
+from trialyard.executor.actions import Action, Judge, Learn, ShowFailure
+from trialyard.executor.states import StateChanged, TrialState, record_change
+from trialyard.model.messages import Outcome, Reported, Task
+from trialyard.model.resources import Layout, layout_of
+from trialyard.model.settings import Settings
+from trialyard.storage import records
+from trialyard.storage.records import AttemptOutcome, AttemptRow, Batch, ConfigRow, ReportRow, TrialRow
+from trialyard.text import error_line
+
+_STORED_STATUS = dict.fromkeys(TrialState, records.PENDING) | {
+    TrialState.RUNNING: records.RUNNING,
+    TrialState.COMPLETED: records.COMPLETED,
+    TrialState.STOPPED: records.STOPPED,
+    TrialState.FAILED: records.FAILED,
+}
+_PROGRESS_SECONDS = 60
+"""An attempt that ran this long and stored a checkpoint clears a trial's record of losses."""
+
+
+@dataclass(eq=False)
+class Shape:
+    """The trials that ask for the same resources."""
+
+    number: int
+    layout: Layout
+    queue: list[int] = field(default_factory=list)
+    """The pending and paused trials. A heap, so that one that was interrupted keeps its place."""
+    retrying_soon: int = 0
+    unfinished: int = 0
+    seconds: float | None = None
+    """How long its trials have lately taken."""
+    refusal: str = ""
+    """Why the cluster can never hold it."""
+
+
+@dataclass(eq=False, slots=True)
+class Trial:
+    """After `config` come the fields of its `TrialRow`, and then what is not stored."""
+
+    config: ConfigRow
+    number: int
+    status: str
+    error: str | None
+    failures: int
+    preemptions: int
+    pruned: int
+    attempts: int
+    reports: int
+    score: float | None
+    covered: int
+    covered_score: float | None
+    checkpoints: int
+    checkpoint: str | None
+    best_checkpoint: str | None
+    best_score: float | None
+    shape: Shape = field(init=False)
+    state: TrialState = TrialState.PENDING
+    history: list[StateChanged] = field(default_factory=list)
+    slot: int = 0
+    """The lease of the slot that it was last assigned to."""
+    attempt: AttemptRow | None = None
+    """The one that is running."""
+    last_heard: float = 0.0
+    """The latest time that the running attempt has named, by its node's clock."""
+    has_saved: bool = False
+    """The running attempt has stored a checkpoint."""
+    failures_in_a_row: int = 0
+    losses: tuple[retries.Loss, ...] = ()
+
+    def row(self) -> TrialRow:
+        return TrialRow._make(_stored_fields(self))
+
+
+_stored_fields = attrgetter(*TrialRow._fields)
+
+
+class Trials:
+    """It holds the unfinished trials, and of the others only counts and the best."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        total: int,
+        layout: Layout | None,
+        informs_policy: bool,
+        actions: list[Action],
+    ) -> None:
+        self.settings, self.total = settings, total
+        self.drawn = 0
+        self.unfinished: dict[int, Trial] = {}
+        self.ended: Counter[str] = Counter()
+        self.best: Trial | None = None
+        self.first_report = ""
+        self.lost_before: set[int] = set()
+        """Unfinished trials that have been lost with a node."""
+        self.backing_off: list[tuple[float, int, bool]] = []
+        """A heap of when each is retried, its number, and whether its delay is short."""
+        self.shapes: dict[Layout, Shape] = {}
+        self._informs_policy, self._actions = informs_policy, actions
+        self._next_shape = 0
+        self._batch, self._changed = Batch(), dict[Trial, None]()
+        self._attempts: dict[int, AttemptRow] = {}
+        """The attempts that have started since the last commit and still run, by trial."""
+        self.only_shape = self._shape(layout) if layout else None
+        """Set unless `resources` is a function."""
+
+    @property
+    def done(self) -> int:
+        return self.drawn - len(self.unfinished)
+
+    def add(self, row: TrialRow, config: ConfigRow, layout: Layout | str | None, is_new: bool) -> None:
+        trial = Trial(config, *row)
+        self.drawn += 1
+        if layout is None:
+            return self._count(trial)
+        if is_new:
+            self._batch.configs.append(config)
+        trial.status, self.unfinished[trial.number], self._changed[trial] = records.PENDING, trial, None
+        if isinstance(layout, str):
+            # A `resources` function that fails is treated as a request that was refused.
+            trial.shape = Shape(-1, layout_of(None), refusal=layout)
+        else:
+            trial.shape = self.only_shape or self._shape(layout)
+        trial.shape.unfinished += 1
+        self._enqueue(trial)
+
+    def refuse(self, shape: Shape, reason: str) -> None:
+        """Fails the shape's waiting trials, and those that come to wait before it is forgotten."""
+        shape.refusal, queue, shape.queue = reason, shape.queue, []
+        for number in sorted(queue):
+            self._enqueue(self.unfinished[number])
+
+    def assign_next(self, shape: Shape, slot: int) -> Task:
+        trial = self.unfinished[heapq.heappop(shape.queue)]
+        trial.slot = slot
+        self._change(trial, TrialState.ASSIGNED, f"to slot {slot}")
+        return Task(
+            trial.number, trial.attempts + 1, trial.config.sampled, trial.covered, trial.checkpoint, {}
+        )
+
+    def start(self, trial: Trial, node: str, time: float) -> None:
+        """The new attempt goes on from the checkpoint, so it replaces the reports that came after that."""
+        if trial.reports > trial.covered:
+            batch = self._batch
+            batch.reports = [r for r in batch.reports if r.trial != trial.number or r.step <= trial.covered]
+            batch.rewinds.append((trial.number, trial.covered))
+            trial.reports, trial.score = trial.covered, trial.covered_score
+        self.open_attempt(trial, node, time)
+
+    def open_attempt(self, trial: Trial, node: str, time: float) -> None:
+        trial.attempts, trial.last_heard, trial.has_saved = trial.attempts + 1, time, False
+        trial.attempt = AttemptRow(
+            trial.number, trial.attempts, node, time, None, AttemptOutcome.RUNNING.value
+        )
+        self._attempts[trial.number] = trial.attempt
+        self._change(trial, TrialState.RUNNING, f"attempt {trial.attempts} on {node}")
+
+    def report(self, trial: Trial, report: Reported) -> None:
+        trial.last_heard, self._changed[trial] = report.time, None
+        if report.metrics is not None:
+            self.first_report = self.first_report or report.metrics
+            trial.reports, trial.score = trial.reports + 1, report.score
+            self._batch.reports.append(
+                ReportRow(trial.number, trial.reports, report.time, trial.score, report.metrics)
+            )
+        if report.checkpoint:
+            self._keep_checkpoint(trial, report.checkpoint, report.metrics is not None)
+        if report.final:
+            self.finish(trial, report.final, report.time)
+        elif report.awaits_decision and report.score is not None:
+            self._actions.append(Judge(trial.number, report.attempt, trial.reports, report.score))
+
+    def discard_checkpoint(self, name: str) -> None:
+        self._batch.outdated_checkpoints.append(name)
+
+    def finish(self, trial: Trial, outcome: Outcome, time: float) -> None:
+        """For `COMPLETED` and `STOPPED`."""
+        if outcome == Outcome.COMPLETED:
+            self._close_attempt(trial, AttemptOutcome.COMPLETED, time)
+            self._finish(trial, TrialState.COMPLETED, "the trainable returned")
+        else:
+            self._close_attempt(trial, AttemptOutcome.STOPPED, time)
+            self._finish(trial, TrialState.STOPPED, "stopped early" if trial.pruned else "it met `stop`")
+
+    def fail(self, trial: Trial, error: str, time: float, now: float) -> None:
+        """The attempt failed through the trial's own fault, which spends a retry."""
+        trial.failures += 1
+        trial.failures_in_a_row = retries.failures_in_a_row(trial.failures_in_a_row, trial.has_saved)
+        self._close_attempt(trial, AttemptOutcome.FAILED, time)
+        cause = error_line(error)[:200]
+        if not retries.may_retry(trial.failures, self.settings.max_failures):
+            return self._finish(trial, TrialState.FAILED, f"no retry is left after: {cause}", error)
+        self._actions.append(ShowFailure(trial.number, trial.config.config, error, is_retried=True))
+        if not (delay := retries.retry_delay(trial.failures_in_a_row)):
+            return self._requeue(trial, TrialState.PENDING, f"retried after: {cause}")
+        self._change(trial, TrialState.BACKOFF, f"retried in {delay:g} s after: {cause}")
+        is_short = delay <= retries.SHORT_DELAY_SECONDS
+        trial.shape.retrying_soon += is_short
+        heapq.heappush(self.backing_off, (now + delay, trial.number, is_short))
+
+    def retry_due(self, now: float) -> None:
+        while self.backing_off and self.backing_off[0][0] <= now:
+            _, number, is_short = heapq.heappop(self.backing_off)
+            trial = self.unfinished[number]
+            trial.shape.retrying_soon -= is_short
+            self._requeue(trial, TrialState.PENDING, "its delay is over")
+
+    def lose(self, trial: Trial, loss: retries.Loss, cause: str, nodes_in_cluster: int, time: float) -> None:
+        """The attempt went down with its node, which spends no retry."""
+        assert trial.attempt
+        made_progress = trial.has_saved and time - trial.attempt.started > _PROGRESS_SECONDS
+        trial.losses = (loss,) if made_progress else (*trial.losses, loss)
+        self.lost_before.add(trial.number)
+        self._close_attempt(trial, AttemptOutcome.LOST, time)
+        if not retries.is_likely_cause(trial.losses, nodes_in_cluster):
+            return self._requeue(trial, TrialState.PENDING, f"it was lost on {loss.node}")
+        trial.failures += 1
+        reason = f"it was lost {len(trial.losses)} times in a row, and may be the cause"
+        self._finish(trial, TrialState.FAILED, reason, f"The trial was given up: {reason}. {cause}")
+
+    def take_back(self, trial: Trial, outcome: AttemptOutcome, reason: str, time: float) -> None:
+        """The trial leaves its slot through no fault of its own or its node's, started or not."""
+        if trial.state == TrialState.ASSIGNED:
+            return self._requeue(trial, TrialState.PENDING, reason)
+        self._close_attempt(trial, outcome, time)
+        is_preempted = outcome == AttemptOutcome.PREEMPTED
+        trial.preemptions += is_preempted
+        self._requeue(trial, TrialState.PAUSED if is_preempted else TrialState.PENDING, reason)
+
+    def forget_shapes(self, in_use: set[Shape]) -> None:
+        """One that comes back gets a new number, so the manager judges it anew."""
+        self.shapes = {
+            layout: shape
+            for layout, shape in self.shapes.items()
+            if shape.unfinished or shape in in_use or shape is self.only_shape
+        }
+
+    def take_batch(self) -> Batch | None:
+        """What has changed since the last call."""
+        batch = self._batch
+        if not (self._changed or batch.outdated_checkpoints):
+            return None
+        batch.trials = [trial.row() for trial in self._changed]
+        batch.attempts += self._attempts.values()
+        self._batch, self._changed, self._attempts = Batch(), {}, {}
+        return batch
+
+    def _change(self, trial: Trial, state: TrialState, reason: str) -> None:
+        """Every change of a trial's state goes through here."""
+        change = StateChanged(trial.number, trial.state, state, reason)
+        record_change(change, trial.history)
+        self._actions.append(change)
+        trial.state = state
+        if trial.status != (status := _STORED_STATUS[state]):
+            trial.status, self._changed[trial] = status, None
+
+    def _requeue(self, trial: Trial, state: TrialState, reason: str) -> None:
+        self._change(trial, state, reason)
+        self._enqueue(trial)
+
+    def _enqueue(self, trial: Trial) -> None:
+        if trial.shape.refusal:
+            self._finish(trial, TrialState.FAILED, "its resources cannot be had", trial.shape.refusal)
+        else:
+            heapq.heappush(trial.shape.queue, trial.number)
+
+    def _keep_checkpoint(self, trial: Trial, arrived: str, has_score: bool) -> None:
+        """A trial keeps its latest checkpoint and its best."""
+        before = dict.fromkeys([trial.checkpoint, trial.best_checkpoint])
+        trial.checkpoints, trial.has_saved = trial.checkpoints + 1, True
+        trial.checkpoint = records.checkpoint_name(trial.number, trial.checkpoints)
+        trial.covered, trial.covered_score = trial.reports, trial.score
+        if has_score and self.settings.is_better(trial.score, trial.best_score):
+            trial.best_checkpoint, trial.best_score = trial.checkpoint, trial.score
+        self._batch.kept_checkpoints.append((arrived, trial.checkpoint))
+        self._batch.outdated_checkpoints += [
+            name for name in before if name and name != trial.best_checkpoint
+        ]
+
+    def _close_attempt(self, trial: Trial, outcome: AttemptOutcome, time: float) -> None:
+        """`time` may be by the driver's clock, which must not put the end before what the node has said."""
+        assert trial.attempt
+        self._batch.attempts.append(
+            AttemptRow(*trial.attempt[:4], max(time, trial.last_heard), outcome.value)
+        )
+        self._attempts.pop(trial.number, None)
+        trial.attempt = None
+
+    def _finish(self, trial: Trial, state: TrialState, reason: str, error: str | None = None) -> None:
+        self._change(trial, state, reason)
+        del self.unfinished[trial.number]
+        self.lost_before.discard(trial.number)
+        trial.shape.unfinished -= 1
+        if error is not None:
+            trial.error = error.encode(errors="backslashreplace").decode()
+            self._actions.append(
+                ShowFailure(trial.number, trial.config.config, trial.error, is_retried=False)
+            )
+        if self._informs_policy:
+            self._actions.append(Learn(trial.row()))
+        self._count(trial)
+
+    def _count(self, trial: Trial) -> None:
+        self.ended[trial.status] += 1
+        best = self.best.score if self.best else None
+        if trial.status != records.FAILED and self.settings.is_better(trial.score, best):
+            self.best = trial
+
+    def _shape(self, layout: Layout) -> Shape:
+        if layout not in self.shapes:
+            self.shapes[layout] = Shape(self._next_shape, layout)
+            self._next_shape += 1
+        return self.shapes[layout]

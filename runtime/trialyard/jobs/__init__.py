@@ -1,1 +1,0 @@
-"""Sweeps of commands, described by a job file."""

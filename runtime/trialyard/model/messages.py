@@ -1,0 +1,206 @@
+"""What the driver, a slot's supervisor and the process that runs a trial send each other.
+
+    driver --commands--> supervisor --commands--> runner
+    driver <--messages-- supervisor <--messages-- runner
+
+Each hop keeps its order. Whatever can change an attempt carries the attempt's number, so that it can never
+be taken for another attempt of the same trial. Times are Unix times by the node's clock.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+from trialyard.model.metrics import ITERATION, number_at
+
+WORKER_PROTOCOL = 1
+"""Raise it when a driver can no longer use the workers of the last release. The first release sent none."""
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The settings of a sweep that apply inside its trials."""
+
+    metric: str | None = None
+    stop: dict[str, float] = field(default_factory=dict)
+    timeout: float | None = None
+    reuse: bool = False
+    judged: bool = False
+    """A report with a score waits for the trial policy's `Decision`."""
+    experiment: str = ""
+
+    def stops_at(self, metrics: Mapping[str, Any], step: int) -> bool:
+        """The stop rule: whether a trial's report number `step` reaches a bound of `stop`."""
+        for name, bound in self.stop.items():
+            value = step if name == ITERATION else number_at(metrics, name)
+            if value is not None and value >= bound:
+                return True
+        return False
+
+
+@dataclass(frozen=True)
+class Setup:
+    """One rank of one slot."""
+
+    lease: int
+    rank: int
+    world_size: int
+    bundles: list[dict[str, float]]
+    env_runners: int
+    learners: int
+    rules: Rules
+    package: str
+    """The name of the folder that holds the shipped code; empty if there is none."""
+    sys_path: list[str]
+    cwd: str
+
+
+class Ready(NamedTuple):
+    """What a rank's worker says of itself once it has started."""
+
+    devices: list[str]
+    ip: str
+    interface: str
+    port: int
+    """Kept free for the rendezvous of this slot's replicas."""
+
+
+class Outcome(StrEnum):
+    """How a task ended on one rank."""
+
+    COMPLETED = "completed"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    PAUSED = "paused"
+    """It gave way, and goes on from its checkpoint."""
+    WITHDRAWN = "withdrawn"
+    """It was taken back before it started."""
+    ABORTED = "aborted"
+    """Another rank ended the attempt."""
+    NEEDS_ACTOR = "needs actor"
+    """Its code called Ray, which a forked process cannot do."""
+    NODE_FAULT = "node fault"
+    """The node's scratch folder is full or gone. The slot runs no further task."""
+
+
+class Piece(NamedTuple):
+    """A part of a trial's checkpoint, on its way in either direction."""
+
+    trial: int
+    path: str
+    mode: int
+    data: bytes | str | None
+    """The next bytes of a file, the target of a symbolic link, or None for a folder."""
+
+
+# Commands
+
+
+class Task(NamedTuple):
+    trial: int
+    attempt: int
+    sampled: str | bytes
+    """As it is stored."""
+    reports: int
+    """How many reports its checkpoint covers."""
+    checkpoint: str | None
+    """The name, in the experiment, of the checkpoint whose pieces come before this task."""
+    env: dict[str, str]
+    give_way: bool = False
+    """From the supervisor: a `GiveWay` came before the task started. Sent after the task, it could arrive
+    too late for the trial's first checkpoint."""
+
+
+class Withdraw(NamedTuple):
+    """Takes back every task that has not started."""
+
+
+class GiveWay(NamedTuple):
+    """Asks the trial to end the attempt at its next checkpoint."""
+
+    trial: int
+    attempt: int
+
+
+class Abort(NamedTuple):
+    trial: int
+    attempt: int
+
+
+class Decision(NamedTuple):
+    trial: int
+    attempt: int
+    stop: bool
+
+
+class Taken(NamedTuple):
+    """From the supervisor: a checkpoint has left the scratch folder, which makes room for the next."""
+
+
+# Messages
+
+
+class Started(NamedTuple):
+    trial: int
+    attempt: int
+    time: float
+
+
+class Reported(NamedTuple):
+    trial: int
+    attempt: int
+    time: float
+    metrics: str | None
+    """JSON. None when only a checkpoint is saved."""
+    score: float | None = None
+    checkpoint: str | None = None
+    """Where it is now: in the scratch folder and then, once its pieces have arrived, in the experiment."""
+    awaits_decision: bool = False
+    final: Outcome | None = None
+    """It ends the trial, so the report and the end are stored together."""
+
+
+class Loading(NamedTuple):
+    """To the supervisor: the trainable is being loaded, and that has not come to a halt."""
+
+
+class Loaded(NamedTuple):
+    """To the supervisor: the trainable is about to be called, so `trial_timeout` counts from here."""
+
+
+class Leaving(NamedTuple):
+    """To the supervisor: the attempt is over, though the trial's code may still be unwinding."""
+
+    outcome: Outcome
+    error: str = ""
+
+
+class Output(NamedTuple):
+    trial: int
+    text: str
+
+
+class Peak(NamedTuple):
+    """The most memory so far. Sent as it grows, since Ray may kill the supervisor for the trial's memory."""
+
+    trial: int
+    attempt: int
+    bytes: int
+
+
+class Ended(NamedTuple):
+    trial: int
+    attempt: int
+    time: float
+    outcome: Outcome
+    error: str = ""
+    seconds: float = 0.0
+
+
+Command = Task | Piece | Withdraw | GiveWay | Abort | Decision
+Message = Started | Reported | Piece | Output | Peak | Ended
+
+
+def trial_id(number: int) -> str:
+    return f"trial-{number:05d}"

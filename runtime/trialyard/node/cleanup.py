@@ -1,0 +1,50 @@
+"""Cleans up after leases, away from the thread that reports to the manager."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from trialyard import processes
+from trialyard.node.temp_folder import remove_tree
+
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.003, 0.5
+"""Between kill passes. Most processes are gone in milliseconds, but one that is stuck in I/O may stay."""
+
+
+class LeaseCleaner:
+    """Calls `on_cleaned` with leases that have no process left, and then removes their scratch folders."""
+
+    def __init__(self, family: int, scratch: Path, on_cleaned: Callable[[set[int]], None]) -> None:
+        self._family, self._scratch, self._on_cleaned = family, scratch, on_cleaned
+        self._requests: queue.SimpleQueue[set[int] | None] = queue.SimpleQueue()
+        threading.Thread(target=self._run, name="lease-cleaner", daemon=True).start()
+
+    def clean(self, leases: Iterable[int]) -> None:
+        self._requests.put(set(leases))
+
+    def close(self) -> None:
+        self._requests.put(None)
+
+    def _run(self) -> None:
+        pending: set[int] = set()
+        pause = _FIRST_PAUSE_SECONDS
+        while True:
+            with suppress(queue.Empty):
+                if (leases := self._requests.get(timeout=pause if pending else None)) is None:
+                    return
+                pending, pause = pending | leases, _FIRST_PAUSE_SECONDS / 1.5
+            pause = min(pause * 1.5, _LONGEST_PAUSE_SECONDS)
+            if cleaned := self._kill(pending):
+                pending -= cleaned
+                self._on_cleaned(cleaned)
+            for lease in cleaned:
+                # A thread each, so that a folder that takes minutes holds up no other.
+                threading.Thread(target=remove_tree, args=[self._scratch / str(lease)], daemon=True).start()
+
+    def _kill(self, leases: set[int]) -> set[int]:
+        """One kill pass. Returns the leases in which it found no process."""
+        tags = {processes.lease_tag(lease): lease for lease in leases}
+        left = processes.kill_marked(lambda mark: mark.family == self._family and mark.lease in tags)
+        return leases - {tags[mark.lease] for mark in left}

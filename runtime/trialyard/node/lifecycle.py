@@ -1,0 +1,103 @@
+"""Starting and stopping the nodes of one TRIALYARD_HOME."""
+
+import os
+import signal
+import time
+from contextlib import suppress
+from dataclasses import asdict
+
+from trialyard import processes
+from trialyard.children import Child
+from trialyard.model.errors import InvalidRequestError, TrialyardError, did_you_mean
+from trialyard.node.home import Home, NodeRecord
+from trialyard.node.settings import NodeSettings, is_loopback
+from trialyard.node.temp_folder import remove_tree
+from trialyard.rpc.client import Client
+
+_START_SECONDS = 180
+_STOP_SECONDS = 15
+_NOT_FOR_NODES = ("TRIALYARD_ADDRESS", "TRIALYARD_TOKEN", "TRIALYARD_CONTEXT", "RAY_ADDRESS")
+
+
+class StartingNode:
+    """Starts a node's daemon.
+
+    With `tied`, the daemon ends when this process does. With `owns_home`, it then removes the home too.
+    """
+
+    def __init__(
+        self, node: NodeSettings, home: Home, token: str, tied: bool, owns_home: bool = False
+    ) -> None:
+        self.name = node.name
+        self._log = home.logs / f"agent-{node.name}.err"
+        settings = {"node": asdict(node), "home": str(home.path), "token": token}
+        env = {name: value for name, value in os.environ.items() if name not in _NOT_FOR_NODES}
+        running = home.is_running(node.name)
+        with self._log.open("a" if running else "w") as log:
+            self.daemon = Child(
+                "trialyard.node.daemon",
+                settings | {"tied": tied, "owns_home": owns_home},
+                env | {"GRPC_VERBOSITY": "ERROR", "GRPC_ENABLE_FORK_SUPPORT": "0"},
+                log,
+            )
+
+    def ready(self) -> str:
+        """Returns the manager's address once the node has joined. A node that fails to leaves nothing
+        behind.
+        """
+        try:
+            return str(self.daemon.ready(f"Node {self.name}", _START_SECONDS)["address"])
+        except BaseException as error:
+            self.daemon.stop(_STOP_SECONDS)
+            if type(error) is TrialyardError:
+                ending = self._log.read_text(errors="replace").splitlines()[-6:]
+                raise TrialyardError("\n  ".join([f"{error}\n{self._log} ends with:", *ending])) from None
+            raise
+
+
+def stop_nodes(home: Home, name: str | None = None) -> list[str]:
+    """Returns the names of the nodes that were running."""
+    records = home.records()
+    if name is not None:
+        names = [record.name for record in records]
+        if name not in names:
+            raise InvalidRequestError(
+                f"No node {name!r} was started under {home.path}.{did_you_mean(name, names)}"
+            )
+        records = [record for record in records if record.name == name]
+    running = [record for record in records if home.is_running(record.name)]
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        left = [record for record in running if home.is_running(record.name)]
+        for record in left:
+            with suppress(ProcessLookupError):
+                os.kill(record.pid, number)
+                os.kill(record.pid, signal.SIGCONT)
+        deadline = time.monotonic() + _STOP_SECONDS
+        while any(processes.is_running(record.pid) for record in left) and time.monotonic() < deadline:
+            time.sleep(0.02)
+    for record in records:
+        clear_away(home, record)
+    if name is None or any(record.head for record in records):
+        home.forget_cluster()
+    return [record.name for record in running]
+
+
+def clear_away(home: Home, record: NodeRecord) -> None:
+    """Removes whatever a node has left, however it ended."""
+    processes.kill_until_gone(lambda mark: mark.family in (record.family, record.family + 1))
+    for folder in record.folders:
+        remove_tree(folder)
+    home.forget(record.name)
+
+
+def attach_env(client: Client) -> dict[str, str]:
+    """The variables that attach another process to this cluster, for trialyard and for plain Ray."""
+    ray_address = client.headed_cluster().ray_address
+    return {
+        "TRIALYARD_ADDRESS": client.address,
+        "TRIALYARD_TOKEN": client.token,
+        "RAY_ADDRESS": ray_address,
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": client.token,
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(not is_loopback(ray_address))),
+    }

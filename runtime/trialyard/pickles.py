@@ -1,0 +1,67 @@
+"""Loads the pickles that experiments store, also those that name code which has since moved."""
+
+import importlib
+import io
+import json
+import pickle
+from types import ModuleType
+from typing import IO, Any
+
+from trialyard.model.checks import PLAIN_TYPES
+
+_MOVED = {
+    "cluster.connection": "client.connection",
+    "cluster.local": "client.local",
+    "executor.reserve": "client.reserve",
+    "executor.results": "storage.results",
+    "executor.validation": "client.validation",
+    "jobs.command": "worker.command",
+}
+"""The modules that a released version may have named in a pickle, and where their contents are now. The
+public functions are here because a trainable's pickle names each one that it imported directly."""
+
+_RENAMED = {
+    ("interop.adapt", "_hearing"): ("trialyard.interop.adapt", "_with_tune_session"),
+    ("executor.store", "Row"): ("types", "SimpleNamespace"),  # `Trial.__setstate__` reads its fields.
+}
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "subimport" and module.endswith("cloudpickle"):
+            return _import_module
+        package, _, inner = module.partition(".")
+        if package == "trialyard" and inner:
+            module, name = _RENAMED.get((inner, name), (f"{package}.{_MOVED.get(inner, inner)}", name))
+        return super().find_class(module, name)
+
+
+def _import_module(name: str) -> ModuleType:
+    """With a function that uses `trialyard`, cloudpickle stores each of our modules whose name is also a name
+    in its code, such as `cluster` in `scipy.cluster`. The function has no use for them, so they may be gone.
+    """
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if (error.name or "").startswith("trialyard."):
+            return importlib.import_module("trialyard")
+        raise
+
+
+def load(file: IO[bytes]) -> Any:
+    return _Unpickler(file).load()
+
+
+def loads(data: bytes) -> Any:
+    return load(io.BytesIO(data))
+
+
+def dump_sampled(sampled: dict[str, Any]) -> str | bytes:
+    """A trial's sampled values as JSON, and as a pickle only if JSON would change one of them."""
+    is_plain = all(type(each) in PLAIN_TYPES for each in sampled.values())
+    return json.dumps(sampled) if is_plain else pickle.dumps(sampled)
+
+
+def load_sampled(stored: str | bytes) -> dict[str, Any]:
+    sampled: dict[str, Any] = json.loads(stored) if isinstance(stored, str) else loads(stored)
+    return sampled

@@ -1,0 +1,119 @@
+"""The pending queue: jobs' shares, and the order in which waiting requests are served."""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import NamedTuple
+
+from trialyard.model.quantities import Amounts, add_into
+from trialyard.model.request import Request
+from trialyard.scheduler.quota import add_use, within_guarantee
+from trialyard.scheduler.state import Ask, Job, Queue
+
+
+class SchedulingClass(NamedTuple):
+    """Asks that differ only in their job's share and age. If the first cannot be served, none can, so a pass
+    tries each class once however many jobs are in it.
+    """
+
+    queue: Queue
+    priority: int
+    adaptive: bool
+    request: Request
+
+
+class Rank(NamedTuple):
+    """An ask's place in the pending queue. The lowest goes first."""
+
+    beyond_guarantee: bool
+    minus_priority: int
+    queue_share: float
+    job_share: float
+    job_number: int
+    shape: int
+
+
+class PendingQueue:
+    """Keeps asks and lease holders sorted as shares move, so that a tick never walks the whole queue."""
+
+    def __init__(self) -> None:
+        self.capacity: dict[str, int] = {}
+        self.classes: dict[SchedulingClass, list[tuple[float, int, int, Ask]]] = {}
+        self._holders: dict[tuple[Queue, int, bool], list[tuple[float, int, Job]]] = {}
+        self._listed: dict[Job, list[tuple[SchedulingClass, int]]] = {}
+        self._holding: set[Job] = set()
+
+    def share_of(self, amounts: Amounts) -> float:
+        """The dominant share, rounded so that equal shares compare equal."""
+        capacity = self.capacity
+        return round(max((v / capacity[k] for k, v in amounts.items() if k in capacity), default=0.0), 12)
+
+    def queue_share(self, queue: Queue, amounts: Amounts | None = None) -> float:
+        return round(
+            self.share_of(queue.charged.total if amounts is None else amounts) / queue.config.weight, 9
+        )
+
+    def rank(self, ask: Ask, amounts: Amounts | None = None) -> Rank:
+        job = ask.job
+        beyond = not within_guarantee(job.queue, amounts or ask.amounts)
+        return Rank(beyond, -job.priority, self.queue_share(job.queue), job.share, job.number, ask.shape)
+
+    def first(self, sched_class: SchedulingClass) -> Ask | None:
+        entries = self.classes.get(sched_class)
+        return entries[0][-1] if entries else None
+
+    def waiting(self) -> Iterator[Ask]:
+        return (entry[-1] for entries in self.classes.values() for entry in entries)
+
+    def holders(self) -> Iterator[tuple[Job, Iterator[Job]]]:
+        """The jobs whose leases could be asked back, grouped by queue, priority and being adaptive.
+
+        Groups come lowest priority first. Each is given as its job with the largest share, and an iterator
+        over all its jobs from the largest share down. The queue may change while this is being read.
+        """
+        for group in sorted(self._holders, key=itemgetter(1)):
+            if entries := self._holders.get(group):
+                yield entries[-1][-1], self._members(group)
+
+    def _members(self, group: tuple[Queue, int, bool]) -> Iterator[Job]:
+        for entry in self._holders.get(group, [])[::-1]:
+            yield entry[-1]
+
+    def charge(self, job: Job, amounts: Amounts, sign: int) -> None:
+        add_into(job.charged, amounts, sign)
+        add_use(job.queue.charged, job, amounts, sign)
+        self.update(job)
+
+    def rescale(self) -> None:
+        """Works out every share anew, after the cluster's capacity changed."""
+        for job in list(self._holding):
+            self.update(job)
+
+    def update(self, job: Job) -> None:
+        """Moves the job to its new place in the sorted lists, after its share or its demand changed."""
+        group = (job.queue, job.priority, job.spec.adaptive)
+        for sched_class, shape in self._listed.pop(job, ()):
+            entries = self.classes[sched_class]
+            del entries[bisect_left(entries, (job.share, job.number, shape))]
+            if not entries:
+                del self.classes[sched_class]
+        if job in self._holding:
+            self._holding.remove(job)
+            holders = self._holders[group]
+            del holders[bisect_left(holders, (job.share, job.number))]
+            if not holders:
+                del self._holders[group]
+
+        job.share = self.share_of(job.charged)
+        for ask in job.asks.values():
+            if ask.unmet:
+                sched_class = class_of(ask)
+                insort(self.classes.setdefault(sched_class, []), (job.share, job.number, ask.shape, ask))
+                self._listed.setdefault(job, []).append((sched_class, ask.shape))
+        if job.charged and not job.spec.pinned:
+            self._holding.add(job)
+            insort(self._holders.setdefault(group, []), (job.share, job.number, job))
+
+
+def class_of(ask: Ask) -> SchedulingClass:
+    return SchedulingClass(ask.job.queue, ask.job.priority, ask.job.spec.adaptive, ask.request)

@@ -1,0 +1,182 @@
+"""Preemption rights: which leases a waiting job may take from others, and what each would cost."""
+
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+from trialyard.model.quantities import Amounts
+from trialyard.model.slots import Order, SlotActivity
+from trialyard.scheduler.free_resources import Piece
+from trialyard.scheduler.pending import PendingQueue
+from trialyard.scheduler.quota import covered, plus
+from trialyard.scheduler.state import Job, Lease, Queue, amounts_of
+
+MIN_LEASE_SECONDS = 3.0
+"""A younger lease is left alone by a starving request of equal priority."""
+
+
+class Cost(IntEnum):
+    """What it costs to take a lease, or a piece of one. The cheapest comes first."""
+
+    LEAVING = 0
+    """It is being evicted already."""
+    IDLE = 1
+    SHRINK = 2
+    EVICT = 3
+    RECALL = 4
+    """Waits for the running trial, and takes the slot before the next."""
+    WAIT = 5
+    """Waits for the lease to end by itself."""
+
+
+class Basis(IntEnum):
+    """Why a job may take from another, weakest first."""
+
+    NONE = 0
+    STARVING = 1
+    """The job holds nothing, and smaller slots of equal priority keep taking what it needs."""
+    FAIR_SHARE = 2
+    PRECEDENCE = 3
+    """A higher priority, or a queue's guarantee. Only this lets a running trial be evicted."""
+
+
+class Victim(NamedTuple):
+    lease: Lease
+    indexes: tuple[int, ...]
+    """One spare piece of an elastic lease, or all of the pieces that a lease cannot do without."""
+    cost: Cost
+    basis: Basis
+
+    @property
+    def whole(self) -> bool:
+        return self.indexes[0] == 0
+
+    @property
+    def pieces(self) -> tuple[Piece, ...]:
+        return tuple(self.lease.pieces[index] for index in self.indexes)
+
+
+class PreemptionRight:
+    """The right of one job to get these amounts at others' cost, judged against what they hold."""
+
+    def __init__(
+        self, pending: PendingQueue, job: Job, amounts: Amounts, deferred: Amounts | None = None
+    ) -> None:
+        """`deferred` is what the job's own queue gives up only as trials end, and so still counts against its
+        guarantee.
+        """
+        self._pending = pending
+        self.job, self.amounts = job, amounts
+        use = plus(job.queue.charged.total, amounts)
+        self.guaranteed = covered(job.queue, amounts, plus(use, deferred) if deferred else use)
+        self._job_share = pending.share_of(plus(job.charged, amounts))
+        self._queue_share = pending.queue_share(job.queue, use)
+
+    def basis(self, holder: Job, taken: Amounts, job_use: Amounts, queue_use: Amounts) -> Basis:
+        """On what basis it may take `taken` from the holder. `job_use` and `queue_use` are what the holder
+        and its queue hold, `taken` included.
+        """
+        if holder is self.job or holder.spec.pinned or self.protected(holder.queue, taken, queue_use):
+            return Basis.NONE
+        return self._basis(holder.queue, holder.priority, job_use, queue_use)
+
+    def protected(self, queue: Queue, taken: Amounts, queue_use: Amounts) -> bool:
+        """Work within its queue's guarantee is never taken by another queue."""
+        return queue is not self.job.queue and covered(queue, taken, queue_use)
+
+    def _basis(self, queue: Queue, priority: int, job_use: Amounts, queue_use: Amounts) -> Basis:
+        foreign = queue is not self.job.queue
+        if (foreign and self.guaranteed) or self.job.priority > priority:
+            return Basis.PRECEDENCE
+        if self.job.priority < priority:
+            return Basis.NONE
+        if foreign:
+            fairer = self._queue_share < self._pending.queue_share(queue, queue_use)
+        else:
+            fairer = self._job_share < self._pending.share_of(job_use)
+        return Basis.FAIR_SHARE if fairer else Basis.NONE
+
+    def applies_to(self, job: Job, least: Basis = Basis.FAIR_SHARE) -> bool:
+        return self._basis(job.queue, job.priority, job.charged, job.queue.charged.total) >= least
+
+    def preemptible_leases(self, evictable: bool = False) -> Iterator[Lease]:
+        """The leases of every job that the right applies to, found without looking at the other jobs.
+
+        With `evictable`, only those whose trials it could interrupt. The iterator may be read over several
+        passes.
+        """
+        least = Basis.PRECEDENCE if evictable else Basis.FAIR_SHARE
+        for largest, jobs in self._pending.holders():
+            if (largest.spec.adaptive or not evictable) and self.applies_to(largest, least):
+                for job in jobs:
+                    if job is not self.job and job.charged:
+                        if not self.applies_to(job, least):
+                            break
+                        yield from list(job.leases.values())[::-1]
+
+    def victims(
+        self, leases: Iterable[Lease], taken: dict[Lease, set[int]], starving_at: float | None = None
+    ) -> list[Victim]:
+        """What it could take of these leases, cheapest first.
+
+        `starving_at` is the time now, and is given only for the first blocked request that holds nothing.
+        That request may also recall smaller slots of equal priority, and wait for any other lease to end.
+        """
+        victims = []
+        for lease in leases:
+            gone = taken.get(lease, ())
+            if lease.ending or 0 in gone or lease.job.spec.pinned:
+                continue
+            least = len(lease.ask.request.bundles)
+            parts = [(index,) for index in reversed(range(least, len(lease.pieces))) if index not in gone]
+            for indexes in (*parts, tuple(range(least))):
+                if victim := self._victim(lease, indexes, starving_at):
+                    victims.append(victim)
+        return sorted(victims, key=self._cheapest_first)
+
+    def _victim(self, lease: Lease, indexes: tuple[int, ...], starving_at: float | None) -> Victim | None:
+        job = lease.job
+        amounts = amounts_of(tuple(lease.pieces[index] for index in indexes))
+        basis = self.basis(job, amounts, job.charged, job.queue.charged.total)
+        if basis == Basis.FAIR_SHARE and lease.owed and lease.slot == SlotActivity.STARTING:
+            basis = Basis.NONE
+        if starving_at is not None and basis != Basis.PRECEDENCE:
+            if self._crowded_out_by(lease, amounts, starving_at):
+                basis = Basis.STARVING
+            elif not basis:
+                return Victim(lease, indexes, Cost.WAIT, basis)
+        return Victim(lease, indexes, _cost(lease, indexes, basis), basis) if basis else None
+
+    def _crowded_out_by(self, lease: Lease, amounts: Amounts, now: float) -> bool:
+        job = lease.job
+        return (
+            job is not self.job
+            and job.priority == self.job.priority
+            and now >= lease.granted_at + MIN_LEASE_SECONDS
+            and lease.slot != SlotActivity.STARTING
+            and self._pending.share_of(lease.ask.amounts) < self._pending.share_of(self.amounts)
+            and not self.protected(job.queue, amounts, job.queue.charged.total)
+        )
+
+    def _cheapest_first(self, victim: Victim) -> tuple[float, ...]:
+        lease, job = victim.lease, victim.lease.job
+        # For fair share, the job with the largest share gives first. Among trials to interrupt, the newest
+        # loses the least work; among trials to wait for, the oldest is likely to end first.
+        share = 0.0 if victim.basis == Basis.PRECEDENCE else job.share
+        newest = -1 if victim.cost < Cost.RECALL else 1
+        return victim.cost, job.priority, -share, newest * lease.since, newest * lease.id, -victim.indexes[0]
+
+
+def _cost(lease: Lease, indexes: tuple[int, ...], basis: Basis) -> Cost:
+    spare = indexes[0] > 0
+    interrupts = spare or (basis == Basis.PRECEDENCE and lease.job.spec.adaptive)
+    if (
+        interrupts
+        and lease.order == Order.EVICT
+        and lease.deadline is not None
+        and indexes[0] not in lease.keep
+    ):
+        return Cost.LEAVING
+    if lease.slot != SlotActivity.RUNNING:
+        return Cost.IDLE
+    return Cost.SHRINK if spare else Cost.EVICT if interrupts else Cost.RECALL

@@ -1,0 +1,152 @@
+"""Why a job waits, as records. `explain.py` works them out, and `rpc/waits.py` puts them into words."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import IntEnum, auto
+from typing import NamedTuple
+
+from trialyard.model.request import Request
+
+
+class HolderStatus(IntEnum):
+    """What the waiting job can expect from a job that holds what it needs."""
+
+    ITSELF = auto()
+    PINNED = auto()
+    """A `ty.reserve` block, which is never asked back."""
+    ENDING = auto()
+    EVICTING = auto()
+    SUSPENDED = auto()
+    """Its driver is stopped, so trials that wait for their driver do not end."""
+    GIVES_WAY = auto()
+    """Its slots are taken back as their trials end."""
+    GUARANTEED = auto()
+    """It is within its queue's guarantee."""
+    STAYS = auto()
+
+
+class Holder(NamedTuple):
+    id: str
+    name: str
+    status: HolderStatus
+    other_queue: str
+    """Its queue, or empty if that is the waiting job's queue too."""
+    priority: int
+    adaptive: bool
+
+
+class Holders(NamedTuple):
+    first: tuple[Holder, ...] = ()
+    """The oldest few."""
+    more: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class MissingNodes:
+    """The living nodes could not hold the request even if they were empty."""
+
+    refusal: str
+    """What a new request of this shape would be refused with."""
+    dead: tuple[str, ...]
+    """The names of the first few dead nodes."""
+
+
+@dataclass(frozen=True, slots=True)
+class QueueLimit:
+    queue: str
+    resource: str
+    limit: int
+    holders: Holders
+
+
+@dataclass(frozen=True, slots=True)
+class MayNotBorrow:
+    """Non-adaptive work already holds all of the resource that such work may hold."""
+
+    resource: str
+    guaranteed_to_others: bool
+    holders: Holders
+
+
+@dataclass(frozen=True, slots=True)
+class WrongLabel:
+    key: str
+    wanted: str
+
+
+@dataclass(frozen=True, slots=True)
+class TooSmall:
+    resource: str
+    total: int
+
+
+@dataclass(frozen=True, slots=True)
+class Draining:
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class HasProblem:
+    problem: str
+
+
+@dataclass(frozen=True, slots=True)
+class Reserved:
+    """The node has enough free, but that is kept for a job that is ahead."""
+
+    job_id: str
+    job_name: str
+
+
+@dataclass(frozen=True, slots=True)
+class NoFit:
+    """The node has enough free, but the rest of the request fits nowhere."""
+
+
+@dataclass(frozen=True, slots=True)
+class Held:
+    resource: str
+    holders: Holders
+    outside: bool
+    """Plain Ray jobs hold some of it."""
+    split: bool
+    """Enough GPU is free in all, but not on one device."""
+
+
+ClusterCause = MissingNodes | QueueLimit | MayNotBorrow
+NodeCause = WrongLabel | TooSmall | Draining | HasProblem | Reserved | NoFit | Held
+Cause = ClusterCause | NodeCause
+
+
+@dataclass(frozen=True, slots=True)
+class ShapeWait:
+    request: Request
+    causes: Mapping[Cause, int]
+    """Either one `ClusterCause`, with 0, or each `NodeCause` with the number of living nodes that it holds
+    for. Empty if no detail was asked for."""
+
+
+@dataclass(frozen=True, slots=True)
+class InQueue:
+    """The job wants more leases than it holds."""
+
+    trials: int
+    position: int
+    """Among the waiting jobs, from 1."""
+    shapes: tuple[ShapeWait, ...]
+    """The first few of the request shapes that wait."""
+
+
+@dataclass(frozen=True, slots=True)
+class OwnSlots:
+    """The job holds all the leases that it asked for, and has more trials than those."""
+
+    trials: int
+
+
+@dataclass(frozen=True, slots=True)
+class Suspended:
+    """The job's driver is stopped, as by Ctrl-Z."""
+
+
+Wait = InQueue | OwnSlots | Suspended

@@ -1,0 +1,129 @@
+"""An experiment's folder: where it is, who may write it, and writes that survive a power cut."""
+
+import fcntl
+import hashlib
+import itertools
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trialyard.model.errors import InvalidRequestError, TrialyardError
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+DATABASE = "experiment.db"
+OUTPUT = "output.log"
+DECISIONS = "driver.log"
+_LOCK = "lock"
+_DEFAULT_STORAGE = "trialyard_results"
+_LOCK_SECONDS = 1
+_NAME_BYTES = 255
+"""Linux allows no longer name for a file or folder."""
+
+
+def storage_folder(storage_path: object) -> Path:
+    if not isinstance(storage_path, str | os.PathLike | None):
+        raise InvalidRequestError(f"storage_path must be a folder's path, but is {storage_path!r}.")
+    text = os.fspath(storage_path or _DEFAULT_STORAGE)
+    if "://" in text:
+        raise InvalidRequestError(
+            f"storage_path must be a folder of this machine, but is {text}. Checkpoints travel to it through "
+            "Ray, so the nodes need no shared disk."
+        )
+    return Path(text).expanduser().absolute()
+
+
+def folder_name(name: str) -> str:
+    """It never leads out of the storage folder. One that is too long is cut, and ends in a hash of it."""
+    safe = name.replace("/", "%2F") if name.strip(".") else name.replace(".", "%2E")
+    if len(encoded := safe.encode()) <= _NAME_BYTES:
+        return safe
+    ending = f"-{hashlib.sha256(encoded).hexdigest()[:8]}"
+    return encoded[: _NAME_BYTES - len(ending)].decode(errors="ignore") + ending
+
+
+def make_folder(storage: Path, name: str, numbered: bool) -> Path:
+    """With `numbered`, a name that is taken gets a number."""
+    try:
+        storage.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count(1):
+            path = storage / folder_name(name if number == 1 else f"{name}-{number}")
+            with suppress(FileExistsError):
+                path.mkdir()
+                break
+            if not numbered:
+                if path.is_dir() and not any(path.iterdir()):
+                    break
+                raise InvalidRequestError(
+                    f"{path} exists already. Choose another name, or carry on with ty.resume({str(path)!r})."
+                )
+    except (OSError, ValueError) as error:
+        raise InvalidRequestError(f"storage_path {storage} cannot be written to: {error}.") from None
+    return path
+
+
+def existing_folder(path: object) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise InvalidRequestError(f"path must be an experiment's folder, but is {path!r}.")
+    folder = Path(path).expanduser().absolute()
+    if not (folder / DATABASE).is_file():
+        inside = sorted(str(each.parent) for each in folder.glob(f"*/{DATABASE}"))
+        hint = f" It holds {len(inside)}, such as {inside[-1]}." if inside else ""
+        if (Path(_DEFAULT_STORAGE, path) / DATABASE).is_file():
+            hint = f" Did you mean {Path(_DEFAULT_STORAGE, path)}?"
+        raise InvalidRequestError(f"{folder} is not an experiment: it has no {DATABASE}.{hint}")
+    return folder
+
+
+def lock(folder: Path) -> "BaseFileLock":
+    """Held until it is released, or this process ends."""
+    import filelock  # It is slow to import, and readers do not need it.
+
+    held = filelock.FileLock(folder / _LOCK, thread_local=False)
+    try:
+        # A reader holds it for an instant, to see whether a driver does.
+        held.acquire(timeout=_LOCK_SECONDS)
+    except filelock.Timeout:
+        raise InvalidRequestError(
+            f"Another driver is running {folder}. Wait for it, or cancel its job."
+        ) from None
+    return held
+
+
+def has_driver(folder: Path) -> bool:
+    """Not through filelock, which needs write access, and whose readers would take each other for drivers."""
+    try:
+        with (folder / _LOCK).open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def sync_tree(folder: Path) -> None:
+    for path in [*folder.rglob("*"), folder]:
+        if not path.is_symlink():
+            sync(path)
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Turns a failed write into an error that says what is safe."""
+    try:
+        yield
+    except (OSError, sqlite3.Error) as error:
+        raise TrialyardError(
+            f"{folder} cannot be written to: {error}. What was stored before is intact; make room and resume."
+        ) from None

@@ -1,0 +1,109 @@
+"""The rows of an experiment's store, and the contract of whatever stores them. Nothing here does I/O."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple, Protocol
+
+from trialyard.model.messages import trial_id
+
+PENDING, RUNNING, COMPLETED, STOPPED, FAILED = "pending", "running", "completed", "stopped", "failed"
+
+
+class AttemptOutcome(StrEnum):
+    RUNNING = "running"
+    COMPLETED = "completed"
+    STOPPED = "stopped"
+    FAILED = "failed"
+    PREEMPTED = "preempted"
+    """It gave way to other work, or was killed for not doing so in time."""
+    LOST = "lost"
+    """Its node died, or could no longer run it."""
+    INTERRUPTED = "interrupted"
+    """Its driver was interrupted, or died."""
+    RESTARTED = "restarted"
+    """It turned out to use Ray, which a forked process cannot, so the next attempt runs in an actor."""
+
+
+class ConfigRow(NamedTuple):
+    """What a trial is. It is written once."""
+
+    trial: int
+    sampled: str | bytes
+    """The sampled values, from which the search space rebuilds the configuration with its real objects."""
+    config: str
+    """The configuration as JSON, for readers that must not unpickle the search space."""
+
+
+class TrialRow(NamedTuple):
+    """What has become of a trial so far."""
+
+    number: int
+    status: str = PENDING
+    error: str | None = None
+    failures: int = 0
+    preemptions: int = 0
+    pruned: int = 0
+    """1 if the trial policy stopped it early."""
+    attempts: int = 0
+    reports: int = 0
+    score: float | None = None
+    """The sweep's metric in the last report."""
+    covered: int = 0
+    """How many reports the latest checkpoint covers. The next attempt replaces those after them."""
+    covered_score: float | None = None
+    checkpoints: int = 0
+    """How many it has ever stored, which numbers the next."""
+    checkpoint: str | None = None
+    best_checkpoint: str | None = None
+    best_score: float | None = None
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status not in (PENDING, RUNNING)
+
+
+class AttemptRow(NamedTuple):
+    trial: int
+    number: int
+    node_name: str
+    started: float
+    ended: float | None
+    outcome: str
+
+
+class ReportRow(NamedTuple):
+    trial: int
+    step: int
+    time: float | None
+    score: float | None
+    metrics: str
+
+
+@dataclass(slots=True)
+class Batch:
+    """Changes that are stored together or not at all, in the order of these fields."""
+
+    kept_checkpoints: list[tuple[str, str]] = field(default_factory=list)
+    """The name under which each arrived, and the name that it gets."""
+    configs: list[ConfigRow] = field(default_factory=list)
+    trials: list[TrialRow] = field(default_factory=list)
+    attempts: list[AttemptRow] = field(default_factory=list)
+    rewinds: list[tuple[int, int]] = field(default_factory=list)
+    """A trial, and the step after which its stored reports are dropped."""
+    reports: list[ReportRow] = field(default_factory=list)
+    outdated_checkpoints: list[str] = field(default_factory=list)
+    """Removed only once the rows that stop naming them are durable."""
+
+
+class Storage(Protocol):
+    """An experiment has one writer. Each driver that opens it gets a higher epoch than the one before."""
+
+    def commit(self, batch: Batch) -> None:
+        """When it returns, the batch survives a power cut. A finished trial is never written again.
+
+        Raises a `TrialyardError`, having stored nothing, if the disk fails or a later epoch has begun.
+        """
+
+
+def checkpoint_name(trial: int, serial: int) -> str:
+    return f"{trial_id(trial)}/checkpoint_{serial:06d}"

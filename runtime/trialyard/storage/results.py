@@ -1,0 +1,243 @@
+"""What a sweep found, read from its store without unpickling anything."""
+
+import json
+import os
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import msgpack
+
+from trialyard import pickles
+from trialyard.model.errors import TrialyardError, did_you_mean
+from trialyard.model.messages import trial_id
+from trialyard.model.metrics import flattened
+from trialyard.model.param_space import ParamSpace
+from trialyard.storage import folder
+from trialyard.storage.configs import config_from
+from trialyard.storage.constants import Unpacker, whole_patch
+from trialyard.storage.records import FAILED, PENDING, RUNNING, AttemptOutcome, ReportRow, TrialRow
+from trialyard.storage.store import Reader, StoredTrial
+
+if TYPE_CHECKING:
+    import pandas
+
+    from trialyard.web.report import Sweep
+
+FIELDS = ("id", "config", "status", "metrics", "history", "checkpoint", "error", "failures", "preemptions")
+
+
+class Attempt(NamedTuple):
+    """One run of a trial's code, from its start or from a checkpoint."""
+
+    number: int
+    """From 1."""
+    node_name: str
+    """For a trial with several bundles, that of the first."""
+    started: float
+    ended: float | None
+    """Both are Unix times. None while it runs, and if its driver died under it."""
+    outcome: str
+    """`running`, `completed`, `stopped`, `failed`, `preempted`, `lost`, `interrupted` or `restarted`."""
+
+
+class _Source(NamedTuple):
+    """What the trials of one `Results` share."""
+
+    path: Path
+    space: ParamSpace | None
+    configs: Unpacker
+    has_driver: bool
+
+
+class Trial:
+    """One configuration, and what became of it."""
+
+    __slots__ = ("_history", "_patch", "_reports", "_row", "_sampled", "_source", "_timeline")
+
+    def __init__(self, stored: StoredTrial, source: _Source, pack: Callable[[object], bytes]) -> None:
+        self._row, sampled, self._patch, attempts, reports = stored
+        self._source, self._sampled = source, sampled if source.space else ""
+        self._reports = tuple([each.metrics for each in reports])
+        self._history: list[dict[str, Any]] | None = None
+        # Its attempts and the times of its reports, kept as bytes. A long sweep has millions of these
+        # numbers, which as Python objects would take more memory than all the rest.
+        self._timeline = pack((attempts, [each.time for each in reports]))
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A stored trainable may hold the trials of an earlier sweep, as an earlier version pickled them."""
+        _, slots = state
+        if "_source" not in slots:
+            return Trial.__init__(self, *_from_format_1(slots), msgpack.packb)
+        for name, value in slots.items():
+            setattr(self, name, value)
+
+    @property
+    def id(self) -> str:
+        return trial_id(self._row.number)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """From `ty.load`, an object that is not plain data appears as a short description."""
+        if space := self._source.space:
+            return space.config(pickles.load_sampled(self._sampled))
+        return config_from(self._source.configs.unpack(self._patch))
+
+    @property
+    def status(self) -> str:
+        """`pending`, `running`, `completed`, `stopped` or `failed`."""
+        is_orphan = self._row.status == RUNNING and not self._source.has_driver
+        return PENDING if is_orphan else self._row.status
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        """The last report; empty if there is none."""
+        return json.loads(self._reports[-1]) if self._reports else {}
+
+    @property
+    def history(self) -> list[dict[str, Any]]:
+        """Every report, in order."""
+        if self._history is None:
+            self._history = json.loads(f"[{','.join(self._reports)}]")
+        return self._history
+
+    @property
+    def report_times(self) -> list[float | None]:
+        """The Unix time of each report in `history`, by its node's clock. None if it was not stored."""
+        times: list[float | None] = msgpack.unpackb(self._timeline)[1]
+        return times
+
+    @property
+    def attempts(self) -> list[Attempt]:
+        """Oldest first. Those from before the experiment's store had format 2 are not known."""
+        attempts = [Attempt(*row[1:]) for row in msgpack.unpackb(self._timeline)[0]]
+        if attempts and attempts[-1].outcome == AttemptOutcome.RUNNING and not self._source.has_driver:
+            attempts[-1] = attempts[-1]._replace(outcome=AttemptOutcome.INTERRUPTED.value)
+        return attempts
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """The latest."""
+        return self._source.path / self._row.checkpoint if self._row.checkpoint else None
+
+    @property
+    def best_checkpoint(self) -> Path | None:
+        """The one that was reported with the best value of the sweep's metric."""
+        return self._source.path / self._row.best_checkpoint if self._row.best_checkpoint else None
+
+    @property
+    def error(self) -> str | None:
+        """Why it failed, with the traceback."""
+        return self._row.error
+
+    @property
+    def failures(self) -> int:
+        return self._row.failures
+
+    @property
+    def preemptions(self) -> int:
+        return self._row.preemptions
+
+    def __repr__(self) -> str:
+        return f"Trial({self.id}, {self.status}, config={self.config}, metrics={self.metrics})"
+
+
+def _from_format_1(slots: dict[str, Any]) -> tuple[StoredTrial, _Source]:
+    old, texts = slots["_row"], slots["_reports"]
+    row = TrialRow(**{name: value for name, value in vars(old).items() if name in TrialRow._fields})
+    reports = [ReportRow(row.number, step, None, None, text) for step, text in enumerate(texts, 1)]
+    stored = StoredTrial(row, old.picks, whole_patch(old.config), [], reports)
+    return stored, _Source(slots["_path"], slots["_space"], Unpacker({}), has_driver=True)
+
+
+class Results:
+    """A sweep's trials, in the order in which they were drawn."""
+
+    def __init__(self, path: Path, trials: list[Trial], settings: dict[str, Any]) -> None:
+        self.path, self.trials = path, trials
+        self._name: str = settings["name"]
+        self._metric: str | None = settings["metric"]
+        self._mode: str | None = settings["mode"]
+
+    @property
+    def best(self) -> Trial:
+        """The trial whose last report is best. Failed trials and NaN are left out."""
+        if ranked := self._ranked():
+            return ranked[0]
+        if self._metric is None:
+            raise TrialyardError("This sweep has no best trial, since it was run without metric and mode.")
+        if self.trials and all(each.status == FAILED for each in self.trials):
+            raise TrialyardError(
+                f"There is no best trial: all of them failed. The first:\n{self.trials[0].error}"
+            )
+        names = {name for each in self.trials[:100] for name in flattened(each.metrics)}
+        hint = "" if self._metric in names else did_you_mean(self._metric, names)
+        raise TrialyardError(
+            f"There is no best trial: no trial's last report has a number for {self._metric!r}, failed "
+            f"trials aside. Reported: {', '.join(sorted(names)) or 'nothing'}.{hint}"
+        )
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """One row a trial: its last report, and its configuration in columns named `config/...`."""
+        try:
+            import pandas
+        except ImportError:
+            raise TrialyardError("to_dataframe needs pandas. Install it with `pip install pandas`.") from None
+        return pandas.DataFrame([flat_record(each) for each in self.trials])
+
+    def __len__(self) -> int:
+        return len(self.trials)
+
+    def __iter__(self) -> Iterator[Trial]:
+        return iter(self.trials)
+
+    def __repr__(self) -> str:
+        return f"Results({self._tally()}, path={str(self.path)!r})"
+
+    def _repr_html_(self) -> str:
+        from trialyard.web.report import notebook_table
+
+        return notebook_table(self._for_pages())
+
+    def _for_pages(self) -> "Sweep":
+        from trialyard.web.report import Sweep
+
+        return Sweep(self._name, self._tally(), self._metric, self._mode, self.trials, self._ranked())
+
+    def _tally(self) -> str:
+        counts = Counter(each.status for each in self.trials)
+        return ", ".join(f"{count:,} {status}" for status, count in counts.most_common()) or "no trials"
+
+    def _ranked(self) -> list[Trial]:
+        """The trials that have a score, best first."""
+        usable = [each for each in self.trials if each.status != FAILED and each._row.score is not None]
+        return sorted(usable, key=lambda each: each._row.score or 0, reverse=self._mode == "max")
+
+
+def flat_record(trial: Trial) -> dict[str, Any]:
+    """A metric that is named like one of the trial's own columns goes under `metrics/`."""
+    first = {"id": trial.id, "status": trial.status, **flattened(trial.config, "config/")}
+    last = {
+        "failures": trial.failures,
+        "preemptions": trial.preemptions,
+        "checkpoint": trial.checkpoint and str(trial.checkpoint),
+        "error": trial.error,
+    }
+    metrics = flattened(trial.metrics).items()
+    return first | {f"metrics/{k}" if k in first or k in last else k: v for k, v in metrics} | last
+
+
+def load(path: str | os.PathLike[str]) -> Results:
+    """Reads the experiment in the folder `path`, also while it runs. It needs no cluster."""
+    return read_results(folder.existing_folder(path), None)
+
+
+def read_results(path: Path, space: ParamSpace | None) -> Results:
+    """With `space`, configurations hold the very objects that the sweep was given."""
+    has_driver = folder.has_driver(path)
+    with closing(Reader(path)) as reader:
+        source, pack = _Source(path, space, reader.configs, has_driver), msgpack.Packer().pack
+        trials = [Trial(each, source, pack) for each in reader.trials()]
+        return Results(path, trials, reader.meta("settings"))

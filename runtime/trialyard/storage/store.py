@@ -1,0 +1,198 @@
+"""An experiment's SQLite file: `Reader` for anyone, and `Store` for its one driver."""
+
+import json
+import sqlite3
+import sys
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trialyard.database import DamageError, checked_rows, put_rows
+from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.storage import checkpoints, folder
+from trialyard.storage.constants import Packer, Unpacker
+from trialyard.storage.formats import EXPERIMENT
+from trialyard.storage.records import AttemptOutcome, AttemptRow, Batch, ReportRow, TrialRow
+
+FORMAT = EXPERIMENT.version
+
+
+def needs_migration(path: Path) -> bool:
+    return EXPERIMENT.is_outdated(path / folder.DATABASE)
+
+
+class StoredTrial(NamedTuple):
+    row: TrialRow
+    sampled: str | bytes
+    patch: str
+    """Its configuration, which `Reader.configs` unpacks."""
+    attempts: list[AttemptRow]
+    reports: list[ReportRow]
+
+
+class Reader:
+    """It sees the experiment as it was at one moment, and checks every record that it reads."""
+
+    def __init__(
+        self, path: Path, connect: Callable[[Path], sqlite3.Connection] = EXPERIMENT.open_for_reading
+    ):
+        self.path, self._file = path, path / folder.DATABASE
+        self._db = connect(self._file)
+        with ExitStack() as on_error, EXPERIMENT.reading(self._file):
+            on_error.callback(self._db.close)
+            self._meta = {key: json.loads(value) for key, value in checked_rows(self._db, "meta")}
+            self._constants: dict[str, str] = dict(checked_rows(self._db, "constants"))
+            self._counts: dict[str, int] = self._meta.get("counts", {})
+            if "epoch" not in self._meta or self._counts.get("constants") != len(self._constants):
+                raise DamageError("records are missing")
+            on_error.pop_all()
+        self.configs = Unpacker(self._constants)
+
+    def meta(self, key: str) -> Any:
+        if key not in self._meta:
+            raise InvalidRequestError(
+                f"{self._file} holds no sweep: its driver ended before it had stored one, or it is damaged."
+            )
+        return self._meta[key]
+
+    def trials(self) -> Iterator[StoredTrial]:
+        """In order. A trial's row says how many attempts and reports it has, so a lost record shows too."""
+        with EXPERIMENT.reading(self._file):
+            configs = checked_rows(self._db, "configs", "ORDER BY 1")
+            attempts = map(AttemptRow._make, checked_rows(self._db, "attempts", "ORDER BY 1, 2"))
+            reports = map(ReportRow._make, checked_rows(self._db, "reports", "ORDER BY 1, 2"))
+            count = 0
+            for values in checked_rows(self._db, "trials", "ORDER BY 1"):
+                # Interned, or each of a million trials would hold its own copy of "completed".
+                row = TrialRow(values[0], sys.intern(values[1]), *values[2:])
+                number, sampled, patch = next(configs, (None, "", ""))
+                if not row.number == number == count:
+                    raise DamageError(f"trial {count} is missing")
+                count += 1
+                yield StoredTrial(
+                    row,
+                    sampled,
+                    patch,
+                    _take(attempts, number, row.attempts),
+                    _take(reports, number, row.reports),
+                )
+            if count != self._counts["trials"]:
+                raise DamageError("trials are missing")
+
+    def close(self) -> None:
+        self._db.close()
+
+
+def _take(rows: Iterator[Any], trial: int, count: int) -> list[Any]:
+    """The next `count` rows, which must be this trial's, numbered from 1."""
+    taken = list(islice(rows, count))
+    # They are sorted and unique, so if the first and the last are right, all are.
+    if count and (len(taken) < count or taken[0][:2] != (trial, 1) or taken[-1][:2] != (trial, count)):
+        raise DamageError(f"records of trial {trial} are missing")
+    return taken
+
+
+class Store(Reader):
+    """The `Storage` of a real driver. Opening it migrates an older format, and begins a new epoch."""
+
+    def __init__(self, path: Path) -> None:
+        with ExitStack() as cleanup:
+            with folder.writing(path):
+                cleanup.callback(folder.lock(path).release)
+            super().__init__(path, EXPERIMENT.open_for_writing)
+            cleanup.callback(self._close_database)
+            self._failure: TrialyardError | None = None
+            self._packer, self._constant_keys = Packer.continuing(self._constants), set(self._constants)
+            self.finished = self._take_over()
+            """How many trials had ended when it was opened."""
+            cleanup.callback(self._discard_incoming)
+            # Removing a large checkpoint takes seconds, and no trial should wait for that.
+            self._remover = cleanup.enter_context(ThreadPoolExecutor(1, "trialyard-remover"))
+            self._cleanup = cleanup.pop_all()
+
+    def set_meta(self, **values: object) -> None:
+        with self._transaction():
+            self._put_meta(**values)
+
+    def commit(self, batch: Batch) -> None:
+        with self._transaction() as db:
+            for arrived, name in batch.kept_checkpoints:
+                checkpoints.keep(self.path, arrived, name)
+            if batch.configs:
+                self._put_configs(batch)
+            put_rows(db, "trials", batch.trials, replace=True)
+            put_rows(db, "attempts", batch.attempts, replace=True)
+            db.executemany("DELETE FROM reports WHERE trial = ? AND step > ?", batch.rewinds)
+            put_rows(db, "reports", batch.reports)
+        if batch.outdated_checkpoints:
+            self._remover.submit(checkpoints.discard, self.path, batch.outdated_checkpoints)
+
+    def close(self) -> None:
+        """Waits until the outdated checkpoints are gone."""
+        self._cleanup.close()
+
+    def _take_over(self) -> int:
+        """Checks every record, and then clears away what a driver that was killed has left half done."""
+        finished, named, cut_short = 0, set[str | None](), []
+        for trial in self.trials():
+            finished += trial.row.is_finished
+            if not trial.row.is_finished and trial.row.checkpoint:
+                checkpoints.check_not_superseded(self.path, trial.row.checkpoint)
+            named |= {trial.row.checkpoint, trial.row.best_checkpoint}
+            cut_short += [each for each in trial.attempts[-1:] if each.outcome == AttemptOutcome.RUNNING]
+        with self._transaction() as db:
+            self._put_meta(epoch=self._meta["epoch"] + 1)
+            outcome = AttemptOutcome.INTERRUPTED.value
+            put_rows(db, "attempts", [each._replace(outcome=outcome) for each in cut_short], replace=True)
+        checkpoints.discard_unnamed(self.path, named)
+        return finished
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        """Later batches build on one that failed, so after a failure none is stored."""
+        if self._failure:
+            raise self._failure
+        try:
+            with folder.writing(self.path), self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                if not self._is_in_own_epoch():
+                    raise TrialyardError(f"Another driver has taken over {self.path}, so this one ends.")
+                yield self._db
+        except TrialyardError as error:
+            self._failure = error
+            raise
+
+    def _put_meta(self, **values: object) -> None:
+        put_rows(self._db, "meta", [(key, json.dumps(value)) for key, value in values.items()], replace=True)
+        self._meta |= values
+
+    def _put_configs(self, batch: Batch) -> None:
+        constants: dict[str, str] = {}
+        packed = [(row.trial, row.sampled, self._packer.pack(row.config, constants)) for row in batch.configs]
+        put_rows(self._db, "configs", packed)
+        put_rows(
+            self._db, "constants", [each for each in constants.items() if each[0] not in self._constant_keys]
+        )
+        self._constant_keys.update(constants)
+        self._counts = {"trials": self._counts["trials"] + len(packed), "constants": len(self._constant_keys)}
+        self._put_meta(counts=self._counts)
+
+    def _discard_incoming(self) -> None:
+        """Unless a later driver has taken over, whose checkpoints now arrive there."""
+        with suppress(sqlite3.Error):
+            if self._is_in_own_epoch():
+                checkpoints.discard_incoming(self.path)
+
+    def _is_in_own_epoch(self) -> bool:
+        """The lock normally keeps a second driver out, but it may have been removed by hand."""
+        stored = self._db.execute("SELECT value FROM meta WHERE key = 'epoch'").fetchall()
+        return stored == [(str(self._meta["epoch"]),)]
+
+    def _close_database(self) -> None:
+        # Without its write-ahead log the file can be copied alone, and read from a read-only disk.
+        with suppress(sqlite3.Error):
+            self._db.executescript("PRAGMA busy_timeout = 0; PRAGMA journal_mode = DELETE;")
+        self._db.close()

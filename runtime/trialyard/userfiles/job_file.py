@@ -1,0 +1,218 @@
+"""A job file: the arguments of `ty.run`, with a command as the trainable."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from trialyard.model import limits
+from trialyard.model.errors import InvalidRequestError, did_you_mean
+from trialyard.model.options import DECLARED, resolve_options
+from trialyard.model.param_space import ParamSpace
+from trialyard.model.resources import ARGUMENT_NAMES, Replicas, Resources, resource_arguments
+from trialyard.userfiles import arguments
+from trialyard.userfiles.job_spaces import Place, parameter_names, read_space, unquoted
+from trialyard.userfiles.mistakes import check, describe
+from trialyard.userfiles.yaml_tree import Node, load
+
+_SLIP = 0.8
+"""`gpus` is a slip for `gpu`, and `tpu` is a custom resource."""
+_TEXT_KEYS = ("name", "metric", "storage_path")
+_SHORTHANDS = {"search": ["tpe"], "early_stopping": ["asha", "median"]}
+
+
+def _not_a_flag(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, but it is {describe(value)}.")
+    return value
+
+
+_Whole = Annotated[int, BeforeValidator(_not_a_flag)]
+_Number = Annotated[float, BeforeValidator(_not_a_flag), Field(allow_inf_nan=False)]
+
+
+class _Keys(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    command: str | list[str]
+    name: str | None = None
+    param_space: dict[str, Any] = {}
+    num_samples: _Whole = Field(1, ge=1)
+    metric: str | None = None
+    mode: Literal["min", "max"] | None = None
+    resources: dict[str, Any] = {}
+    replicas: _Whole | list[_Whole] | None = None
+    adaptive: bool = False
+    options: dict[str, Any] = {}
+    storage_path: str | None = None
+    max_concurrent_trials: _Whole | None = Field(None, ge=1)
+    max_failures: _Whole = Field(0, ge=-1)
+    reuse_actors: bool = False
+    search: str | None = None
+    early_stopping: str | None = None
+    stop: dict[str, _Number] = {}
+    trial_timeout: _Number | None = Field(None, gt=0)
+    seed: _Whole | None = None
+    verbose: int = Field(1, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_is_absent(cls, given: Any) -> Any:
+        """As when the lines under a key have been commented out."""
+        if not isinstance(given, dict):
+            return given
+        return {key: each for key, each in given.items() if each is not None or key not in cls.model_fields}
+
+
+@dataclass(frozen=True)
+class Job:
+    path: Path
+    command: list[str]
+    run_arguments: dict[str, Any]
+
+
+def load_job(path: Path, options: Mapping[str, Any] | None = None) -> Job:
+    """`options` beat the file's. Raises `InvalidRequestError` with `file:line: message` for each mistake."""
+    document = load(path)
+    reader = _Reader(_with_text_as_typed(document.root))
+    reader.problems += [(repeat.line, repeat.message) for repeat in document.repeated_keys]
+    keys = check(_Keys, reader.root)
+    if isinstance(keys, list):
+        reader.problems += [(mistake.line, mistake.message) for mistake in keys]
+    else:
+        job = reader.job(path, keys, options or {})
+    if reader.problems:
+        raise InvalidRequestError(
+            "\n".join(f"{path}:{line}: {text}" for line, text in sorted(reader.problems))
+        )
+    return job
+
+
+def _with_text_as_typed(root: Node) -> Node:
+    """`name: 2024` and `[sleep, 1.50]` are text, though YAML sees numbers in them."""
+
+    def typed(node: Node) -> Node:
+        if isinstance(node.value, list):
+            return Node([typed(each) for each in node.value], node.line)
+        if isinstance(node.value, dict) and [each.value for each in node.value.values()] == [None]:
+            return Node(f"{{{next(iter(node.value))}}}", node.line)  # A bare {lr}.
+        return Node(node.text, node.line) if node.text and node.value is not None else node
+
+    if not isinstance(root.value, dict):
+        return Node({}, 1) if root.value is None else root
+    texts = {key: typed(root.value[key]) for key in ("command", *_TEXT_KEYS) if key in root.value}
+    return Node(root.value | texts, root.line)
+
+
+class _Reader:
+    """Checks what the types of the keys cannot say."""
+
+    def __init__(self, root: Node) -> None:
+        self.root = root
+        self.problems: list[tuple[int, str]] = []
+
+    @contextmanager
+    def at(self, place: Place) -> Iterator[None]:
+        try:
+            yield
+        except InvalidRequestError as error:
+            where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)
+            self.problems.append((self.root.line_of(*place), f"{where[1:]}: {error}"))
+
+    def job(self, path: Path, keys: _Keys, options: Mapping[str, Any]) -> Job:
+        self._check_settings(keys)
+        given = keys.model_dump(exclude={"command", "replicas"})
+        given["param_space"] = space = self._space(keys)
+        given["resources"] = self._resources(keys)
+        given["options"] = self._options(keys) | dict(options)
+        if keys.storage_path and "://" not in keys.storage_path:
+            given["storage_path"] = path.parent / Path(keys.storage_path).expanduser()
+        command = []
+        with self.at(("command",)):
+            command = arguments.split(keys.command) if isinstance(keys.command, str) else keys.command
+            if not command or not command[0]:
+                raise InvalidRequestError("it is empty. Give one such as `python train.py`.")
+            arguments.check_names(command, set(parameter_names(space)))
+        return Job(path, command, given)
+
+    def _check_settings(self, keys: _Keys) -> None:
+        for key in ("name", "metric"):
+            with self.at((key,)):
+                if (text := getattr(keys, key)) is not None:
+                    limits.check_name(text, "it")
+        for key, needed in [("metric", "mode"), ("mode", "metric"), *((k, "metric") for k in _SHORTHANDS)]:
+            with self.at((key,)):
+                if getattr(keys, key) is not None and getattr(keys, needed) is None:
+                    raise InvalidRequestError(f"it needs the key {needed!r} too, to know what is better.")
+        for key, known in _SHORTHANDS.items():
+            with self.at((key,)):
+                if (chosen := getattr(keys, key)) is not None and chosen.lower() not in known:
+                    raise InvalidRequestError(
+                        f"expected {' or '.join(known)}, but it is {chosen!r}.{did_you_mean(chosen, known)}"
+                    )
+
+    def _space(self, keys: _Keys) -> dict[str, Any]:
+        space = {
+            key: read_space(each, ("param_space", key), self.at) for key, each in keys.param_space.items()
+        }
+        with self.at(("param_space",)):
+            limits.check_count(ParamSpace(space).grid_size * keys.num_samples, limits.TRIALS, "trials")
+        return space
+
+    def _options(self, keys: _Keys) -> dict[str, Any]:
+        options = {}
+        for name, value in keys.options.items():
+            node = self.root.value["options"].child(name)
+            is_text = name in DECLARED and DECLARED[name].type is str and value is not None
+            with self.at(("options", name)):
+                options[name] = (node.text or value) if is_text else unquoted(value)
+                resolve_options({name: options[name]})
+        return options
+
+    def _resources(self, keys: _Keys) -> Resources | Replicas | None:
+        given, before = {}, len(self.problems)
+        for name, value in keys.resources.items():
+            with self.at(("resources", name)):
+                given[name] = _amounts(name, value)
+                Resources(**resource_arguments({name: given[name]}) | _filler(name))
+                if keys.replicas is not None and name.lower().startswith("extra_"):
+                    raise InvalidRequestError("replicas have no extra bundle. Remove this, or replicas.")
+        if len(self.problems) == before:
+            with self.at(("resources",)):
+                arguments = resource_arguments(given)
+                alone = Resources(**arguments)
+                return alone if keys.replicas is None else self._replicas(keys, arguments)
+        return None
+
+    def _replicas(self, keys: _Keys, arguments: dict[str, Any]) -> Replicas | None:
+        assert keys.replicas is not None
+        with self.at(("replicas",)):
+            replicas = Replicas(keys.replicas, **arguments)
+            if isinstance(keys.replicas, list) and len(set(keys.replicas)) > 1 and not keys.adaptive:
+                raise InvalidRequestError(
+                    "a range needs `adaptive: true`, since a resize restarts the command."
+                )
+            return replicas
+        return None
+
+
+def _amounts(name: str, value: Any) -> Any:
+    lowered = name.lower()
+    near = get_close_matches(lowered.removeprefix("num_"), ARGUMENT_NAMES, 1, _SLIP)
+    if near and lowered not in ARGUMENT_NAMES:
+        raise InvalidRequestError(
+            f"unknown key {name!r}. Did you mean {near[0]!r}? A custom resource of this name goes under "
+            "custom_resources."
+        )
+    if isinstance(value, dict) and lowered != "label_selector":
+        return {key: unquoted(each) for key, each in value.items()}
+    return unquoted(value)
+
+
+def _filler(name: str) -> dict[str, Any]:
+    """`cpu: 0` is checked apart from the keys that keep its bundle from being empty."""
+    return {"memory": 1} if name.lower() == "cpu" else {}

@@ -1,0 +1,1 @@
+"""The dashboard, the Prometheus metrics, a sweep's report and the table for notebooks."""

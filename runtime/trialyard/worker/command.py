@@ -1,0 +1,165 @@
+"""The trainable that runs a command, and passes on its reports, its state and the request to give way."""
+
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any
+
+from trialyard.model.errors import InvalidRequestError
+from trialyard.model.messages import Outcome
+from trialyard.trial.api import current_session
+from trialyard.trial.command_side import OFFER_KEY, TERMINATED, Exchange
+from trialyard.trial.session import AttemptFailedError, Session
+from trialyard.userfiles.arguments import filled
+from trialyard.worker.command_reports import ReportFile, fingerprint
+from trialyard.worker.process_group import ProcessGroup
+
+SHIPPED_FOLDER = "job-folder"
+"""Inside the package. No import can name it, so a job's random.py hides nothing from Ray's workers."""
+_POLL_SECONDS = 0.02
+_CLOCK_TICK_SECONDS = 0.01
+"""After this long, a write gives a file a later time than it has, so its fingerprint differs."""
+_UNWIND_SECONDS = 3
+_GAVE_WAY = (0, TERMINATED, -signal.SIGTERM)
+
+
+class Command:
+    def __init__(self, arguments: Sequence[str], shipped_archive: bytes) -> None:
+        self.arguments, self.shipped_archive = tuple(arguments), shipped_archive
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The archive travels as a package, once for each node."""
+        return Command, (self.arguments, b"")
+
+    def __call__(self, config: dict[str, Any]) -> None:
+        session = current_session("run")
+        with tempfile.TemporaryDirectory(
+            prefix="command-", dir=session.scratch, ignore_cleanup_errors=True
+        ) as folder:
+            exchange, work = Exchange(Path(folder)), Path(folder, "work")
+            _lay_out(session, exchange, work)
+            try:
+                arguments = filled(self.arguments, config, exchange.env)
+            except InvalidRequestError as error:
+                raise AttemptFailedError(str(error)) from None
+            # `python` then means the one that has trialyard, whether or not its venv was active on the node.
+            search_path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+            env = {
+                "PYTHONUNBUFFERED": "1",
+                **os.environ,
+                **exchange.env,
+                "PATH": search_path,
+                "PWD": str(work),
+            }
+            _Attempt(session, exchange).run(arguments, work, env)
+
+
+def _lay_out(session: Session, exchange: Exchange, work: Path) -> None:
+    """Each attempt has its own copy of the job's folder, so trials cannot overwrite each other's files."""
+    for folder in (work, exchange.state, exchange.offers):
+        folder.mkdir()
+    exchange.reports.touch()
+    if package := session.setup.package:
+        shipped = next(path for path in sys.path if path.endswith(package))
+        shutil.copytree(Path(shipped, SHIPPED_FOLDER), work, dirs_exist_ok=True)
+    if session.checkpoint:
+        shutil.copytree(session.checkpoint, exchange.state, symlinks=True, dirs_exist_ok=True)
+        time.sleep(_CLOCK_TICK_SECONDS)
+
+
+class _Attempt:
+    def __init__(self, session: Session, exchange: Exchange) -> None:
+        self._session, self._exchange = session, exchange
+        self._reports = ReportFile(exchange.reports)
+        self._saved = fingerprint(exchange.state)
+        self._asked = False
+
+    def run(self, arguments: list[str], work: Path, env: dict[str, str]) -> None:
+        session = self._session
+        self._group = ProcessGroup(arguments, work, env)
+        try:
+            status = self._watch()
+            orderly = status in _GAVE_WAY if self._asked else status == 0
+            if not session.setup.rank:
+                self._pass_reports(finished=status == 0)
+                if orderly and self._has_changed():
+                    with self._group.frozen():
+                        session.save(self._state())
+        finally:
+            self._exchange.give_way.unlink(missing_ok=True)
+            self._group.close(_UNWIND_SECONDS)
+        # In a gang, a rank may fail only because a peer has given way before it.
+        in_gang = session.setup.world_size > 1
+        if (self._asked and orderly) or (in_gang and not orderly and session.should_checkpoint()):
+            if session.setup.rank:
+                # Its end would abort rank 0, which may still be saving. Rank 0's end aborts this one.
+                threading.Event().wait()
+            session.leave(Outcome.PAUSED)
+        if not orderly:
+            output = self._group.last_output
+            ending = f" Its output ended with:\n{output}" if output else ""
+            raise AttemptFailedError(f"The command {_describe(status)}.{ending}")
+
+    def _watch(self) -> int:
+        while (status := self._group.status) is None or (self._asked and not self._group.is_empty):
+            if not self._asked and self._session.should_checkpoint():
+                self._asked = True
+                self._exchange.give_way.touch()
+                self._group.send(signal.SIGTERM)
+            if not self._session.setup.rank:
+                self._pass_reports()
+            time.sleep(_POLL_SECONDS)
+        return status
+
+    def _pass_reports(self, finished: bool = False) -> None:
+        self._pass(self._reports.read(finished), is_frozen=False)
+
+    def _pass(self, reports: Iterable[tuple[dict[str, Any], bool]], is_frozen: bool) -> None:
+        for metrics, newest in reports:
+            if OFFER_KEY in metrics:
+                offer = self._exchange.offers / os.path.basename(str(metrics.pop(OFFER_KEY)))
+                self._report(metrics, offer)
+                self._saved = fingerprint(self._exchange.state)
+                shutil.rmtree(offer)
+            elif not ((newest or self._session.would_stop(metrics)) and self._has_changed()):
+                self._report(metrics, None)
+            elif is_frozen:
+                self._saved = fingerprint(self._exchange.state)
+                self._report(metrics, self._state())
+            else:
+                with self._group.frozen():
+                    # The command may run on for a moment until the signal has frozen it.
+                    time.sleep(_CLOCK_TICK_SECONDS)
+                    # The command may have taken more steps before it froze. Its state belongs to the last of
+                    # them, and saved with an earlier report it would leave a gap in the history on a restart.
+                    is_outrun = newest and self._reports.has_unread()
+                    self._pass([(metrics, newest and not is_outrun)], is_frozen=True)
+                    if is_outrun:
+                        self._pass(self._reports.read(), is_frozen=True)
+
+    def _state(self) -> Path:
+        """A command may remove the folder when it has no more use for it."""
+        self._exchange.state.mkdir(exist_ok=True)
+        return self._exchange.state
+
+    def _report(self, metrics: dict[str, Any], checkpoint: Path | None) -> None:
+        self._session.report(metrics, checkpoint, pause=False)
+
+    def _has_changed(self) -> bool:
+        """State that is saved again would cover reports that came after it, and a restart would
+        repeat them.
+        """
+        return fingerprint(self._exchange.state) != self._saved
+
+
+def _describe(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    hint = ", most often a sign that memory ran out" if status == -signal.SIGKILL else ""
+    return f"was ended by signal {-status} ({signal.strsignal(-status)}){hint}"

@@ -1,0 +1,114 @@
+"""How a supervisor gets a fresh process for a trial, and what it says when one dies."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing import Pipe
+from typing import NamedTuple, Protocol
+
+from trialyard import processes
+from trialyard.model.memory import describe_memory, describe_out_of_memory
+from trialyard.model.messages import Setup
+from trialyard.trial.scratch import ScratchFolder
+from trialyard.worker.loading import LoadTimeoutError, describe_stall, stall_seconds
+
+
+class NeedsActorError(Exception):
+    """The trainable cannot run in a forked process."""
+
+
+class Exit(NamedTuple):
+    status: int | None
+    """Negative for a signal, and None if it is not known."""
+    peak: int = 0
+    out_of_memory: bool = False
+
+
+class Launcher(Protocol):
+    """Has one runner at a time, which connects to the scratch folder's socket."""
+
+    def launch(self) -> None: ...
+
+    def has_exited(self) -> bool: ...
+
+    def kill(self, pid: int) -> None: ...
+
+    def finish(self, pid: int | None) -> Exit:
+        """For a runner that has ended or is ending. Returns when all that it started is gone too."""
+
+
+class Forker:
+    """Launches through a fork server, which runs `module`."""
+
+    def __init__(self, module: str, scratch: ScratchFolder, setup: Setup) -> None:
+        self._module, self._scratch, self._rank = module, scratch, setup.rank
+        self._timeout = setup.rules.timeout
+        self._server: subprocess.Popen[bytes] | None = None
+
+    def launch(self) -> None:
+        if self._server is None or self._server.poll() is not None:
+            self._channel, theirs = Pipe()
+            with theirs:
+                command = [
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    self._module,
+                    str(self._scratch.path),
+                    str(theirs.fileno()),
+                ]
+                self._server = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
+            self._await_load(self._server)
+        self._channel.send(None)
+
+    def _await_load(self, server: subprocess.Popen[bytes]) -> None:
+        """The fork server loads the trainable once, for all its children, and then sends None."""
+        try:
+            while self._channel.recv() is not None:
+                if self._timeout and not self._channel.poll(stall_seconds(self._timeout)):
+                    server.kill()
+                    server.wait()
+                    raise LoadTimeoutError(describe_stall(self._timeout))
+        except EOFError:
+            raise NeedsActorError from None
+
+    def has_exited(self) -> bool:
+        return self._channel.poll()
+
+    def kill(self, pid: int) -> None:
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+
+    def finish(self, pid: int | None) -> Exit:
+        try:
+            ended: Exit = self._channel.recv()
+        except (EOFError, ConnectionError):
+            assert self._server
+            ended = Exit(self._server.wait())
+            kill_trial_processes(self._rank)
+        return ended
+
+
+def kill_trial_processes(rank: int) -> None:
+    """Call it from one of the slot's own processes."""
+    own = processes.mark_of()
+    assert own
+    processes.kill_until_gone(own._replace(part=rank + 1).__eq__)
+
+
+def describe_death(ended: Exit, bundle: dict[str, float]) -> str:
+    if ended.out_of_memory:
+        return describe_out_of_memory(ended.peak, bundle)
+    memory = describe_memory(ended.peak, bundle)
+    if ended.status is None:
+        return f"The trial's process died: it crashed, exited, or was killed, perhaps for memory. {memory}"
+    if ended.status == -signal.SIGKILL:
+        return f"The trial's process was killed by SIGKILL, most often a sign that memory ran out. {memory}"
+    if ended.status < 0:
+        name = next(
+            (each.name for each in signal.Signals if each == -ended.status), f"signal {-ended.status}"
+        )
+        return f"The trial's process crashed: it was killed by {name}."
+    return f"The trial's process exited with status {ended.status} before the trainable returned."

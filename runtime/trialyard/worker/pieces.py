@@ -1,0 +1,54 @@
+"""A checkpoint's folder as a stream of bounded pieces, so that it needs no shared disk and little memory."""
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from trialyard.model.messages import Piece
+
+CHUNK_BYTES = 4 * 2**20
+_PIECE_OVERHEAD = 256
+
+
+def pieces_of(trial: int, folder: Path) -> Iterator[Piece]:
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, folders, files in os.walk(folder, onerror=fail):
+        yield Piece(trial, os.path.relpath(parent, folder), 0, None)
+        # A link that dangled on the node may lead somewhere on this machine, so none is ever followed.
+        links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
+        for path in (Path(parent, name) for name in files + links):
+            relative, mode = str(path.relative_to(folder)), path.lstat().st_mode & 0o777
+            if path.is_symlink():
+                yield Piece(trial, relative, mode, os.readlink(path))
+                continue
+            with path.open("rb") as file:
+                yield Piece(trial, relative, mode, file.read(CHUNK_BYTES))
+                while data := file.read(CHUNK_BYTES):
+                    yield Piece(trial, relative, mode, data)
+
+
+def size_of(piece: Piece) -> int:
+    return len(piece.data or b"") + _PIECE_OVERHEAD
+
+
+def next_chunk(pieces: Iterator[Piece]) -> list[Piece]:
+    """Empty at the end."""
+    chunk, size = [], 0
+    while size < CHUNK_BYTES and (piece := next(pieces, None)):
+        chunk.append(piece)
+        size += size_of(piece)
+    return chunk
+
+
+def write_pieces(folder: Path, pieces: Iterable[Piece]) -> None:
+    for piece in pieces:
+        if piece.data is None:
+            (folder / piece.path).mkdir(parents=True, exist_ok=True)
+        elif isinstance(piece.data, str):
+            (folder / piece.path).symlink_to(piece.data)
+        else:
+            flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
+            with open(os.open(folder / piece.path, flags, piece.mode | 0o600), "ab") as file:
+                file.write(piece.data)

@@ -1,0 +1,111 @@
+"""The supervisor's hold on one runner: its channel, its output and its end."""
+
+import os
+import select
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from trialyard import processes
+from trialyard.worker.channel import Channel
+from trialyard.worker.launching import Exit, Launcher
+
+_WAIT_SECONDS = 0.1
+_PIPE_BYTES = 2**16
+
+
+class RunnerDiedError(Exception):
+    pass
+
+
+class RunnerProcess:
+    def __init__(self, listener: socket.socket, launcher: Launcher, show: Callable[[str], None]) -> None:
+        self._launcher, self._show = launcher, show
+        self._unfinished_line = b""
+        launcher.launch()
+        link, self.pid = self._accept(listener)
+        self._output, theirs = os.pipe()
+        os.set_blocking(self._output, False)
+        with suppress(ConnectionError):
+            socket.send_fds(link, [b"."], [theirs])
+        # We keep the other end open too, so that a trial that closes its output does not make us spin.
+        self._their_output = theirs
+        self._channel = Channel(link.detach())
+        self._readable = select.poll()
+        for fd in (self._output, self._channel.fileno()):
+            self._readable.register(fd, select.POLLIN)
+        try:
+            self.devices: list[str] = self._channel.recv()
+        except (EOFError, OSError):
+            self.finish()
+            raise RunnerDiedError from None
+
+    def send(self, message: object) -> None:
+        with suppress(OSError):
+            self._channel.send(message)
+
+    def receive(self) -> Any:
+        """The next message, or None after a moment without one. What it sent before it died comes first."""
+        ready = dict(self._readable.poll(_WAIT_SECONDS * 1000))
+        if self._output in ready:
+            self._read_output()
+        # Its own children may hold the channel open, so the end of the channel is not the only sign.
+        if self._channel.fileno() not in ready and processes.is_running(self.pid):
+            return None
+        try:
+            if self._channel.fileno() in ready or self._channel.poll():
+                return self._channel.recv()
+        except (EOFError, OSError):
+            pass
+        raise RunnerDiedError
+
+    def peak(self) -> int:
+        with suppress(OSError), open(f"/proc/{self.pid}/status", "rb") as status:
+            return max(
+                (int(n.split()[1]) * 1024 for n in status if n.startswith((b"VmHWM", b"VmRSS"))), default=0
+            )
+        return 0
+
+    def flush_output(self) -> None:
+        self._read_output()
+        if self._unfinished_line:
+            self._show(self._unfinished_line.decode(errors="replace"))
+            self._unfinished_line = b""
+
+    def kill(self) -> None:
+        self._launcher.kill(self.pid)
+
+    def finish(self) -> Exit:
+        self._channel.close()
+        ended = self._launcher.finish(self.pid)
+        self.flush_output()
+        os.close(self._output)
+        os.close(self._their_output)
+        return ended
+
+    def _accept(self, listener: socket.socket) -> tuple[socket.socket, int]:
+        listener.settimeout(_WAIT_SECONDS)
+        while True:
+            try:
+                link, _ = listener.accept()
+            except TimeoutError:
+                if self._launcher.has_exited():
+                    self._launcher.finish(None)
+                    raise RunnerDiedError from None
+                continue
+            pid, user, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            # An abstract socket has no file whose mode would keep other users out.
+            if user == os.geteuid():
+                link.setblocking(True)
+                return link, pid
+            link.close()
+
+    def _read_output(self) -> None:
+        with suppress(BlockingIOError):
+            data = self._unfinished_line + os.read(self._output, _PIPE_BYTES)
+            end = len(data) if len(data) > _PIPE_BYTES and b"\n" not in data else data.rfind(b"\n") + 1
+            self._unfinished_line = data[end:]
+            if end:
+                self._show(data[:end].decode(errors="replace"))

@@ -1,0 +1,235 @@
+"""Runs a slot's tasks one after another, each in a runner, and passes on what they say."""
+
+import math
+import shutil
+import socket
+import threading
+import time
+import traceback
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+
+from trialyard.model import messages as m
+from trialyard.model.messages import Outcome
+from trialyard.trial.scratch import ScratchFolder
+from trialyard.worker.launching import Exit, Launcher, NeedsActorError, describe_death
+from trialyard.worker.loading import LoadTimeoutError, describe_stall, stall_seconds
+from trialyard.worker.outbox import Outbox
+from trialyard.worker.pieces import pieces_of, size_of, write_pieces
+from trialyard.worker.process import RunnerDiedError, RunnerProcess
+from trialyard.worker.runner import visible_devices
+
+_UNWIND_SECONDS = 5.0
+"""How long a trial's `finally` blocks may take once its attempt is over."""
+_MEMORY_CHECK_SECONDS = 0.2
+_BLAME_DELAY_SECONDS = 0.3
+"""When a whole node is killed, the trial's process may die just before this one. Reporting that at once
+would cost the trial a retry, which a lost node must not."""
+
+
+@dataclass(eq=False)
+class _Attempt:
+    task: m.Task
+    sent: bool = False
+    """A runner has its task."""
+    give_way: bool = False
+    aborted: bool = False
+    loading: bool = False
+    leaving: m.Leaving | None = None
+    deadline: float = math.inf
+    """By `Supervisor._clock`."""
+    peak: int = 0
+
+
+class Supervisor:
+    def __init__(self, scratch: ScratchFolder, launcher: Launcher) -> None:
+        self.outbox = Outbox()
+        self._scratch, self._setup, self._launcher = scratch, scratch.setup(), launcher
+        self._listener = socket.create_server(scratch.socket, family=socket.AF_UNIX)
+        self._changed = threading.Condition()
+        self._queue: deque[_Attempt] = deque()
+        self._attempts: dict[tuple[int, int], _Attempt] = {}
+        """Those that are queued or running, by trial and attempt number."""
+        self._current_trial = -1
+        self._asked_at: float | None = None
+        """Since when the trial has been waiting for a `Decision`, by `_clock`."""
+        self._decision_seconds = 0.0
+        self._runner: RunnerProcess | None = None
+        self._obstacle: tuple[Outcome, str] | None = None
+        """How the next task ends without running, because of something that went wrong before it came."""
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._attempts
+
+    def start(self) -> list[str]:
+        """Launches the first runner, and returns its GPUs. May raise `NeedsActorError`."""
+        try:
+            self._runner = RunnerProcess(self._listener, self._launcher, self._show)
+        except LoadTimeoutError as error:
+            self._obstacle = Outcome.FAILED, str(error)
+        threading.Thread(target=self._work, name="supervisor", daemon=True).start()
+        return self._runner.devices if self._runner else visible_devices()
+
+    def obey(self, commands: list[m.Command]) -> None:
+        unstarted: list[tuple[_Attempt, Outcome]] = []
+        with self._changed:
+            for command in commands:
+                if isinstance(command, m.Task):
+                    if (key := (command.trial, command.attempt)) not in self._attempts:
+                        self._queue.append(self._attempts.setdefault(key, _Attempt(command)))
+                elif isinstance(command, m.Piece):
+                    self._restore(command)
+                elif isinstance(command, m.Withdraw):
+                    unstarted += [(attempt, Outcome.WITHDRAWN) for attempt in self._queue]
+                    self._queue.clear()
+                elif attempt := self._attempts.get((command.trial, command.attempt)):
+                    if isinstance(command, m.Decision):
+                        self._stop_awaiting_decision()
+                    # The attempt keeps the request, since its task may not have reached a runner yet.
+                    attempt.aborted |= isinstance(command, m.Abort)
+                    attempt.give_way |= isinstance(command, m.GiveWay)
+                    if attempt.aborted and attempt in self._queue:
+                        self._queue.remove(attempt)
+                        unstarted.append((attempt, Outcome.ABORTED))
+                    elif attempt.sent and self._runner and not attempt.aborted:
+                        self._runner.send(command)
+            self._changed.notify()
+        for attempt, outcome in unstarted:
+            self._end(attempt.task, outcome)
+
+    def _clock(self) -> float:
+        """It stands still while the trial waits for its driver. A driver that is suspended, or slow to store
+        checkpoints, must not make a trial pass its `trial_timeout`.
+        """
+        with self._changed:
+            running = time.monotonic() - self.outbox.blocked_seconds - self._decision_seconds
+            return running if self._asked_at is None else self._asked_at
+
+    def _stop_awaiting_decision(self) -> None:
+        with self._changed:
+            stood_at, self._asked_at = self._asked_at, None
+            if stood_at is not None:
+                self._decision_seconds += self._clock() - stood_at
+
+    def _restore(self, piece: m.Piece) -> None:
+        try:
+            write_pieces(self._scratch.restored(piece.trial), [piece])
+        except OSError as error:
+            problem = f"a checkpoint cannot be written to {self._scratch.path}: {error.strerror}"
+            self._obstacle = Outcome.NODE_FAULT, problem
+
+    def _work(self) -> None:
+        outcome = None
+        while outcome not in (Outcome.NEEDS_ACTOR, Outcome.NODE_FAULT):
+            with self._changed:
+                self._changed.wait_for(lambda: self._queue)
+                attempt, obstacle, self._obstacle = self._queue.popleft(), self._obstacle, None
+            task, began = attempt.task, time.monotonic()
+            self._current_trial = task.trial
+            self.outbox.put(m.Started(task.trial, task.attempt, time.time()))
+            outcome, error = obstacle or self._run_guarded(attempt)
+            if self._asked_at is not None:
+                self._stop_awaiting_decision()
+            # Whatever error a full disk has caused in the trial's code, it is not the trial's fault.
+            if outcome == Outcome.FAILED and (problem := self._scratch.problem()):
+                outcome, error = Outcome.NODE_FAULT, problem
+            self._end(task, outcome, error, time.monotonic() - began)
+        # The driver will now close or restart the slot, which takes back the queued tasks.
+        with self._changed:
+            self._attempts.clear()
+
+    def _end(self, task: m.Task, outcome: Outcome, error: str = "", seconds: float = 0.0) -> None:
+        if task.checkpoint:
+            shutil.rmtree(self._scratch.restored(task.trial), ignore_errors=True)
+        ended = m.Ended(task.trial, task.attempt, time.time(), outcome, error, seconds)
+        # Forgotten first, since the driver may send a withdrawn task again as soon as it hears of this.
+        with self._changed:
+            self._attempts.pop((task.trial, task.attempt), None)
+        self.outbox.put(ended, len(error), urgent=not self._queue)
+
+    def _run_guarded(self, attempt: _Attempt) -> tuple[Outcome, str]:
+        try:
+            return self._run(attempt)
+        except NeedsActorError:
+            return Outcome.NEEDS_ACTOR, ""
+        except LoadTimeoutError as error:
+            return Outcome.FAILED, str(error)
+        except RunnerDiedError:
+            time.sleep(_BLAME_DELAY_SECONDS)
+            return Outcome.FAILED, "The trial's process died as it started."
+        except Exception:
+            if self._runner:
+                self._runner.kill()
+                self._finish_runner()
+            return Outcome.FAILED, f"The trial's node could not run it:\n{traceback.format_exc()}"
+
+    def _run(self, attempt: _Attempt) -> tuple[Outcome, str]:
+        runner, task = self._runner or RunnerProcess(self._listener, self._launcher, self._show), attempt.task
+        with self._changed:
+            self._runner, attempt.sent = runner, True
+            runner.send(task._replace(give_way=True) if attempt.give_way else task)
+        killed, check_memory_at = False, time.monotonic() + _MEMORY_CHECK_SECONDS
+        try:
+            while not isinstance(message := runner.receive(), m.Ended):
+                self._handle(runner, attempt, message)
+                is_overdue = attempt.deadline < math.inf and self._clock() > attempt.deadline
+                if not killed and (is_overdue or (attempt.aborted and not attempt.leaving)):
+                    killed = True
+                    runner.kill()
+                if (now := time.monotonic()) > check_memory_at:
+                    check_memory_at = now + _MEMORY_CHECK_SECONDS
+                    self._check_memory(runner, attempt)
+        except RunnerDiedError:
+            runner.kill()
+            return self._explain_death(attempt, self._finish_runner(), killed)
+        if self._setup.rules.reuse and message.outcome != Outcome.FAILED and not killed:
+            runner.flush_output()
+        else:
+            self._finish_runner()
+        return attempt.leaving or (message.outcome, message.error)
+
+    def _handle(self, runner: RunnerProcess, attempt: _Attempt, message: object) -> None:
+        if isinstance(message, m.Reported):
+            if message.checkpoint:
+                for piece in pieces_of(message.trial, Path(message.checkpoint)):
+                    self.outbox.put(piece, size_of(piece))
+            if message.awaits_decision:
+                self._asked_at = self._clock()
+            self.outbox.put(message, len(message.metrics or ""), urgent=message.awaits_decision)
+            if message.checkpoint:
+                shutil.rmtree(message.checkpoint, ignore_errors=True)
+                with self._changed:
+                    runner.send(m.Taken())
+        elif isinstance(message, m.Loading | m.Loaded):
+            timeout, attempt.loading = self._setup.rules.timeout or math.inf, isinstance(message, m.Loading)
+            attempt.deadline = self._clock() + (stall_seconds(timeout) if attempt.loading else timeout)
+        elif isinstance(message, m.Leaving):
+            attempt.leaving, attempt.deadline = message, self._clock() + _UNWIND_SECONDS
+
+    def _check_memory(self, runner: RunnerProcess, attempt: _Attempt) -> None:
+        if (peak := runner.peak()) > attempt.peak * 1.05:
+            attempt.peak = peak
+            self.outbox.put(m.Peak(attempt.task.trial, attempt.task.attempt, peak))
+
+    def _explain_death(self, attempt: _Attempt, ended: Exit, killed: bool) -> tuple[Outcome, str]:
+        if attempt.leaving:
+            return attempt.leaving
+        if killed and attempt.aborted:
+            return Outcome.ABORTED, ""
+        if killed and (timeout := self._setup.rules.timeout):
+            overdue = f"The trial timed out: trial_timeout is {timeout:g} s."
+            return Outcome.FAILED, describe_stall(timeout) if attempt.loading else overdue
+        time.sleep(_BLAME_DELAY_SECONDS)
+        ended = ended._replace(peak=max(ended.peak, attempt.peak))
+        return Outcome.FAILED, describe_death(ended, self._setup.bundles[self._setup.rank])
+
+    def _finish_runner(self) -> Exit:
+        with self._changed:
+            runner, self._runner = self._runner, None
+        assert runner
+        return runner.finish()
+
+    def _show(self, text: str) -> None:
+        self.outbox.put(m.Output(self._current_trial, text), len(text))

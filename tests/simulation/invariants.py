@@ -1,0 +1,181 @@
+"""What must hold of the scheduler and of a controller, whatever has happened to them."""
+
+from collections import Counter
+
+from trialyard.executor.states import SlotState, TrialState
+from trialyard.model.labels import mismatch
+from trialyard.model.quantities import GPU, STEP
+from trialyard.model.request import STRICT_PACK, STRICT_SPREAD
+from trialyard.model.slots import Ending, Order
+from trialyard.scheduler.core import Core
+from trialyard.scheduler.free_resources import Piece
+from trialyard.scheduler.ledger import Decisions, Ledger
+from trialyard.scheduler.state import Job, Lease, Node, NodeState, Queue
+
+
+class BrokenInvariantError(AssertionError):
+    """A bug in the scheduler or the controller."""
+
+
+def require(holds: object, what: str, about: object = "") -> None:
+    if not holds:
+        raise BrokenInvariantError(f"{what}: {_name(about)}" if about else what)
+
+
+def check_ledger(core: Core) -> None:
+    """Holds after every event and every tick."""
+    ledger = core.ledger
+    on_node: dict[str, list[tuple[Lease, Piece]]] = {name: [] for name in ledger.nodes}
+    for lease in ledger.leases.values():
+        require(lease.job.leases.get(lease.id) is lease, "a job has lost track of its lease", lease)
+        require(lease.ending or not lease.job.outcome, "an ended job holds a lease", lease)
+        require(lease.job.spec.adaptive or _undisturbed(lease), "non-adaptive work is interrupted", lease)
+        require(not lease.job.spec.pinned or lease.ending or not lease.order, "a reservation is taken", lease)
+        for piece in lease.pieces:
+            if piece.node not in lease.lost:
+                on_node[piece.node].append((lease, piece))
+    for name, pieces in on_node.items():
+        _check_node(ledger, ledger.nodes[name], pieces)
+    _check_shares(ledger)
+
+
+def check_controller(controller, settings) -> None:
+    """Holds after every tick. It goes by the states of trials, and not by the controller's queues."""
+    trials, slots = controller.trials.unfinished, controller.slots.open.values()
+    in_slots = [task.trial for slot in slots for task in slot.tasks if task.trial in trials]
+    placed = [n for n, trial in trials.items() if trial.state in (TrialState.ASSIGNED, TrialState.RUNNING)]
+    require(sorted(in_slots) == sorted(placed), "a trial is in no slot, or in two")
+    busy, cap = sum(bool(slot.tasks) for slot in slots), settings.max_concurrent_trials
+    require(not cap or busy <= cap, "more trials run than max_concurrent_trials")
+    waiting = {
+        each.shape for each in trials.values() if each.state in (TrialState.PENDING, TrialState.PAUSED)
+    }
+    for slot in slots:
+        is_free = slot.state == SlotState.IDLE and slot.order == Order.KEEP and busy != cap
+        require(not (is_free and slot.shape in waiting), "a slot idles while its trials wait", slot.lease)
+        require(slot.tasks or slot.order < Order.RETURN, "a slot that is asked back is kept", slot.lease)
+
+
+class Auditor:
+    """Judges the decisions of each tick that was stored. It outlives restarts of the core."""
+
+    def __init__(self) -> None:
+        self._granted: dict[int, tuple[object, ...]] = {}
+        self._ended: set[int] = set()
+
+    def check(self, core: Core, decisions: Decisions) -> None:
+        check_ledger(core)
+        newest = max(self._granted, default=0)
+        for lease in (*decisions.leases, *decisions.freed):
+            grant = (lease.job.spec.key, lease.ask.shape, lease.granted_at, [p.node for p in lease.pieces])
+            if lease.id not in self._granted:
+                require(lease.id > newest, "a lease number went back", lease)
+                if not lease.ending:
+                    _check_grant(core.ledger, lease)
+            require(self._granted.setdefault(lease.id, grant) == grant, "a number was granted twice", lease)
+            require(lease.ending or lease.id not in self._ended, "an ended lease came back", lease)
+            if lease.ending:
+                self._ended.add(lease.id)
+        for lease in core.ledger.leases.values():
+            if lease.order == Order.EVICT and not lease.keep:
+                require(_has_cause(core.ledger, lease), "a trial is evicted for nobody", lease)
+
+
+def _undisturbed(lease: Lease) -> bool:
+    return (
+        lease.order != Order.EVICT
+        and lease.deadline is None
+        and lease.ending not in (Ending.PREEMPTED, Ending.RESIZED, Ending.KILLED)
+    )
+
+
+def _check_node(ledger: Ledger, node: Node, pieces: list[tuple[Lease, Piece]]) -> None:
+    free = dict(node.spec.total)
+    devices = [STEP] * (free.pop(GPU, 0) // STEP)
+    for lease, piece in pieces:
+        for name, units in piece.bundle:
+            if name != GPU:
+                free[name] = free.get(name, 0) - units
+                continue
+            require(len(set(piece.devices)) == -(-units // STEP), "GPUs do not match their devices", lease)
+            for index in piece.devices:
+                devices[index] -= min(units, STEP)
+    require(min(free.values(), default=0) >= 0, "a node is overbooked", node)
+    require(min(devices, default=0) >= 0, "a device is overbooked", node)
+    require(
+        free == node.free.non_gpu and tuple(devices) == node.free.devices, "free is not total less use", node
+    )
+    require({lease.id for lease, _ in pieces} == node.leases.keys(), "a node lists the wrong leases", node)
+    require(node.state != NodeState.DEAD or not pieces, "a dead node holds a lease", node)
+    offered, due = ledger.pool.free_by_node.get(node.spec.name), node.offered()
+    if node.state == NodeState.ALIVE and not node.problem:
+        agrees = offered and (offered.non_gpu, offered.devices) == (due.non_gpu, due.devices)
+        require(agrees, "the pool offers other than what is free", node)
+    else:
+        require(offered is None, "the pool offers a node that takes no work", node)
+
+
+def _check_shares(ledger: Ledger) -> None:
+    allocated: dict[Queue, dict[str, int]] = {queue: {} for queue in ledger.queues.values()}
+    charged: dict[Queue, dict[str, int]] = {queue: {} for queue in ledger.queues.values()}
+    unmet = set()
+    for job in ledger.jobs.values():
+        if not (job.leases or job.asks or job.charged):
+            continue
+        own: dict[str, int] = {}
+        for lease in job.leases.values():
+            require(job.asks.get(lease.ask.shape) is lease.ask, "a lease has lost its ask", lease)
+            _add(lease.pieces, allocated[job.queue])
+            _add(lease.counted(), own, charged[job.queue])
+        require(own == job.charged, "a job's share is not what it holds", job)
+        for ask in job.asks.values():
+            held = sum(lease.ask is ask and bool(lease.counted()) for lease in job.leases.values())
+            require(ask.held == held and not ask.nominated, "an ask miscounts its leases", job)
+            if ask.unmet:
+                unmet.add(ask)
+    waiting = list(ledger.pending.waiting())
+    require(len(waiting) == len(unmet) and set(waiting) == unmet, "the queue is not the unmet demand")
+    for queue, use in allocated.items():
+        agrees = use == queue.allocated.total and charged[queue] == queue.charged.total
+        require(agrees, "a queue's use is not what its jobs hold", queue.name)
+        within = all(use.get(name, 0) <= units for name, units in queue.config.limit.items())
+        require(within, "a queue is over its limit", queue.name)
+
+
+def _add(pieces: tuple[Piece, ...], *totals: dict[str, int]) -> None:
+    for piece in pieces:
+        for name, units in piece.bundle:
+            for total in totals:
+                total[name] = total.get(name, 0) + units
+
+
+def _check_grant(ledger: Ledger, lease: Lease) -> None:
+    request, nodes = lease.ask.request, [piece.node for piece in lease.pieces]
+    require(len(request.bundles) <= len(nodes) <= request.largest, "a request is half granted", lease)
+    request = request.sized(len(nodes))
+    require(tuple(piece.bundle for piece in lease.pieces) == request.bundles, "the bundles differ", lease)
+    for name in nodes:
+        require(not mismatch(request.selector, ledger.nodes[name].spec.labels), "labels do not match", lease)
+    spread, ranks = len(set(nodes)), nodes[len(nodes) - request.gang :]
+    require(request.strategy != STRICT_PACK or spread == 1, "STRICT_PACK spans nodes", lease)
+    require(request.strategy != STRICT_SPREAD or spread == len(nodes), "STRICT_SPREAD shares a node", lease)
+    require(not request.colocate or len(set(ranks)) <= 1, "a colocated gang spans nodes", lease)
+    require(ranks == list(Counter(ranks).elements()), "ranks are not contiguous per node", lease)
+
+
+def _has_cause(ledger: Ledger, victim: Lease) -> bool:
+    """Only a drain, a higher priority or another queue's guarantee may interrupt a trial."""
+    if any(ledger.nodes[name].state == NodeState.DRAINING for name in victim.nodes):
+        return True
+    holder = victim.job
+    return any(
+        ask.job.priority > holder.priority
+        or (ask.job.queue is not holder.queue and ask.amounts.keys() & ask.job.queue.config.guarantee.keys())
+        for ask in ledger.pending.waiting()
+    )
+
+
+def _name(about: object) -> str:
+    if isinstance(about, Lease):
+        return f"lease {about.id} of {about.job.spec.name}, on {about.pieces}"
+    return about.spec.name if isinstance(about, Node | Job) else str(about)

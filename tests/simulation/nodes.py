@@ -1,0 +1,139 @@
+"""The machines of the fault simulation: what really runs on them, and their agents."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from simulation.invariants import require
+from simulation.manager import Manager
+from simulation.network import End, World
+from trialyard.model.quantities import GPU, Bundle, total_of
+from trialyard.model.specs import NodeSpec
+from trialyard.scheduler import events
+from trialyard.scheduler.core import StaleNodeError
+from trialyard.scheduler.free_resources import Devices, FreeResources
+
+
+class Ray:
+    """The truth that the ledger must match. A lease's processes stay until an agent or a crash ends them."""
+
+    def __init__(self) -> None:
+        self.head_id = ""
+        self.nodes: dict[str, NodeSpec] = {}
+        self.processes: dict[str, dict[int, list[tuple[Bundle, Devices]]]] = {}
+        self._on_death: dict[int, Callable[[], None]] = {}
+        self._removed: set[int] = set()
+        self.full_disks: set[str] = set()
+
+    def add(self, spec: NodeSpec) -> None:
+        self.nodes[spec.ray_id], self.processes[spec.ray_id] = spec, {}
+
+    def remove(self, ray_id: str) -> None:
+        for each in list(self.nodes) if ray_id == self.head_id else {ray_id} & self.nodes.keys():
+            for lease in list(self.processes[each]):
+                self.kill(each, lease)
+            del self.nodes[each], self.processes[each]
+
+    def kill(self, ray_id: str, lease: int) -> None:
+        self._removed.add(lease)
+        self.processes.get(ray_id, {}).pop(lease, None)
+        if on_death := self._on_death.pop(lease, None):
+            on_death()
+
+    def start(
+        self, lease: int, pieces: list[tuple[str, Bundle]], on_death: Callable[[], None]
+    ) -> dict[int, tuple[str, ...]] | None:
+        """The GPU ids by bundle, or None if Ray cannot honour the lease."""
+        if lease in self._removed or any(ray_id not in self.nodes for ray_id, _ in pieces):
+            return None
+        placed: dict[str, list[tuple[Bundle, Devices]]] = {}
+        ids = {}
+        for index, (ray_id, bundle) in enumerate(pieces):
+            spec, own = self.nodes[ray_id], placed.setdefault(ray_id, [])
+            there = [piece for held in (*self.processes[ray_id].values(), own) for piece in held]
+            used = total_of([bundle, *(other for other, _ in there)])
+            fits = all(units <= spec.total.get(name, 0) for name, units in used.items())
+            require(fits, f"lease {lease} has room that other processes still use", spec.name)
+            free = FreeResources.of(spec.total, {})
+            for piece in there:
+                free = free.take(*piece)
+            if free.short(bundle) == GPU:
+                return None
+            own.append((bundle, free.pick_devices(bundle)))
+            ids[index] = tuple(spec.gpu_ids[device] for device in own[-1][1])
+        for ray_id, own in placed.items():
+            self.processes[ray_id][lease] = own
+        self._on_death[lease] = on_death
+        return ids
+
+
+class Agent:
+    def __init__(self, world: World, manager: Manager, ray: Ray, machine: NodeSpec, is_head: bool) -> None:
+        self._world, self._manager, self._ray, self._is_head = world, manager, ray, is_head
+        self.spec = machine
+        self._stream: End | None = None
+        self._running = False
+        self._cut_off_until = 0.0
+        world.within(0, 0 if is_head else 1, self._start)
+
+    def crash(self) -> None:
+        if self._running:
+            self._world.note("node", self.spec.name, "crashes")
+            self._stop()
+            self._world.within(0.5, 12, self._start)
+
+    def cut_off(self, seconds: float) -> None:
+        self._cut_off_until = self._world.now + seconds
+        if self._stream:
+            self._stream.cut(min(seconds, 10))
+
+    def fill_disk(self, seconds: float, is_noticed: bool) -> None:
+        """The agent's own check may pass on a disk that is too full for a checkpoint."""
+        self._ray.full_disks.add(self.spec.ray_id)
+        self._world.at(self._world.now + seconds, self._ray.full_disks.discard, self.spec.ray_id)
+        for delay in (1, seconds + 1) if is_noticed else (seconds + 1,):
+            self._world.at(self._world.now + delay, self._report_problem)
+
+    def _report_problem(self) -> None:
+        if self._stream:
+            is_full = self.spec.ray_id in self._ray.full_disks and self._world.stormy
+            self._stream.send(events.NodeProblem(self.spec.ray_id, "its disk is full" * is_full))
+
+    def _stop(self) -> None:
+        self._running = False
+        self._ray.remove(self.spec.ray_id)
+        if self._stream:
+            self._stream.close()
+
+    def _start(self) -> None:
+        ray, ray_id = self._ray, f"{self.spec.name}.{next(self._world.numbers)}"
+        if self._is_head:
+            ray.head_id = ray_id
+        elif ray.head_id not in ray.nodes:
+            return self._world.within(0.5, 1, self._start)
+        self.spec, self._running = replace(self.spec, ray_id=ray_id, head_id=ray.head_id), True
+        ray.add(self.spec)
+        self._connect(self.spec)
+
+    def _connect(self, spec: NodeSpec) -> None:
+        if not self._running or spec is not self.spec:
+            return
+        if self._world.now < self._cut_off_until:
+            return self._world.at(self._cut_off_until, self._connect, spec)
+        self._stream = self._manager.dial(self._receive, self._closed)
+        self._stream.send(events.NodeJoined(spec))
+        self._report_problem()
+
+    def _closed(self, _: End) -> None:
+        self._world.within(0.1, 1, self._connect, self.spec)
+
+    def _receive(self, stream: End, message: object) -> None:
+        if isinstance(message, StaleNodeError):
+            self._stop()
+            self._world.within(0.5, 2, self._start)
+        elif isinstance(message, tuple):
+            self._world.within(0.01, 0.4, self._clean, stream, self.spec.ray_id, message)
+
+    def _clean(self, stream: End, ray_id: str, leases: tuple[int, ...]) -> None:
+        for lease in leases:
+            self._ray.kill(ray_id, lease)
+        stream.send(events.Cleaned(ray_id, leases))

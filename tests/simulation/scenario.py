@@ -1,0 +1,155 @@
+"""Random clusters, queues and sweeps, small enough to be crowded."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from random import Random
+
+from simulation.storage import Experiment
+from trialyard.model.errors import TrialyardError
+from trialyard.model.options import Options
+from trialyard.model.quantities import CPU, GPU, STEP
+from trialyard.model.queues import QueueConfig
+from trialyard.model.request import STRATEGIES, Request
+from trialyard.model.resources import Bundles, Layout, Learners, Replicas, Resources, ResourceSpec, layout_of
+from trialyard.model.settings import Settings
+from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.scheduler.core import Core
+from trialyard.scheduler.events import NodeJoined
+from trialyard.scheduler.validation import dry_run
+
+
+@dataclass(frozen=True)
+class Script:
+    """What a trial's code does."""
+
+    shape: int
+    steps: int
+    step_seconds: float
+    saves_every: int
+    deaf: bool
+    """It never checkpoints, so only the end of its grace period stops it."""
+    returns_report: bool
+    raises: int
+    """How many times it fails, each time at the step `raises_at`."""
+    raises_at: int
+    pruned_at: int
+    """The step at which the policy stops it, if the policy prunes."""
+    uses_ray: bool
+
+
+@dataclass
+class Sweep:
+    spec: JobSpec
+    settings: Settings
+    layouts: list[Layout]
+    feasible: list[bool]
+    """By layout, on the whole cluster."""
+    scripts: list[Script]
+    learns: bool
+    prunes: bool
+    submitted_at: float
+    experiment: Experiment = field(default_factory=Experiment)
+    raised: Counter[int] = field(default_factory=Counter)
+
+
+def draw_machines(random: Random) -> list[NodeSpec]:
+    machines = []
+    for name in "abc"[: random.randint(1, 3)]:
+        gpus = random.choice([0, 1, 2, 2])
+        amounts = {CPU: random.choice([2, 3, 4]), GPU: gpus, "license": random.choice([0, 1])}
+        total = {key: amount * STEP for key, amount in amounts.items() if amount}
+        labels = {"zone": random.choice(["east", "west"])}
+        machines.append(NodeSpec(name, name, total, labels, gpu_ids=tuple(f"GPU-{i}" for i in range(gpus))))
+    return machines
+
+
+def draw_queues(random: Random) -> dict[str, object]:
+    """As in cluster.yaml."""
+    settings = [
+        {"weight": 2},
+        {"guarantee": {CPU: 1}},
+        {"guarantee": {CPU: 2}, "limit": {CPU: 4}},
+        {"guarantee": {GPU: 1}},
+        {"limit": {CPU: 3, GPU: 1}},
+    ]
+    return {name: random.choice(settings) for name in ["red", "blue"][: random.randint(0, 2)]}
+
+
+def draw_request(random: Random, adaptive: bool) -> Request:
+    return _draw_layout(random, adaptive).request
+
+
+def _draw_layout(random: Random, adaptive: bool) -> Layout:
+    count = (1, random.randint(2, 4)) if adaptive else 2
+    form: ResourceSpec
+    match random.randrange(10):
+        case 0 | 1:
+            form = Resources(cpu=random.choice([0.5, 1]), gpu=random.choice([0.25, 0.5, 0.75, 1, 2]))
+        case 2:
+            form = Bundles([{CPU: 1}, {CPU: random.randint(1, 2)}], random.choice(STRATEGIES))
+        case 3:
+            form = Learners(
+                count, gpus_per_learner=random.choice([0, 0.5, 1]), colocate=random.random() < 0.3
+            )
+        case 4 | 5:
+            form = Replicas(count)
+        case 6:
+            particular: list[ResourceSpec] = [{"license": 1}, {"label_selector": {"zone": "west"}}]
+            form = random.choice(particular)
+        case _:
+            form = Resources(cpu=random.choice([1, 1, 2, 3]))
+    return layout_of(form)
+
+
+def _draw_script(random: Random, shapes: int, is_quick: bool) -> Script:
+    steps = random.randint(1, 4)
+    return Script(
+        shape=random.randrange(shapes),
+        steps=steps,
+        step_seconds=random.choice([0.002, 0.002, 0.002, 0.5] if is_quick else [0.1, 0.5, 1, 2.5]),
+        saves_every=random.choice([1, 1, 2]),
+        deaf=random.random() < 0.2,
+        returns_report=random.random() < 0.5,
+        raises=random.choice([0, 0, 0, 0, 1, 3, 7]),
+        raises_at=random.randint(1, steps),
+        pruned_at=random.randint(1, 8),
+        uses_ray=random.random() < 0.03,
+    )
+
+
+def draw_sweeps(
+    random: Random, machines: list[NodeSpec], queues: dict[str, QueueConfig], until: float
+) -> list[Sweep]:
+    whole = Core(queues)
+    for machine in machines:
+        whole.handle(NodeJoined(machine), 0)
+    sweeps = []
+    for index in range(random.randint(2, 4)):
+        adaptive = random.random() < 0.6
+        pinned = not adaptive and random.random() < 0.15
+        options = Options(
+            random.choice(list(queues)), random.choice([0, 0, 0, 5, 9]), 2, random.choice([0, 10, 10])
+        )
+        layouts = [_draw_layout(random, adaptive) for _ in range(1 if pinned else random.choice([1, 1, 2]))]
+        # Many quick trials, so that some are sent ahead.
+        is_quick = random.random() < 0.2
+        count = random.randint(6, 14) if is_quick else random.randint(1, 5)
+        scripts = [_draw_script(random, len(layouts), is_quick) for _ in range(count)]
+        spec = JobSpec("", f"sweep-{index}", options, adaptive, pinned)
+        cap, max_failures = random.choice([None, None, 1, 2]), random.choice([0, 2, -1])
+        settings = Settings(
+            spec.name, count, "m", "max", adaptive, options, cap, max_failures, False, {}, None, 0, 0
+        )
+        feasible = [_feasible(whole, spec, layout.request) for layout in layouts]
+        learns, prunes = random.random() < 0.2, random.random() < 0.2
+        sweeps.append(
+            Sweep(spec, settings, layouts, feasible, scripts, learns, prunes, random.uniform(0, until))
+        )
+    return sweeps
+
+
+def _feasible(whole: Core, spec: JobSpec, request: Request) -> bool:
+    try:
+        return not dry_run(whole.ledger, request, spec.adaptive, spec.options).missing
+    except TrialyardError:
+        return False

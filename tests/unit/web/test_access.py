@@ -1,0 +1,85 @@
+import re
+import socket
+
+import pytest
+
+from support.cluster import wait_until
+from support.manager import TOKEN, LiveManager, fetch
+from trialyard.rpc.access import AccessError
+from trialyard.rpc.client import Client
+from trialyard.web import server
+
+KEY = server.read_only_key(TOKEN)
+PATHS = ["", "state", "metrics"]
+
+
+@pytest.fixture(scope="module")
+def live(tmp_path_factory):
+    with LiveManager(tmp_path_factory.mktemp("manager")) as started:
+        started.node("secret-node")
+        yield started
+
+
+def test_the_link_holds_a_key_that_cannot_run_code(live):
+    assert live.url == f"{live.root}?token={KEY}"
+    assert TOKEN not in live.url
+    assert server.read_only_key("another token") != KEY
+    with Client(live.address, KEY) as client, pytest.raises(AccessError):
+        client.status()
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("secret", [KEY, TOKEN])
+def test_the_key_and_the_token_both_open_it_in_a_link_or_a_header(live, path, secret):
+    assert fetch(f"{live.root}{path}?token={secret}")[0] == 200
+    assert fetch(f"{live.root}{path}", Authorization=f"Bearer {secret}")[0] == 200
+
+
+@pytest.mark.parametrize("path", [*PATHS, "nothing-here"])
+@pytest.mark.parametrize("query", ["", "?token=", "?token=wrong", f"?token={KEY[:-1]}", "?token=%ff%C3%A9"])
+def test_without_them_it_shows_nothing(live, path, query):
+    status, headers, text = fetch(f"{live.root}{path}{query}")
+    assert (status, headers["Set-Cookie"]) == (401, None)
+    assert text == server.REFUSAL
+
+
+def test_the_cookie_holds_the_key_even_if_the_link_held_the_token(live):
+    cookie, *flags = fetch(f"{live.root}?token={TOKEN}")[1]["Set-Cookie"].split("; ")
+    assert cookie.endswith(f"={KEY}") and "HttpOnly" in flags
+    status, _, text = fetch(f"{live.root}state", Cookie=f'odd[name]={{"a": 1}}; {cookie}')
+    assert status == 200 and "secret-node" in text
+    assert fetch(f"{live.root}state", Cookie=f"{cookie}0")[0] == 401
+    assert fetch(f"{live.root}state?token=wrong", Cookie=cookie)[0] == 401
+
+
+@pytest.mark.parametrize("method", ["POST", "PUT", "DELETE"])
+def test_it_only_reads(live, method):
+    assert fetch(live.url, method)[0] == 501
+
+
+def test_it_serves_no_files(live):
+    assert fetch(f"{live.root}../manager.db?token={KEY}")[0] == 404
+
+
+def test_the_page_names_nothing_outside_itself(live):
+    page = fetch(live.url)[2]
+    assert re.findall(r"https?://[^\"]+", page) == ["http://www.w3.org/2000/svg"]
+    assert "default-src &#39;none&#39;" in page
+
+
+def test_connections_beyond_the_limit_are_closed_and_places_come_back(live):
+    address = ("127.0.0.1", int(live.root.split(":")[2].strip("/")))
+    silent = [socket.create_connection(address) for _ in range(server.CONNECTIONS)]
+    with pytest.raises(OSError):
+        fetch(live.url)
+    assert live.client.status().nodes
+    for each in silent:
+        each.close()
+
+    def answers():
+        try:
+            return fetch(live.url)[0] == 200
+        except OSError:
+            return False
+
+    wait_until(answers, "the dashboard to answer again")
