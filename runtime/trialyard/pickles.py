@@ -13,7 +13,6 @@ _MOVED = {
     "cluster.connection": "client.connection",
     "cluster.local": "client.local",
     "executor.reserve": "client.reserve",
-    "executor.results": "storage.results",
     "executor.validation": "client.validation",
     "jobs.command": "worker.command",
 }
@@ -22,7 +21,6 @@ public functions are here because a trainable's pickle names each one that it im
 
 _RENAMED = {
     ("interop.adapt", "_hearing"): ("trialyard.interop.adapt", "_with_tune_session"),
-    ("executor.store", "Row"): ("types", "SimpleNamespace"),  # `Trial.__setstate__` reads its fields.
 }
 
 

@@ -67,7 +67,7 @@ class Trial:
         self._timeline = pack((attempts, [each.time for each in reports]))
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
-        """A stored trainable may hold the trials of an earlier sweep, as an earlier version pickled them."""
+        """Also takes a trial that format 1 pickled, as part of a stored trainable or for a user."""
         _, slots = state
         if "_source" not in slots:
             return Trial.__init__(self, *_from_format_1(slots), msgpack.packb)

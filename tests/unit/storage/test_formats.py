@@ -58,9 +58,10 @@ def test_a_managers_store_of_any_format_gives_back_its_node_jobs_and_lease(manag
     assert core.ledger.next_lease > lease.id
 
 
+@pytest.mark.parametrize("loads", [pickles.loads, pickle.loads], ids=["in-a-trainable", "by-a-user"])
 @pytest.mark.parametrize("version", range(1, experiment_store.FORMAT + 1))
-def test_results_that_a_stored_trainable_holds_are_whole_in_any_format(version):
-    stored = pickles.loads((FIXTURES / f"results-{version}.pickle").read_bytes())
+def test_pickled_results_are_whole_in_any_format(version, loads):
+    stored = loads((FIXTURES / f"results-{version}.pickle").read_bytes())
     # Once more, since a resumed sweep may pickle them again.
     returned, loaded = pickle.loads(pickle.dumps(stored))
 
