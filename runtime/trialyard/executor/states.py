@@ -4,6 +4,8 @@ from collections.abc import Mapping, Set
 from enum import StrEnum
 from typing import NamedTuple
 
+from trialyard.model.messages import trial_id
+
 
 class TrialState(StrEnum):
     PENDING = "pending"
@@ -66,7 +68,7 @@ class StateChanged(NamedTuple):
     reason: str
 
     def __str__(self) -> str:
-        subject = f"trial-{self.number:05d}" if isinstance(self.after, TrialState) else f"slot {self.number}"
+        subject = trial_id(self.number) if isinstance(self.after, TrialState) else f"slot {self.number}"
         if self.before is self.after is SlotState.STARTING:
             return f"{subject}: {self.after}: {self.reason}"
         return f"{subject}: {self.before} -> {self.after}: {self.reason}"

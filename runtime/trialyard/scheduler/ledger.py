@@ -83,8 +83,7 @@ class Ledger:
 
     def offer(self, node: Node) -> None:
         """Brings the pool up to date with the node."""
-        takes_work = node.state == NodeState.ALIVE and not node.problem
-        self.pool.set(node.spec.name, node.offered() if takes_work else None)
+        self.pool.set(node.spec.name, node.offered() if node.takes_work else None)
 
     def excess(self, queue: Queue, adaptive: bool, amounts: Amounts) -> Excess | None:
         """The quota that forbids a grant, if any. Quotas must hold both for what is allocated now, and for

@@ -10,7 +10,7 @@ from trialyard.model.slots import Order
 from trialyard.scheduler.free_resources import FreeResources, Piece
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.quota import add_use, excess, plus
-from trialyard.scheduler.state import Ask, Job, Lease, NodeState, Queue, Use
+from trialyard.scheduler.state import Ask, Job, Lease, Queue, Use
 
 
 class PlannedOrder(NamedTuple):
@@ -187,7 +187,7 @@ class ProjectedState:
     def _track(self, name: str) -> bool:
         """Starts to project the node, if need be. Returns False for a node that takes no work."""
         node = self._ledger.nodes[name]
-        if name not in self._later and node.state == NodeState.ALIVE and not node.problem:
+        if name not in self._later and node.takes_work:
             self._soon[name] = self._later[name] = node.offered()
         return name in self._later
 

@@ -28,6 +28,10 @@ class Node:
     problem: str = ""
     """Why it gets no work although it lives; empty if it is well. See `health.py`."""
 
+    @property
+    def takes_work(self) -> bool:
+        return self.state == NodeState.ALIVE and not self.problem
+
     def offered(self) -> FreeResources:
         return self.free.without(self.outside)
 
