@@ -70,8 +70,10 @@ class Display:
                 case act.ShowSubmitted(job_id):
                     decisions.append(f"submitted as {job_id}")
                     self._say(f"{self._name}: submitted as {job_id}; results go to {self._path}")
+                case act.ShowFailure(is_retried=True):
+                    self._show_retry(notice)
                 case act.ShowFailure():
-                    self._show_retry(notice) if notice.is_retried else self._show_failure(notice)
+                    self._show_failure(notice)
                 case act.ShowNodeFault(node, problem):
                     decisions.append(f"node {node} is reported to the manager: {problem}")
                     if node not in self._faulty_nodes:

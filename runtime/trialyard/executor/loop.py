@@ -125,7 +125,10 @@ class Executor:
         except queue.Empty:
             return batch, errors
         for item, taken in [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]:
-            errors.append(item) if isinstance(item, BaseException) else batch.append(item)
+            if isinstance(item, BaseException):
+                errors.append(item)
+            else:
+                batch.append(item)
             if taken:
                 taken.release()
         return batch, errors

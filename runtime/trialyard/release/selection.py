@@ -1,4 +1,4 @@
-"""SampledValues tests by name, group, team and frequency."""
+"""Picks tests by name, group, team and frequency."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
