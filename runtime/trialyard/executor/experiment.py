@@ -80,6 +80,7 @@ class Experiment:
             settings.reuse_actors,
             policy.prunes,
             settings.name,
+            settings.options.grace_period,
         )
         display, trials = Display(settings, store.path), controller.trials
         try:

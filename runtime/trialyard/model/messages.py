@@ -29,6 +29,8 @@ class Rules:
     judged: bool = False
     """A report with a score waits for the trial policy's `Decision`."""
     experiment: str = ""
+    grace_period: float = 30.0
+    """How long a trial may take to clean up once its attempt is over."""
 
     def stops_at(self, metrics: Mapping[str, Any], step: int) -> bool:
         """The stop rule: whether a trial's report number `step` reaches a bound of `stop`."""

@@ -20,8 +20,6 @@ from trialyard.worker.pieces import pieces_of, size_of, write_pieces
 from trialyard.worker.process import RunnerDiedError, RunnerProcess
 from trialyard.worker.runner import visible_devices
 
-_UNWIND_SECONDS = 5.0
-"""How long a trial's `finally` blocks may take once its attempt is over."""
 _MEMORY_CHECK_SECONDS = 0.2
 _BLAME_DELAY_SECONDS = 0.3
 """When a whole node is killed, the trial's process may die just before this one. Reporting that at once
@@ -206,7 +204,7 @@ class Supervisor:
             timeout, attempt.loading = self._setup.rules.timeout or math.inf, isinstance(message, m.Loading)
             attempt.deadline = self._clock() + (stall_seconds(timeout) if attempt.loading else timeout)
         elif isinstance(message, m.Leaving):
-            attempt.leaving, attempt.deadline = message, self._clock() + _UNWIND_SECONDS
+            attempt.leaving, attempt.deadline = message, self._clock() + self._setup.rules.grace_period
 
     def _check_memory(self, runner: RunnerProcess, attempt: _Attempt) -> None:
         if (peak := runner.peak()) > attempt.peak * 1.05:
