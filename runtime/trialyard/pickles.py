@@ -4,6 +4,7 @@ import importlib
 import io
 import json
 import pickle
+from collections.abc import Callable
 from types import ModuleType
 from typing import IO, Any
 
@@ -23,6 +24,8 @@ _RENAMED = {
     ("interop.adapt", "_hearing"): ("trialyard.interop.adapt", "_with_tune_session"),
 }
 
+_MAKERS = ("_make_function", "_make_skeleton_class", "_make_skeleton_enum")
+
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
@@ -32,6 +35,25 @@ class _Unpickler(pickle.Unpickler):
         if package == "trialyard" and inner:
             module, name = _RENAMED.get((inner, name), (f"{package}.{_MOVED.get(inner, inner)}", name))
         return super().find_class(module, name)
+
+
+class _WatchingUnpickler(_Unpickler):
+    """Steps in where cloudpickle makes the functions and classes that it stored by value."""
+
+    globals_of: Callable[[dict[str, Any]], dict[str, Any]]
+    on_made: Callable[[Any], object]
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name not in _MAKERS or not module.endswith("cloudpickle"):
+            return found
+        globals_of, on_made = self.globals_of, self.on_made
+
+        def make(first: Any, second: Any, *rest: Any) -> Any:
+            on_made(made := found(first, globals_of(second) if name == "_make_function" else second, *rest))
+            return made
+
+        return make
 
 
 def _import_module(name: str) -> ModuleType:
@@ -46,12 +68,19 @@ def _import_module(name: str) -> ModuleType:
         raise
 
 
-def load(file: IO[bytes]) -> Any:
-    return _Unpickler(file).load()
-
-
 def loads(data: bytes) -> Any:
-    return load(io.BytesIO(data))
+    return _Unpickler(io.BytesIO(data)).load()
+
+
+def load_code(
+    file: IO[bytes], globals_of: Callable[[dict[str, Any]], dict[str, Any]], on_made: Callable[[Any], object]
+) -> Any:
+    """For what came by value, `globals_of` replaces each function's globals, and `on_made` sees each
+    function and class.
+    """
+    unpickler = _WatchingUnpickler(file)
+    unpickler.globals_of, unpickler.on_made = globals_of, on_made
+    return unpickler.load()
 
 
 def dump_sampled(sampled: dict[str, Any]) -> str | bytes:

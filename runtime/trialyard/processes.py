@@ -15,6 +15,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
+TRACKER_SECONDS = 3
+"""The resource trackers of multiprocessing and joblib remove what dead processes have left in /dev/shm, and
+then exit by themselves. They are spared for this long."""
+
 _RLIMIT_LOCKS = 10
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LIBC = ctypes.CDLL(None)
@@ -62,21 +66,28 @@ def join_lease(lease: int, part: int = 0) -> Mark:
     return mark
 
 
-def kill_marked(matches: Callable[[Mark], bool]) -> set[Mark]:
+def kill_marked(matches: Callable[[Mark], bool], spare_trackers: bool = False) -> set[Mark]:
     """One kill pass, which spares the caller. Returns the marks of the processes that were not yet gone."""
     found = set()
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         if (mark := mark_of(pid)) and matches(mark) and pid != os.getpid() and is_running(pid):
             found.add(mark)
             with suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
+                if not (spare_trackers and _is_tracker(pid)):
+                    os.kill(pid, signal.SIGKILL)
     return found
 
 
+def _is_tracker(pid: int) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/cmdline", "rb") as file:
+        return b".resource_tracker import main" in file.read()
+    return False
+
+
 def kill_until_gone(matches: Callable[[Mark], bool], timeout: float = 10) -> bool:
-    deadline = time.monotonic() + timeout
-    while kill_marked(matches):
-        if time.monotonic() > deadline:
+    began = time.monotonic()
+    while kill_marked(matches, spare_trackers=time.monotonic() < began + TRACKER_SECONDS):
+        if time.monotonic() > began + timeout:
             return False
         time.sleep(0.005)
     return True

@@ -109,7 +109,7 @@ from trialyard.engine import ray_private
 def leave(*_, **__):
     raise LookupError
 
-ray_private.instead_of_connecting(leave)
+ray_private.instead_of_connecting(leave, leave)
 task = ray.remote(lambda: 0)
 for reach in (ray.init, ray.is_initialized, ray.nodes, task.remote, lambda: ray.put(0), ray.get_gpu_ids):
     try:

@@ -58,7 +58,7 @@ class Lease:
             raise InvalidRequestError(
                 f"An actor holds bundle {bundle}, so a second would wait for ever. Reserve a bundle for each."
             )
-        environment = driver.Package(user_modules(actor_class)[0]).publish()
+        environment = driver.Package(user_modules(actor_class)).publish()
         variables = context_env(None, bundle, count)
         actor = self._group.start(actor_class, args, kwargs, bundle, variables, runtime_env=environment)
         self._actors[bundle] = actor

@@ -20,7 +20,8 @@ def main() -> None:
     def guard() -> None:
         from trialyard.engine import ray_private
 
-        ray_private.instead_of_connecting(server.leave_for_actor)
+        ray_private.instead_of_connecting(server.leave_for_actor, server.is_ray_initialized)
+        ray_private.drop_exit_handler()
 
     after_import("ray", guard)
     server.serve()

@@ -16,7 +16,6 @@ from trialyard.model.errors import InvalidRequestError
 from trialyard.model.quantities import BUILT_IN, CPU, GPU, MEMORY
 
 _READY_SECONDS = 5
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 
 
 class Group:
@@ -64,13 +63,15 @@ class Group:
             raise InvalidRequestError(f"An actor is made from a class, but this is {actor_class!r}.")
         amounts = self._bundles[bundle]
         held = amounts if holds_bundle else {}
-        variables = dict.fromkeys(_THREAD_VARIABLES, str(max(1, math.floor(amounts.get(CPU, 0))))) | {
+        threads = str(max(1, math.floor(amounts.get(CPU, 0))))
+        variables = dict.fromkeys(worker_setup.THREAD_VARIABLES, threads) | {
             ray_private.SETUP_HOOK_VARIABLE: f"{worker_setup.__name__}.join",
             worker_setup.MARK_VARIABLE: f"{self._lease}/{part}",
             **env,
         }
         remote = ray.remote(actor_class) if isinstance(actor_class, type) else actor_class
-        options["runtime_env"] = options.get("runtime_env", {}) | {"env_vars": variables}
+        environment = options.get("runtime_env", {})
+        options["runtime_env"] = environment | {"env_vars": environment.get("env_vars", {}) | variables}
         with self._lock:
             if self._removed:
                 raise InvalidRequestError("This lease has ended, so no actor can start in it.")

@@ -1,5 +1,6 @@
 """Ray work that a trial starts inside its own lease."""
 
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from trialyard.model.errors import InfeasibleError, InvalidRequestError
 from trialyard.model.messages import Setup, trial_id
 from trialyard.model.quantities import STEP, describe
 from trialyard.trial.api import context_env
+from trialyard.trial.folder import TRIAL_DIR_VARIABLE
 
 _started: dict[str, Group] = {}
 
@@ -25,9 +27,10 @@ def start_role(
     if role in _started:
         raise InvalidRequestError(f"This trial has already called start_{role}, and they hold their bundles.")
     group = _started[role] = Group.current(setup.lease, setup.bundles)
+    folder = {TRIAL_DIR_VARIABLE: os.environ[TRIAL_DIR_VARIABLE]}
+    variables = (context_env(trial_id(trial), rank, count) | folder for rank in range(count))
     return [
-        group.start(actor_class, arguments, keywords, first + rank, context_env(trial_id(trial), rank, count))
-        for rank in range(count)
+        group.start(actor_class, arguments, keywords, first + rank, env) for rank, env in enumerate(variables)
     ]
 
 

@@ -3,6 +3,7 @@
 tests/cluster/test_ray_private.py covers each, and test_hosts.py those that keep Ray from calling out.
 """
 
+import atexit
 import importlib
 import sys
 from collections.abc import Callable, Mapping
@@ -17,8 +18,6 @@ from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 from ray.experimental import internal_kv
 
 from trialyard.engine import worker_launch
-
-_NAMESPACE = "trialyard"
 
 SETUP_HOOK_VARIABLE: str = ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 """Names a function that each worker runs as it starts. Unlike the public setting, one actor can set it."""
@@ -135,27 +134,46 @@ def before_scheduling_in_group(check: Callable[[Any, Mapping[str, float]], None]
     module._validate_resource_shape = checked
 
 
-def instead_of_connecting(leave: Callable[..., NoReturn]) -> None:
-    """Has every call that would connect to Ray, start it, or ask whether it is there, call `leave`."""
+def instead_of_connecting(leave: Callable[..., NoReturn], is_initialized: Callable[[], bool]) -> None:
+    """Has every call that would connect to Ray, or start it, call `leave`."""
     auto_init_hook.auto_init_ray = client_mode_hook.auto_init_ray = leave
-    ray.init = worker.init = ray.is_initialized = worker.Worker.check_connected = leave
+    ray.init = worker.init = worker.Worker.check_connected = leave
     state.GlobalState._connect_and_get_accessor = services.node_ip_address_from_perspective = leave
+    ray.is_initialized = is_initialized
 
 
-def store_in_head(key: str, value: bytes) -> None:
+def drop_exit_handler() -> None:
+    """A trial runs its exit handlers while its process still has work to do, which Ray's would cut short."""
+    atexit.unregister(worker.shutdown)
+
+
+def store_in_head(key: str, value: bytes, namespace: str) -> None:
     """In Ray's key-value store, where it outlives the process that put it."""
-    internal_kv._internal_kv_put(key, value, namespace=_NAMESPACE)
+    internal_kv._internal_kv_put(key, value, namespace=namespace)
 
 
-def take_from_head(key: str) -> bytes | None:
-    value: bytes | None = internal_kv._internal_kv_get(key, namespace=_NAMESPACE)
-    if value is not None:
-        internal_kv._internal_kv_del(key, namespace=_NAMESPACE)
+def read_from_head(key: str, namespace: str) -> bytes | None:
+    value: bytes | None = internal_kv._internal_kv_get(key, namespace=namespace)
     return value
 
 
-def keys_in_head() -> list[str]:
-    return [key.decode() for key in internal_kv._internal_kv_list("", namespace=_NAMESPACE)]
+def take_from_head(key: str, namespace: str) -> bytes | None:
+    if (value := read_from_head(key, namespace)) is not None:
+        internal_kv._internal_kv_del(key, namespace=namespace)
+    return value
+
+
+def keys_in_head(namespace: str) -> list[str]:
+    return [key.decode() for key in internal_kv._internal_kv_list("", namespace=namespace)]
+
+
+def forget_dead_drivers(namespace: str) -> None:
+    """For a namespace whose keys start with Ray's id of their driver, and a slash."""
+    if keys := keys_in_head(namespace):
+        living = living_jobs()
+        for key in keys:
+            if key.partition("/")[0] not in living:
+                take_from_head(key, namespace)
 
 
 def living_jobs() -> set[str]:

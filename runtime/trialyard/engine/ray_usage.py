@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
-from trialyard.engine import ray_private, undelivered
+from trialyard.engine import ray_private, undelivered, variables
 from trialyard.model.quantities import STEP
 
 GROUP_PREFIX = "trialyard-lease-"
@@ -43,7 +43,8 @@ class RayUsage:
         self._leases = leases
         if time.monotonic() > self._tidy_at:
             self._tidy_at = time.monotonic() + _TIDY_SECONDS
-            undelivered.forget_dead_drivers()
+            for namespace in (undelivered.NAMESPACE, variables.NAMESPACE):
+                ray_private.forget_dead_drivers(namespace)
         return {
             "outside": outside,
             "leases": sorted({each for each in leases.values() if each is not None}),

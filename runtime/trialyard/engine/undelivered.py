@@ -14,6 +14,8 @@ from trialyard.engine import ray_private
 from trialyard.model.messages import Setup
 from trialyard.worker.outbox import Undelivered
 
+NAMESPACE = "trialyard"
+
 
 class _Key(NamedTuple):
     ray_job: str
@@ -30,12 +32,12 @@ class _Key(NamedTuple):
 
 
 def leave(setup: Setup, undelivered: Undelivered) -> None:
-    ray_private.store_in_head(str(_Key.of(setup)), pickle.dumps(undelivered))
+    ray_private.store_in_head(str(_Key.of(setup)), pickle.dumps(undelivered), NAMESPACE)
 
 
 def collect(setup: Setup) -> Undelivered | None:
     """Also removes them."""
-    data = ray_private.take_from_head(str(_Key.of(setup)))
+    data = ray_private.take_from_head(str(_Key.of(setup)), NAMESPACE)
     return pickle.loads(data) if data else None
 
 
@@ -45,14 +47,6 @@ def unattended_leases() -> list[int]:
     return sorted(lease for (lease, world_size), count in ranks.items() if count == world_size)
 
 
-def forget_dead_drivers() -> None:
-    if keys := _keys():
-        living = ray_private.living_jobs()
-        for key in keys:
-            if key.ray_job not in living:
-                ray_private.take_from_head(str(key))
-
-
 def _keys() -> list[_Key]:
-    parts = (key.split("/") for key in ray_private.keys_in_head())
+    parts = (key.split("/") for key in ray_private.keys_in_head(NAMESPACE))
     return [_Key(job, *map(int, numbers)) for job, *numbers in parts]

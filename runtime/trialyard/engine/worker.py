@@ -11,7 +11,7 @@ import psutil
 import ray
 
 from trialyard import processes
-from trialyard.engine import inside, undelivered
+from trialyard.engine import inside, ray_private, undelivered
 from trialyard.engine.group import Group
 from trialyard.model.messages import Command, Message, Ready, Setup
 from trialyard.trial.scratch import ScratchError, ScratchFolder
@@ -20,6 +20,7 @@ from trialyard.worker.runner import Runner
 from trialyard.worker.supervisor import Supervisor
 
 _EXIT_SECONDS = 2
+_READ_AT_START = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHASHSEED", "PYTHONWARNINGS", "PYTHONUTF8")
 _UNATTENDED_SECONDS = 3
 """A driver that is awake polls again at once, so one that has not for this long is probably suspended."""
 
@@ -59,6 +60,9 @@ class Worker:
     def poll(self) -> list[Message]:
         return self._supervisor.outbox.take()
 
+    def close(self) -> list[Message]:
+        return self._supervisor.close()
+
     def _watch_driver(self, setup: Setup) -> None:
         left = seen = None
         while True:
@@ -79,6 +83,7 @@ class Trial:
     def serve(self, folder: str) -> None:
         runner = Runner(ScratchFolder(folder))
         inside.refuse_work_without_room(runner.setup)
+        ray_private.drop_exit_handler()
         with suppress(EOFError, ConnectionError):
             runner.serve(after_each=inside.end_roles)
 
@@ -89,7 +94,9 @@ class _ActorLauncher:
         self._group = Group.current(setup.lease, setup.bundles)
 
     def launch(self) -> None:
-        actor = self._group.start(Trial, (), {}, self._rank, {}, part=self._rank + 1)
+        # The actor takes up the driver's variables once it runs, which is too late for these.
+        env = {name: os.environ[name] for name in _READ_AT_START if name in os.environ}
+        actor = self._group.start(Trial, (), {}, self._rank, env, part=self._rank + 1)
         self._serving: Any = actor.serve.remote(str(self._scratch.path))
 
     def has_exited(self) -> bool:

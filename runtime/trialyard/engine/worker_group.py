@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -12,6 +13,7 @@ import ray
 from trialyard.engine import undelivered
 from trialyard.engine.driver import Package
 from trialyard.engine.group import Group
+from trialyard.engine.variables import SharedVariables
 from trialyard.engine.worker import Worker
 from trialyard.model.messages import Command, Message, Piece, Ready, Setup
 from trialyard.worker.pieces import next_chunk, pieces_of
@@ -47,6 +49,7 @@ class Payload:
     package: Package
     trainable: Any
     space: Any
+    variables: SharedVariables
 
 
 class Listener(Protocol):
@@ -90,6 +93,13 @@ class WorkerGroup:
         self._dismissed = True
         self._outbox.put(None)
 
+    def close_runners(self, seconds: float) -> list[Message]:
+        """Has the reused processes of an idle group exit as Python does, and returns what they said."""
+        with suppress(ray.exceptions.RayError):
+            said = ray.get([worker.close.remote() for worker in self._workers], timeout=seconds)
+            return [message for messages in said for message in messages]
+        return []
+
     def _start_and_send(self, prepare: Callable[[], None], payload: Payload, forked: bool) -> None:
         receivers = []
         try:
@@ -107,9 +117,9 @@ class WorkerGroup:
                 self._listener.broke(self._awaited_rank, error)
 
     def _start(self, payload: Payload, forked: bool) -> list[Any]:
-        environment = payload.package.publish()
+        environment, env = payload.package.publish(), payload.variables.publish()
         self._workers = [
-            self._group.start(Worker, (), {}, setup.rank, {}, 0, forked, runtime_env=environment)
+            self._group.start(Worker, (), {}, setup.rank, env, 0, forked, runtime_env=environment)
             for setup in self._setups
         ]
         # Asked apart from `start`, which loads the user's code, and may rightly take any time.

@@ -11,13 +11,20 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.client import connection
+from trialyard.client.variables import unset_since
 from trialyard.executor.code import Code, Plan
 from trialyard.executor.experiment import Experiment
+from trialyard.executor.packing import pack
 from trialyard.interop.adapt import adapt
 from trialyard.interop.computed import ComputingSpace
+from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError
+from trialyard.model.param_space import ParamSpace
+from trialyard.model.quantities import memory_bytes
 from trialyard.model.resources import ResourceSpec
-from trialyard.model.settings import checked_settings
+from trialyard.model.runtime_env import checked_runtime_env
+from trialyard.model.script import Folders
+from trialyard.model.settings import checked_flag, checked_settings
 from trialyard.storage import folder
 from trialyard.storage.results import Results
 from trialyard.storage.store import Store, needs_migration
@@ -46,6 +53,9 @@ def run(
     trial_timeout: float | None = None,
     seed: int | None = None,
     verbose: int = 1,
+    chdir_to_trial_dir: bool = False,
+    runtime_env: Mapping[str, Any] | None = None,
+    keep_limit: int | str = limits.KEPT_BYTES,
 ) -> Results:
     """Runs `trainable(config)` for each point of the grid in `param_space`, `num_samples` times over.
 
@@ -54,10 +64,14 @@ def run(
     """
     given = locals() | {"name": _default_name(trainable) if name is None else name}
     settings, storage = checked_settings(given), folder.storage_folder(storage_path)
+    env, starts_there = (
+        checked_runtime_env(runtime_env),
+        checked_flag(chdir_to_trial_dir, "chdir_to_trial_dir"),
+    )
+    folders = Folders(starts_there, keep_bytes=memory_bytes(keep_limit, "keep_limit"))
     adapted = adapt(trainable, param_space, resources)
     space, plan = ComputingSpace(adapted.param_space), Plan(adapted.resources, search, early_stopping)
-    modules = getattr(trainable, "shipped_archive", adapted.modules)
-    code = Code.pack(adapted.trainable, adapted.origin, space, plan, modules)
+    code = pack(adapted.trainable, adapted.origin, space, plan, env, folders, storage)
     experiment = Experiment(settings, code, space, plan)
     path = folder.make_folder(storage, settings.name, numbered=name is None)
     if name is None:
@@ -87,9 +101,10 @@ def resume(path: str | os.PathLike[str], trainable: Any = None) -> Results:
         settings, generation = checked_settings(store.meta("settings")), store.meta("generation")
         code = Code.read(place, generation)
         space, plan = code.unpack(place)
-        if trainable is not None:
-            adapted = adapt(trainable, None, None)
-            code = code.with_trainable(adapted.trainable, adapted.origin)
+        if trainable is None:
+            code = replace(code, warnings=list(unset_since(code.set_by_script)))
+        else:
+            code = _with_trainable(code, trainable, space, plan, place)
         wait = max(settings.options.node_wait_timeout, _RESUME_WAIT_SECONDS)
         experiment = Experiment(
             replace(settings, options=replace(settings.options, node_wait_timeout=wait)), code, space, plan
@@ -103,6 +118,12 @@ def resume(path: str | os.PathLike[str], trainable: Any = None) -> Results:
             experiment.end_earlier_job(place)
             experiment.execute(store)
     return experiment.results(place)
+
+
+def _with_trainable(code: Code, trainable: object, space: ParamSpace, plan: Plan, place: Path) -> Code:
+    adapted = adapt(trainable, None, None)
+    new = pack(adapted.trainable, adapted.origin, space, plan, code.env, code.folders, place.parent)
+    return replace(new, space=code.space, plan=code.plan, sweep=code.sweep)
 
 
 def _check_references(code: Code, place: Path, trainable: object) -> None:

@@ -23,11 +23,14 @@ class ClusterWatch:
         self.job_id = ""
         self.wait = Wait()
         """Why the job waits, as the manager last said."""
+        self.living: dict[str, str] = {}
+        """Ray's id of each living node, by its name."""
         self._snapshots, self._controller, self._post = snapshots, controller, post
         self._stopped = threading.Event()
 
     def look(self) -> ClusterChanged:
         nodes = self._snapshots.living()
+        self.living = {node.spec.name: node.spec.ray_id for node in nodes}
         working = sum(CPU in node.spec.total or GPU in node.spec.total for node in nodes)
         return ClusterChanged(summed(node.spec.total for node in nodes), working)
 

@@ -4,15 +4,18 @@ import json
 import os
 import shutil
 import sys
-from dataclasses import dataclass, field, replace
+import uuid
+import zipfile
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trialyard import pickles
-from trialyard.client.shipping import user_modules
-from trialyard.engine import driver
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.param_space import ParamSpace
+from trialyard.model.runtime_env import RuntimeEnv
+from trialyard.model.script import MANIFEST, OWN_FILES, WORKING_DIR, Folders, Manifest, Script
 from trialyard.storage import folder
 
 _PARTS = {
@@ -21,6 +24,8 @@ _PARTS = {
     "plan": "plan.pickle",
     "modules": "modules.zip",
 }
+_RECORDS = {"script": Script, "folders": Folders, "env": RuntimeEnv}
+_PLAIN_FACTS = ("holds_references", "cwd", "sweep", "set_by_script")
 
 
 class Plan(NamedTuple):
@@ -44,33 +49,28 @@ class Code:
 
     cwd: str = field(default_factory=os.getcwd)
     """Where trials start, so that their relative paths mean the same wherever `resume` is called."""
-
-    @classmethod
-    def pack(
-        cls, trainable: object, origin: object, space: ParamSpace, plan: Plan, modules: bytes | None = None
-    ) -> "Code":
-        """`origin` is what the user passed, of which `trainable` may be an adapter."""
-        found, by_value = user_modules(origin) if modules is None else (modules, None)
-        pickled_trainable, in_trainable = driver.pickled(trainable, "The trainable", by_value)
-        pickled_space, in_space = driver.pickled(space, "param_space", by_value)
-        pickled_plan, _ = driver.pickled(plan, "resources, search or early_stopping", by_value)
-        return cls(pickled_trainable, pickled_space, pickled_plan, found, in_trainable or in_space)
-
-    def with_trainable(self, trainable: object, origin: object) -> "Code":
-        modules, by_value = user_modules(origin)
-        pickled, references = driver.pickled(trainable, "The trainable", by_value)
-        return replace(self, trainable=pickled, modules=modules, holds_references=references, cwd=os.getcwd())
+    sweep: str = field(default_factory=lambda: uuid.uuid4().hex[:8])
+    """As in `Setup`."""
+    script: Script = field(default_factory=Script)
+    folders: Folders = field(default_factory=Folders)
+    env: RuntimeEnv = field(default_factory=RuntimeEnv)
+    set_by_script: list[str] = field(default_factory=list)
+    """The names of the variables that it set. Their values may be secrets, and are not stored."""
+    warnings: list[str] = field(default_factory=list)
+    provenance: dict[str, Any] = field(default_factory=dict)
+    """These two are not read back."""
 
     def write(self, experiment: Path, generation: int) -> None:
         target = _folder(experiment, generation)
+        facts = {name: getattr(self, name) for name in _PLAIN_FACTS}
+        facts |= {name: asdict(getattr(self, name)) for name in _RECORDS}
         with folder.writing(experiment):
             shutil.rmtree(target, ignore_errors=True)
             target.mkdir(parents=True)
             for part, name in _PARTS.items():
                 (target / name).write_bytes(getattr(self, part))
-            (target / "code.json").write_text(
-                json.dumps({"holds_references": self.holds_references, "cwd": self.cwd})
-            )
+            (target / "code.json").write_text(json.dumps(facts))
+            (target / "provenance.json").write_text(json.dumps(self.provenance, indent=2))
             folder.sync_tree(target.parent)
             folder.sync(experiment)
 
@@ -80,14 +80,23 @@ class Code:
         try:
             parts: dict[str, Any] = {part: (source / name).read_bytes() for part, name in _PARTS.items()}
             facts = json.loads((source / "code.json").read_bytes())
-        except (OSError, ValueError) as error:
+            if "folders" not in facts:
+                # Of format 1, in which only a command had a folder shipped for it.
+                names = _names_in(source / _PARTS["modules"])
+                facts["folders"] = {"start_in_trial_dir": any(n.startswith(WORKING_DIR) for n in names)}
+            records = {name: kind(**facts.get(name, {})) for name, kind in _RECORDS.items()}
+            return cls(**parts, **facts | records)
+        except (OSError, ValueError, TypeError) as error:
             raise InvalidRequestError(f"The code that {experiment} stored cannot be read: {error}.") from None
-        return cls(**parts, **facts)
 
     def unpack(self, experiment: Path) -> tuple[ParamSpace, Plan]:
         """Both are from the first generation, so its modules are put within reach of `import`."""
-        if (modules := str(_folder(experiment, 1) / _PARTS["modules"])) not in sys.path:
-            sys.path.append(modules)
+        archive = _folder(experiment, 1) / _PARTS["modules"]
+        roots = [str(archive)]
+        with suppress(OSError, KeyError, zipfile.BadZipFile), zipfile.ZipFile(archive) as reader:
+            manifest = Manifest(**json.loads(reader.read(MANIFEST)))
+            roots += [f"{archive}/{OWN_FILES}{root}" for root in manifest.roots]
+        sys.path += [each for each in roots if each not in sys.path]
         try:
             return pickles.loads(self.space), pickles.loads(self.plan)
         except Exception as error:
@@ -95,6 +104,12 @@ class Code:
                 f"The param_space and settings of {experiment} cannot be loaded: {error!r}. Resume it with "
                 "the Python version and the libraries that started it."
             ) from error
+
+
+def _names_in(archive: Path) -> list[str]:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(archive) as reader:
+        return reader.namelist()
+    return []
 
 
 def _folder(experiment: Path, generation: int) -> Path:

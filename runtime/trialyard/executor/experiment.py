@@ -21,6 +21,7 @@ from trialyard.model.specs import JobSpec
 from trialyard.search.policy import make_policy
 from trialyard.storage.results import Results, read_results
 from trialyard.storage.store import Store
+from trialyard.text import printable
 
 _MAY_FORK = True
 """Tests turn it off, to run the same sweep on actors."""
@@ -84,6 +85,8 @@ class Experiment:
         )
         display, trials = Display(settings, store.path), controller.trials
         try:
+            for warning in self._code.warnings:
+                display.warn(printable(warning))
             Executor(cluster, spec, controller, calls, store, display, self._code, rules).run()
         except BaseException:
             advice = f"To carry on: trialyard resume {shlex.quote(str(store.path))}"

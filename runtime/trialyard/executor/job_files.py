@@ -6,14 +6,16 @@ import shlex
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from trialyard.client.shipping import folder_files, zipped
+from trialyard.client.folders import working_dir
 from trialyard.client.validation import validate
 from trialyard.executor import api
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.param_space import ParamSpace
 from trialyard.model.quantities import format_bytes
 from trialyard.model.resources import layout_of
+from trialyard.model.runtime_env import checked_runtime_env
 from trialyard.model.settings import checked_settings
 from trialyard.search.policy import RandomPolicy
 from trialyard.storage import folder
@@ -21,7 +23,7 @@ from trialyard.storage.results import Results
 from trialyard.text import printable, table_lines
 from trialyard.userfiles.arguments import filled
 from trialyard.userfiles.job_file import Job
-from trialyard.worker.command import SHIPPED_FOLDER, Command
+from trialyard.worker.command import Command
 
 
 def storage_of(job: Job) -> Path:
@@ -45,8 +47,7 @@ def named(job: Job, name: str | None = None) -> Job:
 
 
 def run_job(job: Job) -> Results:
-    archive = zipped({f"{SHIPPED_FOLDER}/{name}": path for name, path in _files(job).items()})
-    return api.run(Command(job.command, archive), **job.run_arguments)
+    return api.run(Command(job.command, b""), **job.run_arguments | {"runtime_env": _runtime_env(job)})
 
 
 def dry_run(job: Job) -> list[str]:
@@ -73,9 +74,9 @@ def dry_run(job: Job) -> list[str]:
     return [heading, *(f"  {line}" for line in table_lines(rows))]
 
 
+def _runtime_env(job: Job) -> dict[str, Any]:
+    return {"working_dir": job.path.parent.resolve(), **job.run_arguments.get("runtime_env", {})}
+
+
 def _files(job: Job) -> dict[str, Path]:
-    source, storage = job.path.parent.resolve(), storage_of(job).resolve()
-    # Experiments are left out wherever they lie.
-    return folder_files(
-        source, skip=storage / folder.folder_name(job.run_arguments["name"]) if storage == source else storage
-    )
+    return working_dir(checked_runtime_env(_runtime_env(job)), storage_of(job)).files

@@ -26,7 +26,6 @@ from trialyard.storage.store import Store
 
 _TICK_SECONDS = 0.25
 """The longest pause between two ticks."""
-_REMOVE_SECONDS = 5
 
 
 class Executor:
@@ -50,8 +49,8 @@ class Executor:
         self._inbox: queue.SimpleQueue[tuple[events.Event | BaseException, threading.Semaphore | None]]
         self._inbox = queue.SimpleQueue()
         self._questions: queue.SimpleQueue[act.PolicyAction | None] = queue.SimpleQueue()
-        self._slots = RaySlots(code, rules, store.path, self._post)
         self._watch = ClusterWatch(cluster.snapshots, controller, self._post)
+        self._slots = RaySlots(code, rules, store.path, self._post, lambda: self._watch.living)
         self._is_over = False
         self._policy_error: BaseException | None = None
         # Unix time that never goes back, and that counts the time for which a laptop sleeps.
@@ -70,6 +69,7 @@ class Executor:
             try:
                 answering.start()
                 self._watch.start(job)
+                self._slots.fetch_leftovers(self._store.cut_short)
                 self._tick_until_exit(shell, first)
             except BaseException as error:
                 is_interrupt = isinstance(error, KeyboardInterrupt)
@@ -78,10 +78,10 @@ class Executor:
                 raise
             finally:
                 self._questions.put(None)
-                self._watch.stop()
                 try:
                     self._shut_down(shell)
                 finally:
+                    self._watch.stop()
                     job.finish(outcome, reason)
         # The policy learns of the last trials too, as a sampler with hooks of its own expects.
         answering.join()
@@ -113,10 +113,17 @@ class Executor:
         # If storing is what failed, it fails again here, and the first error is the one to show.
         with suppress(TrialyardError):
             shell.tick([events.ShuttingDown()], self._now())
-        self._slots.close_all(_REMOVE_SECONDS)
-        batch, _ = self._gather(0)
+        late: list[events.Event] = []
+
+        def is_impatient() -> bool:
+            late.extend(self._gather(0)[0])
+            return any(isinstance(each, events.Interrupted) and each.insists for each in late)
+
+        self._slots.close_all(is_impatient)
+        late += self._gather(0)[0]
         with suppress(TrialyardError):
-            shell.tick([each for each in batch if isinstance(each, events.SlotRemoved)], self._now())
+            wanted = (events.SlotRemoved, events.SlotMessages)
+            shell.tick([each for each in late if isinstance(each, wanted)], self._now())
 
     def _gather(self, timeout: float) -> tuple[list[events.Event], list[BaseException]]:
         batch, errors = list[events.Event](), list[BaseException]()

@@ -5,27 +5,36 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from trialyard.client.variables import drivers_variables
 from trialyard.engine import driver
 from trialyard.engine.group import Group
+from trialyard.engine.variables import SharedVariables
 from trialyard.engine.worker_group import Payload, Restore, UnreadableCheckpointError, WorkerGroup
 from trialyard.executor import actions as act
 from trialyard.executor import events
 from trialyard.executor.code import Code
 from trialyard.executor.events import Breakage
+from trialyard.executor.leftovers import Leftovers
+from trialyard.executor.replicas import place_variables
 from trialyard.model.errors import TrialyardError
-from trialyard.model.messages import Message, Ready, Rules, Setup
+from trialyard.model.job_updates import Place
+from trialyard.model.messages import Ended, Kept, Message, Ready, Rules, Setup, Started
 from trialyard.model.quantities import plain
-from trialyard.storage.checkpoints import Receiver
+from trialyard.storage.receiver import Receiver
+from trialyard.storage.records import AttemptRow
+from trialyard.storage.trial_files import TrialFiles
 from trialyard.trial.scratch import ScratchError
 
 Post = Callable[[events.Event | BaseException, threading.Semaphore | None], None]
 """Hands the driver an event, or an error that ends it. The semaphore is released once it has been taken."""
 
+_REMOVE_SECONDS, _LOOK_SECONDS = 5, 0.005
+_NO_SLOT = -1
 _UNHANDLED_BATCHES = 2
 """For each slot. A driver that falls behind then slows its trials down, rather than filling its memory."""
 
@@ -39,6 +48,7 @@ class _OpenSlot:
     group: Group
     workers: WorkerGroup
     listener: "_Listener"
+    places: Sequence[Place]
 
     def dismiss(self) -> None:
         self.listener.is_dismissed = True
@@ -46,10 +56,19 @@ class _OpenSlot:
 
 
 class RaySlots:
-    def __init__(self, code: Code, rules: Rules, experiment: Path, post: Post) -> None:
-        self._rules, self._cwd, self._experiment, self._post = rules, code.cwd, experiment, post
-        package = driver.Package(code.modules)
-        self._payload = Payload(package, driver.share(code.trainable), driver.share(code.space))
+    def __init__(
+        self, code: Code, rules: Rules, experiment: Path, post: Post, living: Callable[[], Mapping[str, str]]
+    ) -> None:
+        self._code, self._rules, self._files, self._post = code, rules, TrialFiles(experiment), post
+        self._payload = Payload(
+            driver.Package(code.modules),
+            driver.share(code.trainable),
+            driver.share(code.space),
+            SharedVariables(drivers_variables(code.env.env_vars)),
+        )
+        self._leftovers = Leftovers(code, self._files, living, self._post_without_slot)
+        self._exiting: set[int] = set()
+        """The slots whose reused processes are running their exit handlers."""
         self._open: dict[int, _OpenSlot] = {}
         self._removals: list[threading.Thread] = []
         self._last_created: threading.Event | None = None
@@ -67,26 +86,36 @@ class RaySlots:
         else:
             return
         world_size, learners = (len(bundles), 0) if layout.replicated else (1, layout.request.gang)
-        path = [os.path.abspath(each) for each in sys.path]
-        shared = (
-            bundles,
-            layout.env_runners,
-            learners,
-            self._rules,
-            self._payload.package.name,
-            path,
-            self._cwd,
+        code, package = self._code, self._payload.package.name
+        shared = Setup(
+            lease=lease,
+            rank=0,
+            world_size=world_size,
+            bundles=bundles,
+            env_runners=layout.env_runners,
+            learners=learners,
+            rules=self._rules,
+            package=package,
+            sys_path=[os.path.abspath(each) for each in sys.path],
+            cwd=code.cwd,
+            sweep=code.sweep,
+            script=code.script,
+            folders=code.folders,
         )
-        setups = [Setup(lease, rank, world_size, *shared) for rank in range(world_size)]
-        listener = _Listener(lease, action.generation, self._experiment, self._post)
+        setups = [
+            replace(shared, rank=rank, env=place_variables(action.places, rank) if layout.replicated else {})
+            for rank in range(world_size)
+        ]
+        receivers = [Receiver(self._files, has_peers=world_size > 1) for _ in setups]
+        listener = _Listener(lease, action.generation, receivers, self._leftovers, self._post)
         workers = WorkerGroup(group, prepare, setups, self._payload, action.forked, listener)
-        self._open[lease] = _OpenSlot(group, workers, listener)
+        self._open[lease] = _OpenSlot(group, workers, listener, action.places)
 
     def assign(self, action: act.Assign) -> None:
         if slot := self._open.get(action.slot):
             for task in action.tasks:
                 if task.checkpoint:
-                    slot.workers.send(Restore(task.trial, self._experiment / task.checkpoint))
+                    slot.workers.send(Restore(task.trial, self._files.experiment / task.checkpoint))
             slot.workers.send(
                 lambda rank: (
                     [task._replace(env=env) for task in action.tasks]
@@ -104,23 +133,64 @@ class RaySlots:
             return
         closed.dismiss()
 
+        removed, running = threading.Event(), closed.listener.running.copy()
+        if self._rules.reuse and closed.listener.has_run and not running:
+            self._exiting.add(slot)
+
         def remove() -> None:
             try:
-                closed.group.remove()
+                if slot in self._exiting:
+                    said = closed.workers.close_runners(self._rules.cleanup_seconds + _REMOVE_SECONDS)
+                    self._post_without_slot(Receiver(self._files).receive(said))
             finally:
-                self._post(events.SlotRemoved(slot), None)
+                try:
+                    self._exiting.discard(slot)
+                    closed.group.remove()
+                finally:
+                    removed.set()
+                    self._post(events.SlotRemoved(slot), None)
 
-        self._removals = [each for each in self._removals if each.is_alive()]
-        self._removals.append(threading.Thread(target=remove, name="trialyard-slot", daemon=True))
-        self._removals[-1].start()
+        def await_removal() -> None:
+            if not removed.wait(_REMOVE_SECONDS):
+                raise TimeoutError("Ray's head does not answer")
 
-    def close_all(self, seconds: float) -> None:
-        """Waits up to this long for Ray. The manager removes whatever is left once the job has ended."""
+        self._in_background(remove)
+        for node in {closed.places[rank].node for rank in running}:
+            attempts = {each for rank, each in running.items() if closed.places[rank].node == node}
+            self._leftovers.fetch(node, sorted(attempts), await_removal)
+
+    def fetch_leftovers(self, attempts: Iterable[AttemptRow]) -> None:
+        """Those of an earlier driver, which was killed."""
+        by_node = defaultdict(list)
+        for attempt in attempts:
+            by_node[attempt.node_name].append((attempt.trial, attempt.number))
+        for node, its in by_node.items():
+            self._leftovers.fetch(node, its)
+
+    def close_all(self, is_impatient: Callable[[], bool]) -> None:
+        """Waits for the last of the trials' files, and then a while for Ray. The manager removes whatever is
+        left once the job has ended.
+        """
         for slot in list(self._open):
             self.close(slot)
-        deadline = time.monotonic() + seconds
+        self._in_background(self._payload.variables.withdraw)
+        deadline = time.monotonic() + _REMOVE_SECONDS
+        while (self._exiting or self._leftovers.is_busy) and not is_impatient():
+            deadline = max(deadline, time.monotonic() + _REMOVE_SECONDS * bool(self._exiting))
+            time.sleep(_LOOK_SECONDS)
+        self._leftovers.stop()
         for removal in self._removals:
             removal.join(max(0, deadline - time.monotonic()))
+
+    def _in_background(self, work: Callable[[], None]) -> None:
+        self._removals = [each for each in self._removals if each.is_alive()]
+        self._removals.append(threading.Thread(target=work, name="trialyard-slot", daemon=True))
+        self._removals[-1].start()
+
+    def _post_without_slot(self, messages: list[Message]) -> None:
+        """Output and warnings, which count even once their slot has closed."""
+        if messages:
+            self._post(events.SlotMessages(_NO_SLOT, 0, 0, messages), None)
 
 
 def _place(
@@ -140,18 +210,28 @@ def _place(
 class _Listener:
     """Turns what one generation of a slot's workers says into events. It runs on their threads."""
 
-    def __init__(self, slot: int, generation: int, experiment: Path, post: Post) -> None:
-        self.generation, self.is_dismissed = generation, False
-        self._slot, self._post = slot, post
-        self._receivers: dict[int, Receiver] = defaultdict(lambda: Receiver(experiment))
+    def __init__(
+        self, slot: int, generation: int, receivers: list[Receiver], leftovers: Leftovers, post: Post
+    ) -> None:
+        self.generation, self.is_dismissed, self.has_run = generation, False, False
+        self.running: dict[int, tuple[int, int]] = {}
+        """By rank, the trial and the attempt whose end, and so whose files, have yet to come."""
+        self._slot, self._receivers, self._leftovers, self._post = slot, receivers, leftovers, post
         self._unhandled = threading.Semaphore(_UNHANDLED_BATCHES)
 
     def ready(self, ranks: list[Ready] | None) -> None:
         self._post(events.SlotReady(self._slot, self.generation, ranks), None)
 
     def received(self, rank: int, messages: list[Message]) -> None:
+        for kept in (each for each in messages if self._leftovers.is_busy and isinstance(each, Kept)):
+            self._leftovers.await_trial(kept.trial)
         if self.is_dismissed or not (rest := self._receivers[rank].receive(messages)):
             return
+        for message in rest:
+            if isinstance(message, Started):
+                self.running[rank], self.has_run = message[:2], True
+            elif isinstance(message, Ended) and self.running.get(rank) == message[:2]:
+                del self.running[rank]
         while not self._unhandled.acquire(timeout=1):
             if self.is_dismissed:
                 break

@@ -10,29 +10,39 @@ _LOST_PEER = re.compile("by peer|Broken pipe|DistNetworkError|DistStoreError|ncc
 _ERRORS_SHOWN = 3
 
 
+def place_variables(places: Sequence[Place], rank: int) -> dict[str, str]:
+    """Those of torchrun's that are known before the workers have started."""
+    nodes, local = [place.node for place in places], _on_same_node(places, rank)
+    numbers = {
+        "RANK": rank,
+        "WORLD_SIZE": len(places),
+        "LOCAL_RANK": local.index(rank),
+        "LOCAL_WORLD_SIZE": len(local),
+        "GROUP_RANK": list(dict.fromkeys(nodes)).index(nodes[rank]),
+    }
+    return {name: str(number) for name, number in numbers.items()}
+
+
 def rank_variables(ranks: Sequence[Ready], places: Sequence[Place]) -> list[dict[str, str]]:
     """Those that torchrun sets."""
-    nodes = [place.node for place in places]
-    order = list(dict.fromkeys(nodes))
     variables = []
-    for rank, (ready, node) in enumerate(zip(ranks, nodes, strict=True)):
-        local = [index for index, each in enumerate(nodes) if each == node]
-        own = {
-            "RANK": rank,
-            "WORLD_SIZE": len(ranks),
-            "LOCAL_RANK": local.index(rank),
-            "LOCAL_WORLD_SIZE": len(local),
-            "GROUP_RANK": order.index(node),
+    for rank, ready in enumerate(ranks):
+        local = _on_same_node(places, rank)
+        own = place_variables(places, rank) | {
             "MASTER_ADDR": ranks[0].ip,
-            "MASTER_PORT": ranks[0].port,
+            "MASTER_PORT": str(ranks[0].port),
             "GLOO_SOCKET_IFNAME": ready.interface,
         }
         devices = [device for index in local for device in ranks[index].devices]
         if all(len(ranks[index].devices) == 1 for index in local) and len(set(devices)) == len(local):
             # Code written for torchrun picks its device by LOCAL_RANK, and NCCL must see its peers.
             own["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
-        variables.append({name: str(value) for name, value in own.items()})
+        variables.append(own)
     return variables
+
+
+def _on_same_node(places: Sequence[Place], rank: int) -> list[int]:
+    return [index for index, place in enumerate(places) if place.node == places[rank].node]
 
 
 def joint_end(ends: dict[int, Ended]) -> Ended:

@@ -9,6 +9,7 @@ from trialyard.executor.events import Breakage, SlotBroke
 from trialyard.executor.replicas import joint_end, rank_variables
 from trialyard.executor.retries import Loss, Starts
 from trialyard.executor.states import SlotState, StateChanged, TrialState, record_change
+from trialyard.executor.trial_warnings import TrialWarnings
 from trialyard.executor.trials import Shape, Trial, Trials
 from trialyard.model import messages as m
 from trialyard.model.errors import TrialyardError
@@ -26,6 +27,11 @@ RECOVERY_SECONDS = 10
 """How long a slot whose lease has ended waits for the last messages of its workers."""
 _SMOOTHING = 0.2
 _PREEMPTIONS = (Ending.KILLED, Ending.PREEMPTED, Ending.RESIZED, Ending.RECALLED)
+_RESTART = m.Warned(
+    "A trial turned out to use Ray, which a forked process cannot, so it starts again in an actor. The rest "
+    "of this sweep uses actors too.",
+    key="restart",
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -74,7 +80,7 @@ class SlotTable:
         self.nodes_in_cluster = 0
         self.is_interrupted = False
         self._trials, self._actions = trials, actions
-        self._starts = Starts()
+        self._starts, self._warnings = Starts(), TrialWarnings()
 
     # What the controller decides
 
@@ -162,7 +168,9 @@ class SlotTable:
         """`slot` is None if the message comes from workers that have been closed or replaced."""
         if isinstance(message, m.Output):
             return self._actions.append(message)
-        assert not isinstance(message, m.Piece), "The shell puts checkpoints together."
+        if isinstance(message, m.Warned | m.Wrote):
+            return self._actions.extend(map(act.ShowWarning, self._warnings.due(message)))
+        assert not isinstance(message, m.Piece | m.Kept), "The shell puts files together."
         if isinstance(message, m.Reported):
             trial = self._trials.unfinished.get(message.trial)
             if (
@@ -218,6 +226,7 @@ class SlotTable:
             ended, slot.rank_ends = joint_end(slot.rank_ends), {}
         spans_nodes = len(slot.places) > 1 and len(set(slot.places)) > 1
         if ended.outcome == Outcome.NEEDS_ACTOR:
+            self._actions.extend(map(act.ShowWarning, self._warnings.due(_RESTART)))
             self.use_actors(slot)
         elif ended.outcome == Outcome.FAILED and spans_nodes and slot.state != SlotState.RECOVERING:
             self._crash(slot, ended, "its trial failed, perhaps because another of its nodes was lost")

@@ -19,8 +19,6 @@ class Adapted(NamedTuple):
     resources: Any
     origin: object
     """The user's own function or class, whose module is shipped."""
-    modules: bytes | None = None
-    """A zip to ship in place of that module."""
 
 
 def adapt(trainable: Any, param_space: Any, resources: Any) -> Adapted:

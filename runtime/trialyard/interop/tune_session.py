@@ -1,7 +1,6 @@
 """What Tune's calls inside a trial reach in place of Tune's own session."""
 
 import os
-import shutil
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager, nullcontext
@@ -13,7 +12,7 @@ from ray.tune import Checkpoint, PlacementGroupFactory
 from trialyard.interop import tune_private
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import Outcome, trial_id
-from trialyard.trial.api import current_session
+from trialyard.trial.api import current_session, get_context
 from trialyard.trial.session import Session
 
 
@@ -72,11 +71,7 @@ class TuneSession:
 
     @property
     def trial_dir(self) -> str:
-        """It is under the lease's folder, which the node's agent removes."""
-        setup = current_session("get_context").setup
-        folder = Path(os.environ["TRIALYARD_SCRATCH"], str(setup.lease), f"{self.trial_id}-{setup.rank}")
-        folder.mkdir(exist_ok=True)
-        return str(folder)
+        return str(get_context().trial_dir)
 
     @property
     def storage(self) -> NoReturn:
@@ -99,11 +94,8 @@ def in_trial_dir(enter: bool) -> Iterator[Path]:
     SESSION.start_clock()
     folder = Path(SESSION.trial_dir)
     os.environ["TUNE_ORIG_WORKING_DIR"] = os.getcwd()
-    try:
-        with chdir(folder) if enter else nullcontext():
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+    with chdir(folder) if enter else nullcontext():
+        yield folder
 
 
 def wants_trial_dir() -> bool:

@@ -17,6 +17,9 @@ NESTING = 16
 REPORT_BYTES = 2**20
 SHIPPED_BYTES = 100 * 2**20
 SHIPPED_FILES = 10_000
+KEPT_BYTES = 10 * 2**30
+"""Of one attempt's folder, unless the sweep sets `keep_limit`."""
+KEPT_FILES = 100_000
 TRIALS = 10**9
 AMOUNT = 9 * 10**14  # Its units still fit the wire's 64 bits.
 

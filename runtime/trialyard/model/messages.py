@@ -13,9 +13,12 @@ from enum import StrEnum
 from typing import Any, NamedTuple
 
 from trialyard.model.metrics import ITERATION, number_at
+from trialyard.model.script import Folders, Script
 
 WORKER_PROTOCOL = 1
 """Raise it when a driver can no longer use the workers of the last release. The first release sent none."""
+_LEAST_CLEANUP_SECONDS = 2
+"""Even with no grace period, a process must get to flush its files."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,11 @@ class Rules:
     """A report with a score waits for the trial policy's `Decision`."""
     experiment: str = ""
     grace_period: float = 30.0
-    """How long a trial may take to clean up once its attempt is over."""
+
+    @property
+    def cleanup_seconds(self) -> float:
+        """How long a trial may take to clean up once its attempt is over."""
+        return max(self.grace_period, _LEAST_CLEANUP_SECONDS)
 
     def stops_at(self, metrics: Mapping[str, Any], step: int) -> bool:
         """The stop rule: whether a trial's report number `step` reaches a bound of `stop`."""
@@ -56,6 +63,21 @@ class Setup:
     """The name of the folder that holds the shipped code; empty if there is none."""
     sys_path: list[str]
     cwd: str
+    sweep: str = ""
+    """It tells this experiment's trial folders from those of others, and stays the same after a resume."""
+    script: Script = field(default_factory=Script)
+    folders: Folders = field(default_factory=Folders)
+    env: dict[str, str] = field(default_factory=dict)
+    """The rank's variables that are known this early. Some libraries read them as they are imported."""
+
+
+class Variables(NamedTuple):
+    """The driver's environment variables, for its trials."""
+
+    inherited: dict[str, str]
+    """A node's own value of one of these stays."""
+    set_by_script: dict[str, str]
+    env_vars: dict[str, str]
 
 
 class Ready(NamedTuple):
@@ -87,7 +109,7 @@ class Outcome(StrEnum):
 
 
 class Piece(NamedTuple):
-    """A part of a trial's checkpoint, on its way in either direction."""
+    """A part of a trial's checkpoint or of its folder, on its way."""
 
     trial: int
     path: str
@@ -140,6 +162,12 @@ class Taken(NamedTuple):
     """From the supervisor: a checkpoint has left the scratch folder, which makes room for the next."""
 
 
+class Exit(NamedTuple):
+    """From the supervisor, to a reused process: no task follows, so it should exit as Python does. It answers
+    with the same message once it has.
+    """
+
+
 # Messages
 
 
@@ -183,6 +211,29 @@ class Output(NamedTuple):
     text: str
 
 
+class Kept(NamedTuple):
+    """The pieces before it are the files of this attempt's folder."""
+
+    trial: int
+    attempt: int
+    rank: int
+
+
+class Wrote(NamedTuple):
+    """The trial has written these files of the folder that all trials start in."""
+
+    trial: int
+    paths: list[str]
+
+
+class Warned(NamedTuple):
+    text: str
+    trial: int | None = None
+    """The one whose own log gets it too."""
+    key: str = ""
+    """If given, only the sweep's first warning with this key is shown."""
+
+
 class Peak(NamedTuple):
     """The most memory so far. Sent as it grows, since Ray may kill the supervisor for the trial's memory."""
 
@@ -198,10 +249,12 @@ class Ended(NamedTuple):
     outcome: Outcome
     error: str = ""
     seconds: float = 0.0
+    reusable: bool = False
+    """To the supervisor: the process waits for a further task."""
 
 
 Command = Task | Piece | Withdraw | GiveWay | Abort | Decision
-Message = Started | Reported | Piece | Output | Peak | Ended
+Message = Started | Reported | Piece | Kept | Wrote | Warned | Output | Peak | Ended
 
 
 def trial_id(number: int) -> str:

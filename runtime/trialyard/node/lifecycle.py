@@ -11,8 +11,8 @@ from trialyard.children import Child
 from trialyard.model.errors import InvalidRequestError, TrialyardError, did_you_mean
 from trialyard.node.home import Home, NodeRecord
 from trialyard.node.settings import NodeSettings, is_loopback
-from trialyard.node.temp_folder import remove_tree
 from trialyard.rpc.client import Client
+from trialyard.trial.scratch import remove_tree
 
 _START_SECONDS = 180
 _STOP_SECONDS = 15

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import shutil
 import stat
 import tempfile
 import threading
@@ -10,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from trialyard.trial.scratch import storage_problem
+from trialyard.trial.scratch import remove_tree, storage_problem
 
 
 class TempFolder:
@@ -110,20 +109,3 @@ class TempFolder:
     def _close_descriptors(self) -> None:
         for descriptor in (*self._root_descriptors.values(), *self._socket_descriptors.values()):
             os.close(descriptor)
-
-
-def remove_tree(path: str | Path) -> None:
-    """Removes as much of a folder as it can, read-only subfolders included. It follows no link."""
-    shutil.rmtree(path, ignore_errors=True)
-    if os.path.isdir(path) and not os.path.islink(path):
-        _make_writable(path)
-        for parent, folders, _ in os.walk(path):
-            for name in folders:
-                _make_writable(os.path.join(parent, name))
-        shutil.rmtree(path, ignore_errors=True)
-
-
-def _make_writable(folder: str | Path) -> None:
-    with suppress(OSError):
-        if not os.path.islink(folder):
-            os.chmod(folder, 0o700)

@@ -4,7 +4,7 @@ import json
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -20,6 +20,7 @@ from trialyard.storage.configs import config_from
 from trialyard.storage.constants import Unpacker, whole_patch
 from trialyard.storage.records import FAILED, PENDING, RUNNING, AttemptOutcome, ReportRow, TrialRow
 from trialyard.storage.store import Reader, StoredTrial
+from trialyard.storage.trial_files import files_folder
 
 if TYPE_CHECKING:
     import pandas
@@ -116,6 +117,17 @@ class Trial:
         if attempts and attempts[-1].outcome == AttemptOutcome.RUNNING and not self._source.has_driver:
             attempts[-1] = attempts[-1]._replace(outcome=AttemptOutcome.INTERRUPTED.value)
         return attempts
+
+    @property
+    def path(self) -> Path:
+        """The folder with what its attempts left in their `trial_dir`, and with its own `output.log`."""
+        path = files_folder(self._source.path, self._row.number)
+        # For a trial that has neither written nor printed, the driver spares itself the folder.
+        if self._row.attempts and not (path / folder.OUTPUT).exists() and self._source.path.exists():
+            with suppress(OSError):
+                path.mkdir(parents=True, exist_ok=True)
+                (path / folder.OUTPUT).touch()
+        return path
 
     @property
     def checkpoint(self) -> Path | None:

@@ -136,7 +136,7 @@ class Store(Reader):
 
     def _take_over(self) -> int:
         """Checks every record, and then clears away what a driver that was killed has left half done."""
-        finished, named, cut_short = 0, set[str | None](), []
+        finished, named, cut_short = 0, set[str | None](), list[AttemptRow]()
         for trial in self.trials():
             finished += trial.row.is_finished
             if not trial.row.is_finished and trial.row.checkpoint:
@@ -147,6 +147,8 @@ class Store(Reader):
             self._put_meta(epoch=self._meta["epoch"] + 1)
             outcome = AttemptOutcome.INTERRUPTED.value
             put_rows(db, "attempts", [each._replace(outcome=outcome) for each in cut_short], replace=True)
+        self.cut_short = cut_short
+        """The attempts that were running when an earlier driver was killed."""
         checkpoints.discard_unnamed(self.path, named)
         return finished
 

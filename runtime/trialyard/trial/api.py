@@ -9,6 +9,7 @@ from typing import Any
 
 from trialyard.model.errors import TrialyardError
 from trialyard.trial.command_side import CHECKPOINT_VARIABLE, REPORT_VARIABLE, CommandSide, Exchange
+from trialyard.trial.folder import TRIAL_DIR_VARIABLE
 from trialyard.trial.session import Session
 
 CONTEXT_VARIABLE = "TRIALYARD_CONTEXT"
@@ -22,6 +23,17 @@ class Context:
     node_name: str
     rank: int
     world_size: int
+
+    @property
+    def trial_dir(self) -> Path:
+        """This attempt's own folder. What is in it when the attempt ends is kept, in `Trial.path`."""
+        folder = Path(os.environ.get(TRIAL_DIR_VARIABLE, ""))
+        if not (self.trial_id and folder.is_relative_to(os.environ["TRIALYARD_SCRATCH"])):
+            raise TrialyardError(
+                "trial_dir exists only on the node of a trial's function. Return this actor's files to it."
+            )
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
 
 
 def report(metrics: Mapping[str, Any], checkpoint: str | os.PathLike[str] | None = None) -> None:

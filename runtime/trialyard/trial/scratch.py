@@ -5,6 +5,7 @@ import os
 import pickle
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from trialyard.model.messages import Setup
@@ -45,6 +46,23 @@ def _can_be_followed(link: Path, source: Path) -> bool:
     """`link` may itself have been reached through links, so each folder on the way to it is resolved."""
     above = ((source / each).resolve() for each in link.relative_to(source).parents)
     return os.path.exists(link) and not any(folder.is_relative_to(link.resolve()) for folder in above)
+
+
+def remove_tree(path: str | Path) -> None:
+    """Removes as much of a folder as it can, read-only subfolders included. It follows no link."""
+    shutil.rmtree(path, ignore_errors=True)
+    if os.path.isdir(path) and not os.path.islink(path):
+        _make_writable(path)
+        for parent, folders, _ in os.walk(path):
+            for name in folders:
+                _make_writable(os.path.join(parent, name))
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def _make_writable(folder: str | Path) -> None:
+    with suppress(OSError):
+        if not os.path.islink(folder):
+            os.chmod(folder, 0o700)
 
 
 class ScratchError(Exception):

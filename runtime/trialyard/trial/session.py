@@ -58,10 +58,10 @@ class Session:
             folder = None if checkpoint is None else self._copy(checkpoint)
             self.reports += 1
             if returned:
-                # The other ranks may yet fail.
-                self._send(
-                    text, score, folder, final=Outcome.COMPLETED if self.setup.world_size == 1 else None
-                )
+                # A restart from this checkpoint would take a step too many, so the trial ends with it, unless
+                # other ranks may yet fail. Without one it ends later, once its files have been kept.
+                is_final = folder and self.setup.world_size == 1
+                self._send(text, score, folder, final=Outcome.COMPLETED if is_final else None)
                 return
             stops = rules.stops_at(plain, self.reports)
             awaits_decision = rules.judged and score is not None and not stops
@@ -95,6 +95,11 @@ class Session:
                 self.outcome = outcome
                 self._channel.send(Leaving(outcome, error))
         raise AttemptOver
+
+    def send(self, message: object) -> None:
+        """To the supervisor."""
+        with self._lock:
+            self._channel.send(message)
 
     def close(self, outcome: Outcome) -> Outcome:
         """After this, a thread that the trial left behind cannot report for the next one."""

@@ -1,8 +1,6 @@
-"""The warm process that has imported the trainable's modules, and forks a fresh child for each trial."""
+"""The warm process that has imported the trainable's libraries, and forks a fresh child for each trial."""
 
-import gc
 import os
-import signal
 import sys
 import threading
 import traceback
@@ -14,6 +12,7 @@ from typing import NoReturn
 from trialyard import processes
 from trialyard.model.messages import Leaving, Outcome
 from trialyard.trial.scratch import ScratchFolder
+from trialyard.worker.exiting import flush_streams
 from trialyard.worker.launching import Exit, kill_trial_processes
 from trialyard.worker.runner import Runner
 
@@ -22,9 +21,6 @@ _HARMLESS_THREADS = ("jemalloc_bg_thd",)
 
 class ForkServer:
     def __init__(self, scratch: ScratchFolder, supervisor: Connection) -> None:
-        # Ray's threads block signals, and we inherit that.
-        signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         processes.become_subreaper()
         self._runner, self._supervisor = Runner(scratch), supervisor
 
@@ -34,15 +30,16 @@ class ForkServer:
             self._runner.channel.send(Leaving(Outcome.NEEDS_ACTOR))
         os._exit(0)
 
+    def is_ray_initialized(self) -> bool:
+        """As in a plain script it is not. A trial that then fails may have needed it, and gets an actor."""
+        self._runner.may_need_ray = True
+        return False
+
     def serve(self) -> None:
-        # Each child then meets the same error, and fails its trial with it.
-        with suppress(Exception, SystemExit):
-            self._runner.load(self._supervisor)
+        self._runner.load_ahead(self._supervisor)
         if not _can_fork():
             self.leave_for_actor()
-        # Otherwise each child's first collection would copy every page that holds an object.
-        gc.freeze()
-        sys.stdout.flush()
+        flush_streams()
         self._supervisor.send(None)
         with suppress(EOFError, ConnectionError):
             while True:
@@ -54,6 +51,8 @@ class ForkServer:
             processes.die_with_parent_thread()
             processes.join_lease(self._runner.setup.lease, self._runner.setup.rank + 1)
             self._supervisor.close()
+            # As a shell does for a program, so that a signal to its group reaches none of our processes.
+            os.setpgid(0, 0)
             _reseed()
             self._runner.serve()
         except (EOFError, ConnectionError):

@@ -64,7 +64,7 @@ class Forker:
         self._channel.send(None)
 
     def _await_load(self, server: subprocess.Popen[bytes]) -> None:
-        """The fork server loads the trainable once, for all its children, and then sends None."""
+        """The fork server loads the libraries once, for all its children, and then sends None."""
         try:
             while self._channel.recv() is not None:
                 if self._timeout and not self._channel.poll(stall_seconds(self._timeout)):

@@ -39,6 +39,7 @@ class Outbox:
         self._bytes = 0
         self._urgent = False
         self._polls, self._last_answer = 0, list[Message]()
+        self._asked = threading.Condition(lock)
         self._answered_at: float | None = time.monotonic()
         """None during a poll."""
 
@@ -58,12 +59,20 @@ class Outbox:
         """A poll costs far more than a message, so it lingers a moment for more, unless one is urgent."""
         with self._filled:
             self._answered_at, self._last_answer = None, []
+            self._asked.notify_all()
             if self._filled.wait_for(lambda: self._messages, _POLL_SECONDS):
                 self._filled.wait_for(lambda: self._urgent, _LINGER_SECONDS)
             self._last_answer, self._messages, self._bytes, self._urgent = self._messages, [], 0, False
             self._polls, self._answered_at = self._polls + 1, time.monotonic()
             self._emptied.notify_all()
             return self._last_answer
+
+    def await_delivery(self, seconds: float) -> None:
+        """Until the driver has asked for more, which it does once it has dealt with all that was put."""
+        with self._asked:
+            self._urgent |= bool(self._messages)
+            self._filled.notify()
+            self._asked.wait_for(lambda: not (self._messages or self._last_answer), seconds)
 
     def undelivered(self, seconds: float) -> Undelivered | None:
         """None unless no poll has come for this long."""

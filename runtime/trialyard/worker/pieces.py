@@ -1,4 +1,4 @@
-"""A checkpoint's folder as a stream of bounded pieces, so that it needs no shared disk and little memory."""
+"""A folder as a stream of bounded pieces, so that it needs no shared disk and little memory."""
 
 import os
 from collections.abc import Iterable, Iterator
@@ -18,15 +18,19 @@ def pieces_of(trial: int, folder: Path) -> Iterator[Piece]:
         yield Piece(trial, os.path.relpath(parent, folder), 0, None)
         # A link that dangled on the node may lead somewhere on this machine, so none is ever followed.
         links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
-        for path in (Path(parent, name) for name in files + links):
-            relative, mode = str(path.relative_to(folder)), path.lstat().st_mode & 0o777
-            if path.is_symlink():
-                yield Piece(trial, relative, mode, os.readlink(path))
-                continue
-            with path.open("rb") as file:
-                yield Piece(trial, relative, mode, file.read(CHUNK_BYTES))
-                while data := file.read(CHUNK_BYTES):
-                    yield Piece(trial, relative, mode, data)
+        for name in files + links:
+            yield from pieces_of_file(trial, folder, Path(parent, name))
+
+
+def pieces_of_file(trial: int, folder: Path, path: Path) -> Iterator[Piece]:
+    relative, mode = str(path.relative_to(folder)), path.lstat().st_mode & 0o777
+    if path.is_symlink():
+        yield Piece(trial, relative, mode, os.readlink(path))
+        return
+    with path.open("rb") as file:
+        yield Piece(trial, relative, mode, file.read(CHUNK_BYTES))
+        while data := file.read(CHUNK_BYTES):
+            yield Piece(trial, relative, mode, data)
 
 
 def size_of(piece: Piece) -> int:
@@ -46,7 +50,10 @@ def write_pieces(folder: Path, pieces: Iterable[Piece]) -> None:
     for piece in pieces:
         if piece.data is None:
             (folder / piece.path).mkdir(parents=True, exist_ok=True)
-        elif isinstance(piece.data, str):
+            continue
+        # Of a trial's files, only the folders that it has made itself come as pieces.
+        (folder / piece.path).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(piece.data, str):
             (folder / piece.path).symlink_to(piece.data)
         else:
             flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND

@@ -11,6 +11,7 @@ from typing import Any
 from trialyard import processes
 from trialyard.worker.channel import Channel
 from trialyard.worker.launching import Exit, Launcher
+from trialyard.worker.output import Lines
 
 _WAIT_SECONDS = 0.1
 _PIPE_BYTES = 2**16
@@ -23,7 +24,7 @@ class RunnerDiedError(Exception):
 class RunnerProcess:
     def __init__(self, listener: socket.socket, launcher: Launcher, show: Callable[[str], None]) -> None:
         self._launcher, self._show = launcher, show
-        self._unfinished_line = b""
+        self._lines = Lines()
         launcher.launch()
         link, self.pid = self._accept(listener)
         self._output, theirs = os.pipe()
@@ -70,9 +71,8 @@ class RunnerProcess:
 
     def flush_output(self) -> None:
         self._read_output()
-        if self._unfinished_line:
-            self._show(self._unfinished_line.decode(errors="replace"))
-            self._unfinished_line = b""
+        if text := self._lines.flush():
+            self._show(text)
 
     def kill(self) -> None:
         self._launcher.kill(self.pid)
@@ -104,8 +104,5 @@ class RunnerProcess:
 
     def _read_output(self) -> None:
         with suppress(BlockingIOError):
-            data = self._unfinished_line + os.read(self._output, _PIPE_BYTES)
-            end = len(data) if len(data) > _PIPE_BYTES and b"\n" not in data else data.rfind(b"\n") + 1
-            self._unfinished_line = data[end:]
-            if end:
-                self._show(data[:end].decode(errors="replace"))
+            if text := self._lines.add(os.read(self._output, _PIPE_BYTES)):
+                self._show(text)

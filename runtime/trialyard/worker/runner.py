@@ -3,67 +3,75 @@
 import inspect
 import io
 import os
+import signal
 import socket
 import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from multiprocessing.connection import Connection
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 from trialyard import pickles
 from trialyard.model.errors import InvalidRequestError
-from trialyard.model.messages import Ended, Loaded, Outcome, Task, trial_id
-from trialyard.model.param_space import ParamSpace
+from trialyard.model.messages import Ended, Exit, Leaving, Loaded, Outcome, Task, Warned, trial_id
 from trialyard.trial.api import context_env
+from trialyard.trial.folder import TRIAL_DIR_VARIABLE, trial_dir_of
 from trialyard.trial.scratch import ScratchFolder
 from trialyard.trial.session import AttemptFailedError, AttemptOver, Session
+from trialyard.worker import exiting, script
 from trialyard.worker.channel import Channel
 from trialyard.worker.loading import reporting_progress
+from trialyard.worker.reuse import Reuse
+from trialyard.worker.trial_files import lay_out
+from trialyard.worker.writes import JOURNAL, WriteWatcher
 
 _ERROR_LENGTH = 20_000
+_REUSABLE_AFTER = (Outcome.COMPLETED, Outcome.STOPPED, Outcome.PAUSED)
+_PARSERS = ("argparse", "optparse", "click.core")
 
 
 class Runner:
     def __init__(self, scratch: ScratchFolder) -> None:
         self.scratch, self.setup = scratch, scratch.setup()
         self.channel: Connection | None = None
-        self._code: tuple[Any, ParamSpace] | None = None
-        shipped = [path for path in sys.path if self.setup.package and path.endswith(self.setup.package)]
-        # The driver's own path is a last resort, for nodes that share its disk.
-        sys.path[:] = dict.fromkeys([*shipped, *sys.path, *self.setup.sys_path])
+        self.may_need_ray = False
+        _reset_signals()
+        _open_streams()
+        os.environ.update(self.setup.env)
         with suppress(OSError):
             os.chdir(self.setup.cwd)
+        self._loader, self._starting_folder = script.ScriptLoader(scratch), os.getcwd()
+        package = self._loader.package
+        self._writes = WriteWatcher(scratch.path / JOURNAL, self._starting_folder, package.path if package else None)
+        self._has_libraries = False
 
-    def load(self, supervisor: Connection) -> tuple[Callable[[dict[str, Any]], object], ParamSpace]:
-        """The trainable and the search space. Only the first call that succeeds reads them."""
-        if self._code is None:
-            progress = reporting_progress(supervisor.send) if self.setup.rules.timeout else nullcontext()
-            with (
-                progress,
-                self.scratch.trainable.open("rb") as trainable,
-                self.scratch.space.open("rb") as space,
-            ):
-                self._code = pickles.load(trainable), pickles.load(space)
-        return self._code
+    def load_ahead(self, supervisor: Connection) -> None:
+        if not self._has_libraries:
+            with self._reporting_progress(supervisor):
+                self._loader.load_ahead()
+            exiting.freeze()
+            self._has_libraries = True
 
     def serve(self, after_each: Callable[[], None] = lambda: None) -> None:
-        """Runs one task or, when processes are reused, tasks until one fails."""
+        """Runs one task or, when processes are reused, tasks until one needs its process to exit."""
         channel = self.channel = self._connect()
         channel.send(visible_devices())
-        while True:
-            if not isinstance(task := channel.recv(), Task):
+        self._pid, self._reuse = os.getpid(), Reuse(self._writes) if self.setup.rules.reuse else None
+        self._writes.start()
+        while not isinstance(task := channel.recv(), Exit):
+            if not isinstance(task, Task):
                 continue  # It was meant for the trial before.
             ended = self._attempt(channel, task)
             after_each()
-            for stream in (sys.stdout, sys.stderr):
-                with suppress(OSError, ValueError):
-                    stream.flush()
             channel.send(ended)
-            if not self.setup.rules.reuse or ended.outcome == Outcome.FAILED:
+            if not ended.reusable:
                 return
+        exiting.finish(self._loader.own_modules)
+        channel.send(Exit())
 
     def _connect(self) -> Connection:
         link = socket.socket(socket.AF_UNIX)
@@ -72,34 +80,107 @@ class Runner:
         for number in (1, 2):
             os.dup2(output, number)
         os.close(output)
-        sys.stdout, sys.stderr = (
-            io.TextIOWrapper(open(n, "wb", closefd=False), "utf-8", "backslashreplace", line_buffering=True)  # noqa: SIM115
-            for n in (1, 2)
-        )
         return Channel(link.detach())
 
     def _attempt(self, channel: Connection, task: Task) -> Ended:
-        setup = self.setup
-        os.environ.update(task.env | context_env(trial_id(task.trial), setup.rank, setup.world_size))
+        setup, folder = self.setup, trial_dir_of(self.setup, task.trial, task.attempt)
+        context = context_env(trial_id(task.trial), setup.rank, setup.world_size)
+        os.environ.update(task.env | context | {TRIAL_DIR_VARIABLE: folder})
         session = Session.current = Session(channel, self.scratch, setup, task)
-        outcome, error = Outcome.COMPLETED, ""
+        outcome, error = self._run(session, task, folder)
+        if outcome != Outcome.COMPLETED or session.outcome:
+            outcome = session.close(outcome)
+        if outcome == Outcome.FAILED and self.may_need_ray:
+            outcome = Outcome.NEEDS_ACTOR
+        error = error if outcome == Outcome.FAILED else ""
+        reusable = bool(self._reuse and outcome in _REUSABLE_AFTER and self._reuse.tidy_up(session))
+        if not reusable:
+            session.send(Leaving(outcome, error))
+            # Until then, the threads of a trainable that has returned may still report.
+            exiting.finish(self._loader.own_modules, after_threads=lambda: session.close(outcome))
+        session.close(outcome)
+        return Ended(task.trial, task.attempt, time.time(), outcome, error, reusable=reusable)
+
+    def _run(self, session: Session, task: Task, folder: str) -> tuple[Outcome, str]:
         try:
-            trainable, space = self.load(channel)
-            if setup.rules.timeout:
-                channel.send(Loaded())
-            returned = trainable(space.config(pickles.load_sampled(task.sampled)))
-            _report_returned(session, _awaited(returned) if inspect.iscoroutine(returned) else returned)
-        except AttemptOver:
-            pass
-        except AttemptFailedError as failure:
-            outcome, error = Outcome.FAILED, str(failure)
+            self._enter(folder)
+            returned = self._call(session, task)
+            if os.getpid() == self._pid:
+                _report_returned(session, returned)
         except BaseException as raised:
-            if not (isinstance(raised, SystemExit) and not raised.code):
-                outcome, error = Outcome.FAILED, _traceback(raised)
-        outcome = session.close(outcome)
-        return Ended(
-            task.trial, task.attempt, time.time(), outcome, error if outcome == Outcome.FAILED else ""
+            if os.getpid() != self._pid:
+                exiting.exit_forked_child(raised, self._loader.own_modules)
+            if isinstance(raised, AttemptFailedError):
+                return Outcome.FAILED, str(raised)
+            if not (isinstance(raised, AttemptOver) or (isinstance(raised, SystemExit) and not raised.code)):
+                return Outcome.FAILED, _traceback(raised)
+        if os.getpid() != self._pid:
+            exiting.exit_forked_child(None, self._loader.own_modules)
+        return Outcome.COMPLETED, ""
+
+    def _enter(self, folder: str) -> None:
+        folders = self.setup.folders
+        self._writes.next_attempt()
+        if folders.start_in_trial_dir or folders.links:
+            lay_out(Path(folder), self._loader.package, folders.links)
+        start = folder if folders.start_in_trial_dir else self._starting_folder
+        with suppress(FileNotFoundError):
+            os.chdir(start)
+        if os.environ.get("PWD") != start:
+            os.environ["PWD"] = start
+
+    def _call(self, session: Session, task: Task) -> object:
+        if not self._loader.loaded:
+            assert self.channel
+            self.load_ahead(self.channel)
+            with self._reporting_progress(self.channel):
+                self._loader.load(lambda text: session.send(Warned(text, key=text[:60])))
+            if self._reuse:
+                self._reuse.loaded()
+        assert self._loader.loaded
+        trainable, space = self._loader.loaded
+        if self.setup.rules.timeout:
+            session.send(Loaded())
+        try:
+            returned = trainable(space.config(pickles.load_sampled(task.sampled)))
+        except SystemExit as raised:
+            if session.reports > task.reports or not self._rejects_drivers_arguments(raised):
+                raise
+            del sys.argv[1:]
+            text = (
+                "The trainable's parser refuses the script's arguments, so it is called again without them."
+            )
+            session.send(Warned(text, key=text))
+            returned = trainable(space.config(pickles.load_sampled(task.sampled)))
+        return _awaited(returned) if inspect.iscoroutine(returned) else returned
+
+    def _rejects_drivers_arguments(self, raised: SystemExit) -> bool:
+        """Such a trainable worked in the first release, which gave trials an empty command line."""
+        homes = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(raised.__traceback__)}
+        is_unchanged = len(sys.argv) > 1 and sys.argv == self.setup.script.argv
+        return (
+            raised.code == 2 and is_unchanged and os.getpid() == self._pid and not homes.isdisjoint(_PARSERS)
         )
+
+    def _reporting_progress(self, supervisor: Connection) -> AbstractContextManager[None]:
+        return reporting_progress(supervisor.send) if self.setup.rules.timeout else nullcontext()
+
+
+def _reset_signals() -> None:
+    """To what a program gets from a shell. Ray blocks, ignores or handles several, and we inherit that."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _open_streams() -> None:
+    """Before any import, since libraries and pickles hold on to the streams that they first see."""
+    exiting.flush_streams()
+    sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__ = tuple(  # type: ignore[misc]
+        io.TextIOWrapper(open(n, "wb", closefd=False), "utf-8", "backslashreplace", line_buffering=True)  # noqa: SIM115
+        for n in (1, 2)
+    )
 
 
 def visible_devices() -> list[str]:
@@ -130,7 +211,7 @@ def _report_returned(session: Session, returned: object) -> None:
 def _traceback(error: BaseException) -> str:
     """From the user's first frame on."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename in (__file__, pickles.__file__):
+    while frames and frames.tb_frame.f_code.co_filename in (__file__, script.__file__, pickles.__file__):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     if len(text) > _ERROR_LENGTH:

@@ -1,26 +1,35 @@
 """Runs a slot's tasks one after another, each in a runner, and passes on what they say."""
 
 import math
+import os
 import shutil
 import socket
 import threading
 import time
 import traceback
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from trialyard.model import messages as m
 from trialyard.model.messages import Outcome
-from trialyard.trial.scratch import ScratchFolder
+from trialyard.trial.folder import trial_dir_of
+from trialyard.trial.scratch import ScratchFolder, remove_tree
 from trialyard.worker.launching import Exit, Launcher, NeedsActorError, describe_death
 from trialyard.worker.loading import LoadTimeoutError, describe_stall, stall_seconds
+from trialyard.worker.node_warnings import node_warnings
 from trialyard.worker.outbox import Outbox
+from trialyard.worker.package import Package
 from trialyard.worker.pieces import pieces_of, size_of, write_pieces
 from trialyard.worker.process import RunnerDiedError, RunnerProcess
 from trialyard.worker.runner import visible_devices
+from trialyard.worker.trial_files import kept_files
+from trialyard.worker.writes import JOURNAL, Journal, Written
 
-_MEMORY_CHECK_SECONDS = 0.2
+_CHECK_SECONDS = 0.2
+"""Between two looks at a running trial's memory, and at what it has written."""
+_DELIVERY_SECONDS = 1
 _BLAME_DELAY_SECONDS = 0.3
 """When a whole node is killed, the trial's process may die just before this one. Reporting that at once
 would cost the trial a retry, which a lost node must not."""
@@ -38,6 +47,8 @@ class _Attempt:
     deadline: float = math.inf
     """By `Supervisor._clock`."""
     peak: int = 0
+    died: bool = False
+    """Its process was killed or crashed."""
 
 
 class Supervisor:
@@ -54,6 +65,9 @@ class Supervisor:
         """Since when the trial has been waiting for a `Decision`, by `_clock`."""
         self._decision_seconds = 0.0
         self._runner: RunnerProcess | None = None
+        self._journal = Journal(scratch.path / JOURNAL)
+        self._last_words: list[m.Message] | None = None
+        """Set once the slot is closing, when the driver polls no more."""
         self._obstacle: tuple[Outcome, str] | None = None
         """How the next task ends without running, because of something that went wrong before it came."""
 
@@ -67,6 +81,8 @@ class Supervisor:
             self._runner = RunnerProcess(self._listener, self._launcher, self._show)
         except LoadTimeoutError as error:
             self._obstacle = Outcome.FAILED, str(error)
+        for warning in node_warnings(self._setup, Package.named(self._setup.package)):
+            self.outbox.put(warning)
         threading.Thread(target=self._work, name="supervisor", daemon=True).start()
         return self._runner.devices if self._runner else visible_devices()
 
@@ -96,6 +112,20 @@ class Supervisor:
             self._changed.notify()
         for attempt, outcome in unstarted:
             self._end(attempt.task, outcome)
+
+    def close(self) -> list[m.Message]:
+        """Has a reused process exit as Python does, and returns what it says meanwhile."""
+        self._last_words = []
+        if (runner := self._runner) and self.is_idle and self._current_trial >= 0:
+            runner.send(m.Exit())
+            deadline = time.monotonic() + self._setup.rules.cleanup_seconds
+            with suppress(RunnerDiedError):
+                while not isinstance(runner.receive(), m.Exit):
+                    if time.monotonic() > deadline:
+                        self._last_words.append(self._killed_late("A reused process", None))
+                        break
+            runner.flush_output()
+        return self._last_words
 
     def _clock(self) -> float:
         """It stands still while the trial waits for its driver. A driver that is suspended, or slow to store
@@ -133,10 +163,45 @@ class Supervisor:
             # Whatever error a full disk has caused in the trial's code, it is not the trial's fault.
             if outcome == Outcome.FAILED and (problem := self._scratch.problem()):
                 outcome, error = Outcome.NODE_FAULT, problem
+            self._keep_files(attempt)
             self._end(task, outcome, error, time.monotonic() - began)
         # The driver will now close or restart the slot, which takes back the queued tasks.
         with self._changed:
             self._attempts.clear()
+
+    def _keep_files(self, attempt: _Attempt) -> None:
+        task, setup = attempt.task, self._setup
+        self._pass_writes()
+        self._journal.end(attempt.died)
+        if not os.access(folder := trial_dir_of(setup, task.trial, task.attempt), os.F_OK):
+            return
+        has_sent = False
+        for message in kept_files(Path(folder), task.trial, task.attempt, setup.rank, setup.folders):
+            self.outbox.put(message, size_of(message) if isinstance(message, m.Piece) else 0)
+            has_sent = True
+        if has_sent:
+            # If the lease is killed before the driver has the files, it fetches them from the folder.
+            self.outbox.await_delivery(_DELIVERY_SECONDS)
+        remove_tree(os.path.dirname(folder))
+
+    def _pass_writes(self) -> None:
+        entries, trial = self._journal.read(), self._current_trial
+        if shared := [path for kind, path in entries if kind == Written.SHARED]:
+            self.outbox.put(m.Wrote(trial, shared), sum(map(len, shared)))
+        if beside := next((path for kind, path in entries if kind == Written.SHIPPED), None):
+            text = (
+                f"{m.trial_id(trial)} writes {beside} beside the node's copy of its modules, where trials "
+                "share it and it is not kept. Write it under ty.get_context().trial_dir."
+            )
+            self.outbox.put(m.Warned(text, key=Written.SHIPPED))
+
+    def _killed_late(self, what: str, trial: int | None) -> m.Warned:
+        return m.Warned(
+            f"{what} was killed, since its cleanup (`finally` blocks, threads that are no daemons, and exit "
+            f"handlers) still ran after {self._setup.rules.cleanup_seconds:g} s. To give it longer, raise "
+            "the option grace_period.",
+            trial,
+        )
 
     def _end(self, task: m.Task, outcome: Outcome, error: str = "", seconds: float = 0.0) -> None:
         if task.checkpoint:
@@ -168,7 +233,7 @@ class Supervisor:
         with self._changed:
             self._runner, attempt.sent = runner, True
             runner.send(task._replace(give_way=True) if attempt.give_way else task)
-        killed, check_memory_at = False, time.monotonic() + _MEMORY_CHECK_SECONDS
+        killed, check_at = False, time.monotonic() + _CHECK_SECONDS
         try:
             while not isinstance(message := runner.receive(), m.Ended):
                 self._handle(runner, attempt, message)
@@ -176,13 +241,15 @@ class Supervisor:
                 if not killed and (is_overdue or (attempt.aborted and not attempt.leaving)):
                     killed = True
                     runner.kill()
-                if (now := time.monotonic()) > check_memory_at:
-                    check_memory_at = now + _MEMORY_CHECK_SECONDS
+                if (now := time.monotonic()) > check_at:
+                    check_at = now + _CHECK_SECONDS
                     self._check_memory(runner, attempt)
+                    self._pass_writes()
         except RunnerDiedError:
             runner.kill()
+            attempt.died = True
             return self._explain_death(attempt, self._finish_runner(), killed)
-        if self._setup.rules.reuse and message.outcome != Outcome.FAILED and not killed:
+        if message.reusable and not killed:
             runner.flush_output()
         else:
             self._finish_runner()
@@ -204,7 +271,9 @@ class Supervisor:
             timeout, attempt.loading = self._setup.rules.timeout or math.inf, isinstance(message, m.Loading)
             attempt.deadline = self._clock() + (stall_seconds(timeout) if attempt.loading else timeout)
         elif isinstance(message, m.Leaving):
-            attempt.leaving, attempt.deadline = message, self._clock() + self._setup.rules.grace_period
+            attempt.leaving, attempt.deadline = message, self._clock() + self._setup.rules.cleanup_seconds
+        elif isinstance(message, m.Warned):
+            self.outbox.put(message)
 
     def _check_memory(self, runner: RunnerProcess, attempt: _Attempt) -> None:
         if (peak := runner.peak()) > attempt.peak * 1.05:
@@ -213,6 +282,8 @@ class Supervisor:
 
     def _explain_death(self, attempt: _Attempt, ended: Exit, killed: bool) -> tuple[Outcome, str]:
         if attempt.leaving:
+            if killed:
+                self.outbox.put(self._killed_late(m.trial_id(attempt.task.trial), attempt.task.trial))
             return attempt.leaving
         if killed and attempt.aborted:
             return Outcome.ABORTED, ""
@@ -230,4 +301,7 @@ class Supervisor:
         return runner.finish()
 
     def _show(self, text: str) -> None:
-        self.outbox.put(m.Output(self._current_trial, text), len(text))
+        if self._last_words is None:
+            self.outbox.put(m.Output(self._current_trial, text), len(text))
+        else:
+            self._last_words.append(m.Output(self._current_trial, text))

@@ -84,7 +84,7 @@ def test_earlier_starts_of_ray_leave_only_the_logs_of_the_last(tmp_path):
 def test_read_only_subfolders_are_removed_and_links_are_not_followed():
     source = """
 import os, pathlib, tempfile
-from trialyard.node.temp_folder import remove_tree
+from trialyard.trial.scratch import remove_tree
 if os.geteuid() == 0:
     os.setuid(12345)
 with tempfile.TemporaryDirectory(dir="/tmp") as folder:

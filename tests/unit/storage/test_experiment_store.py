@@ -15,6 +15,8 @@ from support.driving import Driven
 from support.stored import stored
 from trialyard.model.messages import Ended, Outcome, Piece, Reported
 from trialyard.storage import checkpoints, exports
+from trialyard.storage.receiver import Receiver
+from trialyard.storage.trial_files import TrialFiles
 from trialyard.storage.records import Batch
 from trialyard.storage.store import Store
 
@@ -80,7 +82,7 @@ def test_a_commit_that_was_torn_at_any_point_leaves_the_one_before(sweep, store,
 
 
 def test_a_checkpoint_that_was_cut_short_is_not_mixed_into_the_next_and_does_not_stay(store):
-    receiver, top = checkpoints.Receiver(store.path), Piece(0, ".", 0, None)
+    receiver, top = Receiver(TrialFiles(store.path)), Piece(0, ".", 0, None)
     assert receiver.receive([top, Piece(0, "weights", 0o644, b"half")]) == []
     report = Reported(0, 1, 0, "{}", None, "there")
     (report,) = receiver.receive([top, Piece(0, "weights", 0o644, b"whole"), report, top])

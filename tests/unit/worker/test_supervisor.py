@@ -18,7 +18,8 @@ from support.cluster import wait_until
 from trialyard.model import messages as m
 from trialyard.model.messages import Outcome
 from trialyard.model.param_space import ParamSpace
-from trialyard.storage.checkpoints import Receiver
+from trialyard.storage.receiver import Receiver
+from trialyard.storage.trial_files import TrialFiles
 from trialyard.trial.scratch import ScratchFolder
 from trialyard.worker import loading
 from trialyard.worker.launching import Forker
@@ -34,7 +35,7 @@ class Slot:
             setup, code, cloudpickle.dumps(ParamSpace({"n": ty.randint(0, 9)}))
         )
         self.forker = Forker("trialyard.engine.fork_server_main", self.scratch, setup)
-        self.supervisor, self._receiver = Supervisor(self.scratch, self.forker), Receiver(folder)
+        self.supervisor, self._receiver = Supervisor(self.scratch, self.forker), Receiver(TrialFiles(folder))
         self.supervisor.start()
 
     def run(self, n=0, before=(), after=(), checkpoint=None):

@@ -1,0 +1,108 @@
+"""Walks the user's folders for what to ship, within the limits and by the ignore patterns."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from trialyard.ignore import Ignored
+from trialyard.model import limits
+from trialyard.model.errors import InvalidRequestError
+from trialyard.model.quantities import format_bytes
+from trialyard.model.runtime_env import RuntimeEnv
+
+IGNORE_FILE = ".trialyardignore"
+_LEFT_OUT_BY_DEFAULT = [".*", "__pycache__/"]
+_LARGEST_NAMED = 3
+
+
+class WorkingDir(NamedTuple):
+    files: dict[str, Path]
+    links: dict[str, str]
+    """Both are by their path in the folder."""
+
+
+def ignore_patterns(folder: Path, excludes: Iterable[str]) -> list[str]:
+    try:
+        return [*(folder / IGNORE_FILE).read_text(encoding="utf-8-sig").splitlines(), *excludes]
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return list(excludes)
+    except (OSError, UnicodeError) as error:
+        raise InvalidRequestError(f"{folder / IGNORE_FILE} cannot be read as UTF-8 text: {error}.") from None
+
+
+def left_out(patterns: list[str]) -> Ignored:
+    """The user's patterns come last, so that `!.env` brings a hidden file back."""
+    return Ignored([*_LEFT_OUT_BY_DEFAULT, *patterns])
+
+
+def named_links(base: Path, links: Iterable[str]) -> dict[str, str]:
+    """One that lies outside `base` goes by its last name."""
+    found: dict[str, str] = {}
+    for given in links:
+        path = Path(os.path.normpath(base / os.path.expanduser(given)))
+        name = str(path.relative_to(base)) if path.is_relative_to(base) else path.name
+        if name in ("", ".") or found.setdefault(name, os.path.realpath(path)) != os.path.realpath(path):
+            raise InvalidRequestError(f"links has {given!r}, which would have no name of its own in a trial.")
+    # A link inside another would be made in the original.
+    return {name: to for name, to in found.items() if not any(str(p) in found for p in Path(name).parents)}
+
+
+def working_dir(env: RuntimeEnv, storage: Path) -> WorkingDir:
+    """All that the folder holds, but hidden files, Python environments and experiments."""
+    assert env.working_dir
+    if not (folder := Path(env.working_dir)).is_dir():
+        raise InvalidRequestError(f"working_dir must be a folder, but there is none at {folder}.")
+    links, files = named_links(folder, env.links), dict[str, Path]()
+    ignored, size = left_out(ignore_patterns(folder, env.excludes)), 0
+    for path in walk(folder, folder, ignored, {storage.resolve(), *(folder / name for name in links)}):
+        name = str(path.relative_to(folder))
+        if path.is_file():
+            files[name], size = path, size + size_of(path)
+            if len(files) > limits.SHIPPED_FILES or size > limits.SHIPPED_BYTES:
+                raise too_large(folder, files.values())
+        else:
+            target = Path(os.path.realpath(path))
+            is_shipped = target.is_relative_to(folder) and not ignored(os.path.relpath(target, folder), True)
+            links[name] = os.path.relpath(target, path.parent) if is_shipped else str(target)
+    return WorkingDir(files, links)
+
+
+def walk(folder: Path, root: Path, ignored: Ignored, skip: Iterable[Path] = ()) -> Iterator[Path]:
+    """The readable files, and the links that lead to no file. Patterns are relative to `root`."""
+    for parent, folders, names in os.walk(folder):
+        if parent != str(root) and ({"pyvenv.cfg", "experiment.db"} & set(names) or "conda-meta" in folders):
+            folders.clear()
+            continue
+        inside = [(Path(parent, name), name in folders) for name in sorted(folders + names)]
+        folders.clear()
+        for path, is_folder in inside:
+            if path in skip or ignored(str(path.relative_to(root)), is_folder):
+                continue
+            if path.is_symlink() and not path.is_file():
+                yield path
+            elif is_folder:
+                folders.append(path.name)
+            elif path.is_file() and os.access(path, os.R_OK):
+                yield path
+
+
+def size_of(path: Path) -> int:
+    with suppress(OSError):
+        return path.stat().st_size
+    return 0
+
+
+def too_large(folder: Path, files: Iterable[Path]) -> InvalidRequestError:
+    """`files` are those that were found until the limit was passed."""
+    found = list(files)
+    cause = f"{found[-1]} passes it"
+    if len(found) <= limits.SHIPPED_FILES:
+        largest = sorted(found, key=size_of, reverse=True)[:_LARGEST_NAMED]
+        cause = "it holds " + ", ".join(f"{path} ({format_bytes(size_of(path))})" for path in largest)
+    return InvalidRequestError(
+        f"{folder} is too large to send to the nodes: the limit is {limits.SHIPPED_FILES:,} files and "
+        f"{format_bytes(limits.SHIPPED_BYTES)}, and {cause}. In runtime_env, name what trials do not need "
+        f"under `excludes` (or in {IGNORE_FILE}), and data that the nodes can reach under `links`."
+    )

@@ -1,0 +1,145 @@
+"""Which of the modules that this process has imported are the user's own, and what they import in turn."""
+
+import ast
+import importlib.util
+import inspect
+import linecache
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from types import FunctionType, ModuleType
+
+from trialyard.libraries import Libraries
+
+
+class OwnCode:
+    """`origin` is the function or class that the user wants to run on the nodes."""
+
+    def __init__(self, origin: object) -> None:
+        main = sys.modules["__main__"]
+        self.file = str(vars(main).get("__file__") or "")
+        # Under `python -m package.module`, or in a notebook, imports start from the working folder.
+        folder = (root_of(main) or Path(self.file).resolve().parent) if self.file else Path.cwd()
+        self.libraries = Libraries(own=[folder])
+        self.script = None if self.file and self.libraries.hold(self.file) else main
+        """None if the program is an installed one, such as pytest or our own command."""
+        self.main_roots = [folder] if self.script and not self.libraries.is_folder(folder) else []
+        """The folders of the script and of the trainable's module."""
+        self.modules = {name: each for name, each in sys.modules.copy().items() if self._is_own(name, each)}
+        self.by_value = [each for each in self.modules.values() if _is_being_imported(each)]
+        """Importing one of these in a trial would start the sweep again, or not find it."""
+        if (name := _module_name(origin)) in self.modules:
+            root = root_of(module := self.modules[name])
+            if root and root in {Path(each).resolve() for each in sys.path}:
+                self.main_roots.append(root)
+            elif module not in self.by_value:
+                self.by_value.append(module)
+        self.tree = _running_tree(main) if self.script else ast.Module([], [])
+        """The script, or a notebook's running cell."""
+
+    def imported_by_script(self) -> list[str]:
+        """The user's own modules, in the script's order."""
+        names: list[str] = []
+        for module in filter(None, [self.script, *filter(_is_being_imported, self.by_value)]):
+            tree = self.tree if module is self.script else _tree_of(module)
+            names += [module.__package__ or "", *_imported(ast.walk(tree), module), *_homes(module)]
+        importable = self.modules.keys() - {each.__name__ for each in self.by_value}
+        return [name for name in dict.fromkeys(names) if name in importable]
+
+    def imported_for_effect(self) -> list[str]:
+        """The modules that the script imports and never names again, as to register plugins."""
+        used = {node.id for node in ast.walk(self.tree) if isinstance(node, ast.Name)}
+        statements = [
+            node
+            for node in top_level(self.tree)
+            if isinstance(node, ast.Import | ast.ImportFrom)
+            and not any((alias.asname or alias.name.partition(".")[0]) in used for alias in node.names)
+        ]
+        return list(_imported(statements, self.script)) if self.script and self.file else []
+
+    def reached_from(self, names: Iterable[str]) -> list[str]:
+        """These modules and, for each of the user's own, those that importing it imports."""
+        reached: dict[str, None] = {}
+        waiting = list(names)[::-1]
+        while waiting:
+            if (name := waiting.pop()) not in reached and name in sys.modules:
+                reached[name] = None
+                if (module := self.modules.get(name)) and module not in self.by_value:
+                    inner = [*_imported(top_level(_tree_of(module)), module), *_homes(module)]
+                    waiting += [*inner[::-1], name.rpartition(".")[0]]
+        return list(reached)
+
+    def _is_own(self, name: str, module: object) -> bool:
+        # Through `vars`, since a lazy module imports much on any attribute.
+        file = vars(module).get("__file__") if type(module) is ModuleType else None
+        if not isinstance(file, str) or name.partition(".")[0] in ("__main__", "__mp_main__", "trialyard"):
+            return False
+        return not self.libraries.hold(file) and Path(file).is_file()
+
+
+def root_of(module: ModuleType) -> Path | None:
+    """The folder from which its name leads to its file."""
+    file, spec = getattr(module, "__file__", None), module.__spec__
+    if not file or not spec:
+        return None
+    path, names = Path(file).absolute(), spec.name.split(".")
+    stem = path.name.partition(".")[0]
+    path = path.parent if stem == "__init__" else path.with_name(stem or path.name)
+    return path.parents[len(names) - 1].resolve() if list(path.parts[-len(names) :]) == names else None
+
+
+def top_level(node: ast.AST) -> Iterator[ast.AST]:
+    """All that runs when the module does, in order: everything but the bodies of functions."""
+    for child in ast.iter_child_nodes(node):
+        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+            yield child
+            yield from top_level(child)
+
+
+def _module_name(code: object) -> str:
+    while inner := getattr(code, "func", None):
+        code = inner
+    return str(getattr(code, "__module__", ""))
+
+
+def _is_being_imported(module: ModuleType) -> bool:
+    return bool(getattr(module.__spec__, "_initializing", False))
+
+
+def _tree_of(module: ModuleType) -> ast.AST:
+    with suppress(OSError, SyntaxError, ValueError):  # As for a compiled module.
+        if (file := str(module.__file__)).endswith(".py"):
+            return ast.parse(Path(file).read_bytes())
+    return ast.Module([], [])
+
+
+def _running_tree(main: ModuleType) -> ast.AST:
+    frame, lines = inspect.currentframe(), list[str]()
+    while frame:
+        if frame.f_globals is vars(main) and frame.f_code.co_name == "<module>":
+            lines = linecache.getlines(frame.f_code.co_filename)
+        frame = frame.f_back
+    with suppress(SyntaxError, ValueError):
+        return ast.parse("".join(lines))
+    return ast.Module([], [])
+
+
+def _imported(nodes: Iterable[ast.AST], module: ModuleType) -> Iterator[str]:
+    """Some may not be modules: `from a import b` gives both `a` and `a.b`."""
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):
+                name = importlib.util.resolve_name("." * node.level + (node.module or ""), module.__package__)
+                yield from (name, *(f"{name}.{alias.name}" for alias in node.names))
+
+
+def _homes(module: ModuleType) -> Iterator[str]:
+    """Where its globals come from, which also finds what a lazy library or `importlib` has imported."""
+    for value in list(vars(module).values()):
+        if issubclass(type(value), ModuleType):
+            yield str(object.__getattribute__(value, "__dict__").get("__name__"))
+        elif issubclass(type(value), type | FunctionType):
+            yield str(value.__module__)

@@ -1,0 +1,58 @@
+"""Which of the driver's environment variables reach its trials."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+
+from trialyard.model.messages import Variables
+
+_OF_THIS_MACHINE = re.compile(
+    r"""HOME|USER|LOGNAME|HOSTNAME|SHELL|SHLVL|PWD|OLDPWD|_|TERM|DISPLAY|LANG|LANGUAGE|TMPDIR|TEMP|TMP
+    |PATH|PYTHONPATH|PYTHONHOME|VIRTUAL_ENV|CUDA_HOME|CUDA_DEVICE_ORDER|JAVA_HOME
+    |(LC|LD|XDG|SSH|DBUS|CONDA|SLURM|KUBERNETES|JPY|SSL_CERT|RAY|TRIALYARD)_.*
+    |.*_(VISIBLE_DEVICES|SOCKET_IFNAME|CA_BUNDLE)|(?i:(http|https|all|no|grpc)_proxy)""",
+    re.VERBOSE,
+)
+"""They describe a machine or a login, so a node keeps its own. docs/code-and-files.md lists them."""
+_SET_BY_LIBRARIES = re.compile("KMP_|TORCHINDUCTOR_|TF2_|PYTEST_|PYDEVD_")
+"""A trial that imports the library gets these again."""
+_WORTH_A_WARNING = {
+    "CUDA_VISIBLE_DEVICES": "Each gets the GPUs that `resources` asks for.",
+    "PATH": "To set it for them, use runtime_env={'env_vars': {...}}.",
+    "TMPDIR": "To set it for them, use runtime_env={'env_vars': {...}}.",
+}
+
+
+def drivers_variables(env_vars: Mapping[str, str]) -> Variables:
+    changed = _set_by_script()
+    passed = {
+        name: value
+        for name, value in os.environ.items()
+        # Jupyter sets a backend of matplotlib that draws into its own notebook.
+        if not _OF_THIS_MACHINE.fullmatch(name) and not (name == "MPLBACKEND" and "inline" in value)
+    }
+    return Variables(passed, {name: passed[name] for name in changed & passed.keys()}, dict(env_vars))
+
+
+def withheld(env_vars: Mapping[str, str]) -> list[str]:
+    """Warnings for what the script has set in vain."""
+    names = sorted(_set_by_script() & _WORTH_A_WARNING.keys() - env_vars.keys())
+    return [
+        f"The script has set {name}, but trials do not get it. {_WORTH_A_WARNING[name]}" for name in names
+    ]
+
+
+def unset_since(names: Iterable[str]) -> Iterator[str]:
+    """A warning for a resume, which knows the variables that the script set only by their names."""
+    if missing := [name for name in names if name not in os.environ and not _SET_BY_LIBRARIES.match(name)]:
+        yield (
+            f"The script that started this sweep had set {', '.join(missing)}. Variables are not stored, so "
+            "export them before you resume, if the trials need them."
+        )
+
+
+def _set_by_script() -> set[str]:
+    """Linux keeps the variables that a process was started with, whatever it sets later."""
+    at_start = set(Path("/proc/self/environ").read_bytes().split(b"\0"))
+    return {os.fsdecode(name) for name, value in os.environb.items() if name + b"=" + value not in at_start}

@@ -1,0 +1,116 @@
+"""Pickles the user's code for the nodes, and notes what it holds."""
+
+import io
+import operator
+import pkgutil
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+import ray
+
+from trialyard.model.errors import InvalidRequestError
+
+_GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
+"""As after `from random import random`, a script may hold one of these without knowing. A copy of it would
+give every trial the same numbers, so the pickle names the trial's own."""
+_GENERATOR_TYPES = ("random:Random", "numpy.random:Generator", "numpy.random:RandomState", "torch:Generator")
+
+
+@dataclass
+class Pickled:
+    data: bytes = b""
+    holds_references: bool = False
+    """To Ray's objects or actors."""
+    modules: dict[str, None] = field(default_factory=dict)
+    """Those that loading it imports, in order."""
+    generators: list[object] = field(default_factory=list)
+    """The random generators that it holds copies of."""
+    uses_globals: bool = False
+
+
+class _TooLargeError(Exception):
+    pass
+
+
+class _BoundedFile(io.BytesIO):
+    def __init__(self, limit: int) -> None:
+        super().__init__()
+        self._limit = limit
+
+    def write(self, data: Any) -> int:
+        if self.tell() + memoryview(data).nbytes > self._limit:
+            raise _TooLargeError
+        return super().write(data)
+
+
+def pickled(value: object, what: str, by_value: Sequence[ModuleType] = ()) -> Pickled:
+    """What it needs of the modules `by_value` is included, and not imported."""
+    # Loading what Ray's copy of cloudpickle wrote imports all of Ray, which slows every slot and every fork.
+    with suppress(Exception):
+        return _pickled(cloudpickle, value, by_value, io.BytesIO())
+    try:
+        return _pickled(ray.cloudpickle, value, by_value, io.BytesIO())
+    except Exception as error:
+        raise InvalidRequestError(
+            f"{what} cannot be sent to the nodes: {error}. Open files, locks and connections inside the "
+            "trainable, not outside it."
+        ) from None
+
+
+def pickled_if_small(value: object, by_value: Sequence[ModuleType], limit: int) -> bytes | None:
+    """None too if it cannot be pickled."""
+    with suppress(Exception):
+        return _pickled(cloudpickle, value, by_value, _BoundedFile(limit)).data
+    return None
+
+
+def _pickled(library: Any, value: object, by_value: Sequence[ModuleType], file: io.BytesIO) -> Pickled:
+    found, kinds = Pickled(), tuple(_loaded(_GENERATOR_TYPES).values())
+    shared = {id(generator): name for name, generator in _loaded(_GLOBAL_GENERATORS).items()}
+
+    class Pickler(library.CloudPickler):  # type: ignore[misc]
+        def reducer_override(self, each: object) -> Any:
+            found.holds_references |= isinstance(each, ray.ObjectRef | ray.actor.ActorHandle)
+            if found.holds_references and library is cloudpickle:
+                raise TypeError("Only Ray's own pickler keeps its objects alive.")
+            if isinstance(each, CodeType):
+                found.uses_globals |= not {"globals", "eval"}.isdisjoint(each.co_names)
+                found.uses_globals |= {"sys", "modules"} <= set(each.co_names)
+                # Newer cloudpickles drop the file's name, which tracebacks need.
+                make, parts = self.dispatch_table[CodeType](each)
+                return make, tuple(each.co_filename if part == "<dynamic-code>" else part for part in parts)
+            if id(each) in shared:
+                return pkgutil.resolve_name, (shared[id(each)],)
+            if isinstance(each, kinds):
+                found.generators.append(each)
+            elif isinstance(each, ModuleType):
+                found.modules[each.__name__] = None
+            elif isinstance(each, type | FunctionType | BuiltinFunctionType):
+                found.modules[str(each.__module__)] = None
+            return super().reducer_override(each)
+
+    registered = [each for each in by_value if each.__name__ not in library.list_registry_pickle_by_value()]
+    for module in registered:
+        library.register_pickle_by_value(module)
+    try:
+        Pickler(file).dump(value)
+    finally:
+        for module in registered:
+            library.unregister_pickle_by_value(module)
+    found.data = file.getvalue()
+    return found
+
+
+def _loaded(names: Sequence[str]) -> dict[str, Any]:
+    """Those of the `module:name`s whose module is imported."""
+    found = {}
+    for name in names:
+        module, _, attribute = name.partition(":")
+        with suppress(KeyError, AttributeError):
+            found[name] = operator.attrgetter(attribute)(sys.modules[module])
+    return found

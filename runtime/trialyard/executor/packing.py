@@ -1,0 +1,125 @@
+"""Gathers from this process all that its trials need: pickles, files, and what the script has set up."""
+
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from types import FunctionType
+
+from trialyard import interpreter_settings
+from trialyard.client import folders, variables
+from trialyard.client.own_code import OwnCode
+from trialyard.client.provenance import provenance
+from trialyard.client.shipping import Shipment, mentioned_modules, zipped
+from trialyard.client.top_level import lost_settings
+from trialyard.engine.pickling import Pickled, pickled, pickled_if_small
+from trialyard.executor.code import Code, Plan
+from trialyard.libraries import installed_versions
+from trialyard.model.param_space import ParamSpace
+from trialyard.model.runtime_env import RuntimeEnv
+from trialyard.model.script import DEFINITIONS, WORKING_DIR, Folders, Script
+
+_DEFINITION_BYTES = 2**20
+
+
+def pack(
+    trainable: object,
+    origin: object,
+    space: ParamSpace,
+    plan: Plan,
+    env: RuntimeEnv,
+    kept: Folders,
+    storage: Path,
+) -> Code:
+    """`origin` is what the user passed, of which `trainable` may be an adapter."""
+    own = OwnCode(origin)
+    if env.working_dir:
+        env = replace(env, working_dir=str(Path(env.working_dir).expanduser().resolve()))
+    parts = pickled(trainable, "The trainable", own.by_value), pickled(space, "param_space", own.by_value)
+    planned = pickled(plan, "resources, search or early_stopping", own.by_value)
+    imports = own.imported_by_script()
+    reached = own.reached_from([*imports, *own.imported_for_effect(), *parts[0].modules, *parts[1].modules])
+    # An installed program, such as pytest, may have imported much that has nothing to do with the sweep.
+    needed = (
+        own.modules if own.script else own.modules.keys() & {*reached, *own.reached_from(planned.modules)}
+    )
+    shipment = Shipment(own, sorted(needed), env, storage)
+    entries, uses_globals = shipment.entries(), parts[0].uses_globals or parts[1].uses_globals
+    entries |= _definitions(own, uses_globals)
+    kept = _add_working_dir(entries, env, kept, storage)
+    by_value = [each.__name__ for each in own.by_value]
+    # One that is not shipped is on the nodes already, as a library is.
+    shipped = {name for name in reached if name in own.modules and shipment.holds(name)}
+    libraries = [name for name in reached if name not in {*shipped, *by_value, "__main__"}]
+    loaded = {name.partition(".")[0] for name in sys.modules.copy()} - own.modules.keys() - {"__main__"}
+    script = Script(
+        argv=list(map(str, sys.argv)) if own.script and own.file else [],
+        file=own.file and os.path.abspath(own.file) if own.script else "",
+        by_value=by_value,
+        imports=[name for name in imports if name in shipped],
+        libraries=libraries,
+        uses_globals=uses_globals,
+        interpreter=interpreter_settings.read(loaded) if own.script else {},
+        versions=installed_versions(),
+        mentioned=sorted(mentioned_modules(entries) | (loaded if own.script else _tops(libraries))),
+    )
+    warnings = [*shipment.warnings, *_copied_generators(own, parts[0]), *lost_settings(own)]
+    return Code(
+        parts[0].data,
+        parts[1].data,
+        planned.data,
+        zipped(entries),
+        parts[0].holds_references or parts[1].holds_references,
+        script=script,
+        folders=kept,
+        env=env,
+        set_by_script=sorted(variables.drivers_variables({}).set_by_script),
+        warnings=warnings + variables.withheld(env.env_vars),
+        provenance=provenance(Path(env.working_dir or next(iter(own.main_roots), ".")), script.versions),
+    )
+
+
+def _tops(names: list[str]) -> set[str]:
+    return {name.partition(".")[0] for name in names}
+
+
+def _add_working_dir(
+    entries: dict[str, Path | bytes], env: RuntimeEnv, kept: Folders, storage: Path
+) -> Folders:
+    base = Path(env.working_dir or os.getcwd())
+    excludes = folders.ignore_patterns(base, env.excludes)
+    if not env.working_dir:
+        return replace(kept, links=folders.named_links(base, env.links), excludes=excludes)
+    found = folders.working_dir(env, storage)
+    entries |= {f"{WORKING_DIR}/{name}": path for name, path in found.files.items()}
+    return replace(kept, start_in_trial_dir=True, links=found.links, excludes=excludes)
+
+
+def _definitions(own: OwnCode, with_functions: bool) -> dict[str, Path | bytes]:
+    kinds = (type, FunctionType) if with_functions else (type,)
+    found: dict[str, Path | bytes] = {}
+    for name, value in list(vars(own.script).items()) if own.script else ():
+        is_defined_here = issubclass(type(value), kinds) and value.__module__ == "__main__"
+        if is_defined_here and (data := pickled_if_small(value, own.by_value, _DEFINITION_BYTES)):
+            found[f"{DEFINITIONS}/{name}"] = data
+    return found
+
+
+def _copied_generators(own: OwnCode, trainable: Pickled) -> Iterator[str]:
+    if generators := trainable.generators:
+        names = [
+            name
+            for module in filter(None, [own.script, *own.by_value])
+            for name, value in vars(module).items()
+            if any(value is each for each in generators)
+        ]
+        which = (
+            f"the random generator {names[0]}"
+            if names
+            else f"a random generator ({type(generators[0]).__name__})"
+        )
+        yield (
+            f"The trainable holds {which}, and each trial gets a copy of it, so all draw the same numbers. "
+            "Unless that is meant, make the generator inside the trainable."
+        )

@@ -1,0 +1,40 @@
+"""What a node lacks, or has otherwise than the driver, that could change a trial's result."""
+
+import os
+from collections.abc import Iterator
+
+from trialyard.libraries import version_differences
+from trialyard.model.messages import Setup, Warned
+from trialyard.worker.package import Package
+
+_NAMED = 5
+
+
+def node_warnings(setup: Setup, package: Package | None) -> Iterator[Warned]:
+    """Each has a key without the node's name, so that many nodes which are alike give one warning."""
+    for problem in _problems(setup, package):
+        yield Warned(f"Node {os.environ['TRIALYARD_NODE_NAME']} {problem}", key=problem)
+
+
+def _problems(setup: Setup, package: Package | None) -> Iterator[str]:
+    drivers = setup.script.versions
+    if ours := version_differences(drivers, setup.script.mentioned):
+        both = ", ".join(
+            f"{name} {version} where the driver has {drivers[name]}" for name, version in ours.items()
+        )
+        pins = " ".join(f"{name}=={drivers[name]}" for name in ours)
+        yield f"has {both}. Its trials use its own. To match the driver, run there: pip install {pins}"
+    for name, target in setup.folders.links.items():
+        if os.path.isabs(target) and not os.path.exists(target):
+            yield f"lacks {target}, so there the link {name} leads nowhere. Mount or copy it to that path."
+    if package and (missing := package.missing_originals()):
+        named = ", ".join(missing[:_NAMED]) + ", ..." * (len(missing) > _NAMED)
+        yield (
+            f"lacks what lies beside the code and is too large to ship: {named}. If trials read that, mount "
+            "or copy it to that path. If not, name it in .trialyardignore."
+        )
+    if not setup.folders.start_in_trial_dir and not os.path.isdir(setup.cwd):
+        yield (
+            f"lacks {setup.cwd}, so there relative paths lead to {os.getcwd()}, and files written there are "
+            "not kept. Pass runtime_env={'working_dir': '.'} to give each trial a copy of that folder."
+        )

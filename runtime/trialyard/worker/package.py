@@ -1,0 +1,71 @@
+"""The user's files on a node, where Ray has unpacked their archive."""
+
+import importlib.util
+import json
+import os
+import sys
+from contextlib import suppress
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+from trialyard.model.script import MANIFEST, OWN_FILES, WORKING_DIR, Manifest
+
+_LINKED = "trialyard-linked"
+"""A file that says that `link_originals` has been through this package."""
+
+
+class Package:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path)
+        self.manifest = Manifest([], [], {}, [], [])
+        # Without one it is of format 1, whose modules lie at the top of the archive.
+        with suppress(FileNotFoundError):
+            self.manifest = Manifest(**json.loads((self.path / MANIFEST).read_bytes()))
+
+    @classmethod
+    def named(cls, name: str) -> "Package | None":
+        """Ray has put it on `sys.path`."""
+        return next((cls(each) for each in sys.path if name and each.endswith(name)), None)
+
+    def copy_of(self, original: str) -> str:
+        return f"{self.path / OWN_FILES}{original}"
+
+    def put_on_path(self) -> None:
+        """Each copy takes the place that its original has in the driver's `sys.path`. Subprocesses follow."""
+        manifest = self.manifest
+        first = [*map(self.copy_of, manifest.first), str(self.path)]
+        rest = [self.copy_of(each) if each in manifest.last else each for each in sys.path]
+        last = [*map(self.copy_of, manifest.last), str(self.path / WORKING_DIR)]
+        sys.path[:] = dict.fromkeys([*first, *rest, *filter(os.path.isdir, last)])
+        inherited = filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep))
+        os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([*first, *inherited]))
+        if manifest.located:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, *_: object, **__: object) -> ModuleSpec | None:
+        file = self.manifest.located.get(name)
+        if not (file and os.path.exists(copy := self.copy_of(file))):
+            return None
+        return importlib.util.spec_from_file_location(name, copy)
+
+    def link_originals(self) -> None:
+        """Links whatever was not shipped, and that this node has at the driver's path, into the copy.
+
+        The folders above the modules count too, for code such as `Path(__file__).parents[2] / "data"`.
+        """
+        if (done := self.path / _LINKED).exists():
+            return
+        top, excluded = str(self.path / OWN_FILES), set(self.manifest.excluded)
+        for copy, folders, files in os.walk(top):
+            original = copy.removeprefix(top) or "/"
+            with suppress(OSError):
+                # The originals' compiled modules would be overwritten with ours.
+                for name in set(os.listdir(original)) - {*folders, *files, "__pycache__"}:
+                    if (target := os.path.join(original, name)) not in excluded:
+                        with suppress(FileExistsError):  # Another slot of this node was quicker.
+                            os.symlink(target, os.path.join(copy, name))
+        with suppress(OSError):
+            done.touch()
+
+    def missing_originals(self) -> list[str]:
+        return [each for each in dict.fromkeys(self.manifest.too_large) if not os.path.exists(each)]

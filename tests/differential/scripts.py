@@ -1,0 +1,347 @@
+"""Small scripts, each with a `main`, that must do the same as a trial as they do under `python`."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Script:
+    source: str
+    beside: dict[str, str] = field(default_factory=dict)
+    """Further files, by their path from the script's folder."""
+    arguments: tuple[str, ...] = ()
+    reuse_differs: bool = False
+    """It depends on its modules' import or on the exit of its process, which a reused one does only once."""
+    is_quick: bool = False
+
+
+def _pool(method):
+    return Script(
+        f"""
+        import multiprocessing, helper
+        FACTOR = 3
+        class Box:
+            def __init__(self, value): self.value = value
+        def work(box): return Box(box.value * FACTOR + helper.OFFSET)
+        def main():
+            with multiprocessing.get_context({method!r}).Pool(2) as pool:
+                boxes = pool.map(work, [Box(1), Box(2)])
+            print([(type(each) is Box, each.value) for each in boxes])
+        """,
+        {"helper.py": "OFFSET = 1"},
+        is_quick=method == "spawn",
+    )
+
+
+SCRIPTS = {
+    "output in order": Script("""
+        import os, subprocess, sys
+        def main():
+            print("out"); print("err", file=sys.stderr); os.write(1, b"raw\\n")
+            subprocess.run(["echo", "child"]); print("é 模型", end="")
+        """),
+    "output through a default argument and C": Script("""
+        import ctypes, sys
+        def say(text, file=sys.stdout): print(text, file=file)
+        def main():
+            say("bound early"); ctypes.CDLL(None).printf(b"from C\\n")
+        """),
+    "exception": Script("""
+        def main():
+            open("before", "w").write("kept"); raise ValueError("bad value")
+        """),
+    "exit status": Script("import sys\ndef main(): open('f', 'w').write('x'); sys.exit(3)"),
+    "exit zero": Script("import sys\ndef main(): print('bye'); sys.exit(0)"),
+    "crash": Script("import os\ndef main(): open('core.txt', 'w').write('x'); os.kill(os.getpid(), 9)"),
+    "seed in a helper": Script(
+        "import random, numpy, seeding\ndef main(): print(random.random(), numpy.random.rand())",
+        {"seeding.py": "import random, numpy; random.seed(1); numpy.random.seed(2)"},
+        reuse_differs=True,
+        is_quick=True,
+    ),
+    "order of imports": Script(
+        "import first, second\ndef main(): print(second.VALUE)",
+        {
+            "first.py": "import random; print('first'); random.seed(3); import inner",
+            "inner.py": "import random; print('inner', random.random())",
+            "second.py": "import random; VALUE = random.random()",
+        },
+        reuse_differs=True,
+    ),
+    "functions of the global generators": Script("""
+        import random as module, numpy
+        from random import random
+        from numpy.random import rand
+        def main():
+            module.seed(4); numpy.random.seed(5); print(random(), rand())
+        """),
+    "registry filled at import": Script(
+        "import registry, plugins.relu\ndef main(): print(registry.KNOWN)",
+        {"registry.py": "KNOWN = []", "plugins/relu.py": "import registry; registry.KNOWN.append('relu')"},
+    ),
+    "library imported for its effect": Script("""
+        import importlib
+        from sklearn.experimental import enable_iterative_imputer
+        def main(): print(hasattr(importlib.import_module("sklearn.impute"), "IterativeImputer"))
+        """),
+    "files beside modules": Script(
+        """
+        from pathlib import Path
+        import helper
+        def main(): print(helper.WORDS, (Path(__file__).parent / "configs/a.yaml").read_text(), helper.up())
+        """,
+        {
+            "helper.py": "from pathlib import Path\nHERE = Path(__file__).parent\n"
+            "WORDS = (HERE / 'vocab.txt').read_text()\ndef up(): return (HERE.parent / 'up.txt').read_text()",
+            "vocab.txt": "a b",
+            "configs/a.yaml": "lr: 1",
+            "../up.txt": "above",
+        },
+    ),
+    "modules elsewhere": Script(
+        """
+        import importlib.util, pathlib, sys
+        TOP = pathlib.Path(__file__).parent.parent
+        sys.path.append(str(TOP / "lib"))
+        import shared
+        spec = importlib.util.spec_from_file_location("plugin", TOP / "odd/v2.py")
+        plugin = sys.modules["plugin"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(plugin)
+        def main():
+            import lazy, json
+            print(shared.A, lazy.B, plugin.C, json.dumps(1))
+        """,
+        {
+            "../lib/shared.py": "A = 1",
+            "../lib/lazy.py": "B = 2",
+            "../lib/json.py": "1 / 0",
+            "../odd/v2.py": "C = 3",
+        },
+    ),
+    "pickle of the script's things": Script(
+        """
+        import collections, dataclasses, enum, pickle
+        class Base: pass
+        @dataclasses.dataclass
+        class Net(Base):
+            width: int = 2
+            class Layer: pass
+        class Kind(enum.Enum): A = 1
+        Point = collections.namedtuple("Point", "x")
+        def act(x): return x
+        def main():
+            things = [Net(), Net.Layer, Net.__bases__[0], Kind.A, Point(1), act, main]
+            print(pickle.loads(pickle.dumps(things)) == things)
+            open("net.pickle", "wb").write(pickle.dumps(Net(3)))
+        """,
+        is_quick=True,
+    ),
+    "unpickling a class that is never named": Script("""
+        import pickle
+        class Old:
+            def hello(self): return GREETING
+        GREETING, DATA = "hello", pickle.dumps(Old())
+        def main(): print(pickle.loads(DATA).hello())
+        """),
+    "lookup by name": Script("""
+        def small(): return 1
+        class Large: size = 2
+        def main(): print(globals()["small"](), globals()["Large"].size, __name__)
+        """),
+    "globals are the module's": Script("""
+        import sys
+        def put():
+            global LATER
+            LATER = 5
+        def main(): put(); print(sys.modules["__main__"].LATER)
+        """),
+    "pool by fork": _pool("fork"),
+    "pool by spawn": _pool("spawn"),
+    "pool by forkserver": _pool("forkserver"),
+    "start method set by the script": Script("""
+        import concurrent.futures, multiprocessing
+        if __name__ == "__main__": multiprocessing.set_start_method("spawn")
+        def double(x): return 2 * x
+        def main():
+            with concurrent.futures.ProcessPoolExecutor(1) as pool:
+                print(pool.submit(double, 2).result(), multiprocessing.get_start_method())
+        """),
+    "joblib": Script(
+        """
+        import joblib, helper
+        def square(x): return x * x + helper.OFFSET
+        def main(): print(joblib.Parallel(2)(joblib.delayed(square)(n) for n in range(3)))
+        """,
+        {"helper.py": "OFFSET = 1"},
+    ),
+    "process that is never joined": Script(
+        """
+        import multiprocessing, time
+        def late(): time.sleep(0.5); open("late", "w").write("done")
+        def main(): multiprocessing.Process(target=late).start()
+        """,
+        reuse_differs=True,
+    ),
+    "logging": Script(
+        """
+        import logging, sys
+        logging.basicConfig(level=logging.INFO, format="{levelname}|{name}|{message}", style="{")
+        logging.getLogger("noisy").setLevel(logging.ERROR)
+        log = logging.getLogger(__name__)
+        def main(): log.info("shown"); log.debug("hidden"); logging.getLogger("noisy").warning("hidden")
+        """,
+        is_quick=True,
+    ),
+    "logging set up in a helper": Script(
+        "import helper\ndef main(): helper.log.info('once')",
+        {"helper.py": "import logging; logging.basicConfig(level='INFO'); log = logging.getLogger('helper')"},
+    ),
+    "logging set up in the function": Script(
+        """
+        import logging
+        def main(): logging.basicConfig(filename="run.log", level="INFO"); logging.info("to the file")
+        """,
+        reuse_differs=True,
+    ),
+    "warnings and recursion": Script("""
+        import sys, warnings
+        warnings.filterwarnings("ignore", "boring"); sys.setrecursionlimit(5000)
+        def depth(n): return n and depth(n - 1) + 1
+        def main(): warnings.warn("boring"); print(depth(3000))
+        """),
+    "variables": Script("""
+        import os
+        os.environ["HF_HOME"] = "/models/$USER"
+        def main(): print(os.environ["HF_HOME"], os.environ["WANDB_MODE"], os.environ["PWD"] == os.getcwd())
+        """),
+    "command line": Script(
+        "import sys, options\ndef main(): print(options.ARGS.epochs, sys.argv)",
+        {
+            "options.py": "import argparse; p = argparse.ArgumentParser()\n"
+"p.add_argument('--epochs'); ARGS = p.parse_args()"
+        },
+        ("--epochs", "7"),
+    ),
+    "files that are never closed": Script(
+        """
+        import csv, sys
+        OPEN = []
+        def main():
+            global TABLE
+            TABLE = csv.writer(open("table.csv", "w")); TABLE.writerow([1, 2])
+            cycle = [open("cycle.txt", "w")]; cycle.append(cycle); cycle[0].write("in a cycle")
+            sys.held = open("held.bin", "wb"); sys.held.write(b"by a library")
+        """,
+        is_quick=True,
+    ),
+    "archives that are never closed": Script(
+        """
+        import gzip, io, zipfile, helper
+        def main():
+            helper.TEXT = io.TextIOWrapper(gzip.GzipFile("log.gz", "wb", mtime=0)); helper.TEXT.write("line")
+            helper.ZIP = zipfile.ZipFile("a.zip", "w"); helper.ZIP.writestr(zipfile.ZipInfo("a"), "b")
+        """,
+        {"helper.py": ""},
+        reuse_differs=True,
+    ),
+    "exit handlers": Script("""
+        import atexit
+        def main():
+            file = open("metrics.csv", "w")
+            atexit.register(lambda: (file.write("last"), file.close(), print("second")))
+            atexit.register(print, "first")
+        """),
+    "exit handler after an error": Script("""
+        import atexit
+        def main(): atexit.register(lambda: open("bye", "w").write("x")); raise KeyError("k")
+        """),
+    "file and handler of a helper": Script(
+        "import helper\ndef main(): helper.LOG.write('step ')",
+        {"helper.py": "import atexit; LOG = open('helper.log', 'w'); atexit.register(LOG.write, 'end')"},
+        reuse_differs=True,
+    ),
+    "finalizers": Script(
+        """
+        import tempfile, weakref
+        class Writer:
+            def __del__(self): open(NAME, "w").write("by del")
+        NAME = "del.txt"
+        def main():
+            global WRITER, FOLDER
+            WRITER, FOLDER = Writer(), tempfile.TemporaryDirectory(dir=".")
+            weakref.finalize(WRITER, print, "finalized")
+        """,
+        reuse_differs=True,
+    ),
+    "threads": Script("""
+        import threading, time
+        def upload(): time.sleep(0.5); open("uploaded", "w").write("all"); print("uploaded")
+        def main():
+            threading.Thread(target=upload).start()
+            threading.Thread(target=time.sleep, args=[999], daemon=True).start()
+            print(threading.current_thread() is threading.main_thread())
+        """),
+    "thread pool that is never shut down": Script(
+        """
+        import concurrent.futures, time
+        def save(): time.sleep(0.5); open("saved", "w").write("all")
+        def main(): concurrent.futures.ThreadPoolExecutor().submit(save)
+        """,
+        reuse_differs=True,
+    ),
+    "forked children": Script(
+        """
+        import os, sys
+        def main():
+            for end in (lambda: sys.exit(0), lambda: sys.exit(4), lambda: sys.exit("why"), lambda: None):
+                if not (child := os.fork()):
+                    return end()
+                print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+            print("the parent carries on")
+        """,
+        is_quick=True,
+    ),
+    "signals": Script("""
+        import multiprocessing, os, signal, subprocess, time
+        def main():
+            print([signal.getsignal(n) for n in (signal.SIGTERM, signal.SIGCHLD, signal.SIGUSR1)])
+            print(signal.pthread_sigmask(signal.SIG_BLOCK, []), subprocess.run(["false"]).returncode)
+            try: os.kill(os.getpid(), signal.SIGINT); time.sleep(9)
+            except KeyboardInterrupt: print("interrupted")
+            signal.signal(signal.SIGALRM, lambda *_: print("alarm"))
+            signal.setitimer(0, 0.01); time.sleep(0.3)
+            child = multiprocessing.Process(target=time.sleep, args=[99]); child.start()
+            child.terminate(); child.join(); print(child.exitcode)
+        """),
+    "signal to the process group": Script("""
+        import os, signal, time
+        def main():
+            before = signal.signal(signal.SIGUSR2, lambda *_: print("got it"))
+            os.killpg(0, signal.SIGUSR2); time.sleep(0.5); signal.signal(signal.SIGUSR2, before)
+        """),
+    "asyncio": Script("""
+        import asyncio
+        async def work():
+            child = await asyncio.create_subprocess_exec("true")
+            return await child.wait(), await asyncio.to_thread(abs, -1)
+        def main(): print(asyncio.run(work()))
+        """),
+    "standard input and streams": Script("""
+        import sys
+        def main(): print(repr(sys.stdin.read()), sys.stdout.fileno(), sys.stdout is sys.__stdout__)
+        """),
+    "kinds of files": Script("""
+        import os, pathlib, sqlite3
+        def main():
+            os.makedirs("runs/empty"); os.symlink("runs", "latest"); os.symlink("nowhere", "dangling")
+            pathlib.Path(".hidden").write_text("h"); pathlib.Path("checkpoint_000001").mkdir()
+            pathlib.Path("runs/big é.bin").write_bytes(bytes(range(256)) * 40_000)
+            pathlib.Path("run.sh").write_text("true"); os.chmod("run.sh", 0o755)
+            with sqlite3.connect("a.db") as db: db.execute("CREATE TABLE t (x)")
+        """),
+    "source of the script": Script("""
+        import inspect, typing
+        class Config: pass
+        def build(config: "Config"): return Config
+        def main(): print(inspect.getsource(build), inspect.getsource(Config), typing.get_type_hints(build))
+        """),
+}
