@@ -2,6 +2,7 @@
 
 import csv
 import io
+import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ MODEL_LABEL = "gpu-model"
 
 _NODE_COLUMNS = ("cpu_milli", "memory_mib", "gpu"), ("sn", "model")
 _POD_COLUMNS = ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli"), ("gpu_spec",)
+_LINES_ABOVE_HEADER = 20
+"""At most this many, for a title, notes or the `sep=` line that Excel reads."""
 _MILLI = STEP // 1000
 _MIB = 2**20 * STEP
 # Not "12.000", which is twelve thousand in much of the world.
@@ -108,7 +111,7 @@ def _model(text: str) -> str:
 def _read(
     path: Path, required: Sequence[str], optional: Sequence[str], convert: Callable[[Row], T]
 ) -> list[T]:
-    records = _records(path)
+    records = _records(path, required)
     line, header = next(records, (1, []))
     try:
         places = _places(header, required, optional)
@@ -128,7 +131,7 @@ def _read(
 
 
 def _places(header: list[str], required: Sequence[str], optional: Sequence[str]) -> dict[str, int]:
-    names = [re.sub(r"[\s-]+", "_", cell.lower()) for cell in header]
+    names = [_column(cell) for cell in header]
     known = (*required, *optional)
     for name in known:
         if names.count(name) > 1:
@@ -138,14 +141,18 @@ def _places(header: list[str], required: Sequence[str], optional: Sequence[str])
         raise InvalidRequestError(
             f"the header lacks {', '.join(missing)}. "
             + (f"Is {slip!r} meant to be {missing[0]}? " if slip else "")
-            + f"The first line must name the columns {', '.join(required)}, and may name "
+            + f"The header must name the columns {', '.join(required)}, and may name "
             f"{', '.join(optional)}."
         )
     return {name: names.index(name) for name in known if name in names}
 
 
-def _records(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, each with its line."""
+def _column(cell: str) -> str:
+    return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
+
+
+def _records(path: Path, required: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+    """The header and the rows after it that are not blank, each with its line."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except OSError as error:
@@ -155,13 +162,26 @@ def _records(path: Path) -> Iterator[tuple[int, list[str]]]:
         raise InvalidRequestError(
             f"{path}, line {line}: this is not UTF-8. Save it as CSV in UTF-8."
         ) from None
-    delimiter = max(",;\t", key=text.lstrip().partition("\n")[0].count)
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = 1
+    skipped, delimiter = _find_header(text, required)
+    lines = itertools.islice(io.StringIO(text), skipped, None)
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
+    line = skipped + 1
     try:
         for record in reader:
             if any(cells := [cell.strip() for cell in record]):
                 yield line, cells
-            line = reader.line_num + 1
+            line = skipped + reader.line_num + 1
     except csv.Error as error:
         raise InvalidRequestError(f"{path}, line {line}: {error}. Check its quotation marks.") from None
+
+
+def _find_header(text: str, required: Sequence[str]) -> tuple[int, str]:
+    """The number of lines above the first that names the most columns, and the delimiter that it uses."""
+    filled = ((index, line) for index, line in enumerate(io.StringIO(text)) if line.strip())
+    top = dict(itertools.islice(filled, _LINES_ABOVE_HEADER + 1))
+
+    def columns_named(candidate: tuple[int, str]) -> int:
+        index, delimiter = candidate
+        return len({_column(cell) for cell in top[index].split(delimiter)}.intersection(required))
+
+    return max(itertools.product(top, ",;\t|"), key=columns_named, default=(0, ","))

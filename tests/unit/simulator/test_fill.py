@@ -54,6 +54,9 @@ def test_the_command_keeps_pods_to_the_models_that_they_allow(saved):
         HEADER + "p,1500,2,1,250,\n",
         "\ufeff" + (HEADER + "p,1500,2,1,250,\n,,,,,\n").replace(",", ";").replace("\n", "\r\n"),
         '\nGPU milli, Num-GPU, CPU_MILLI, memory_mib\n"250", 1.0, 1.5E+03, 2\n',
+        'Pods of the "east cluster; March\nExported: today,,,,,\n\n' + HEADER + "p,1500,2,1,250,\n",
+        "sep=;\r\n" + (HEADER + "p,1500,2,1,250,\n").replace(",", ";"),
+        "sep=|\n" + (HEADER + "p,1500,2,1,250,\n").replace(",", "|"),
     ],
 )
 def test_a_pod_list_reads_the_same_however_it_was_saved(saved, text):
@@ -70,6 +73,10 @@ def test_a_pod_list_reads_the_same_however_it_was_saved(saved, text):
         (HEADER + "p,1,1,2,500,\n", "line 2: .*fraction of one device"),
         (HEADER + "p,1,1,1,0,\n", "line 2: num_gpu is 1 and gpu_milli is 0"),
         (HEADER + "p,12,000,1,1,1000,T4\n", "line 2: it has 7 values"),
+        ("Pods\n\n" + HEADER + "p,x,1,0,0,\n", "line 4: cpu_milli is 'x'"),
+        ("sep=,\n" + HEADER.replace("cpu_milli", "cpu_mili"), "line 2: .*'cpu_mili' meant to be"),
+        ("", "line 1: the header lacks"),
+        (HEADER.encode("utf-16"), "line 1: this is not UTF-8"),
         (HEADER.encode() + b"\xe9,1,1,0,0,\n", "line 2: this is not UTF-8"),
     ],
 )
