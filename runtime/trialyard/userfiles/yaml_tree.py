@@ -135,10 +135,14 @@ def _syntax_error(error: yaml.MarkedYAMLError, content: bytes, path: Path) -> Ya
     problem = f"not valid YAML: {error.problem}"
     if error.context and error.context_mark:
         problem += f" ({error.context} that starts on line {error.context_mark.line + 1})"
+    if "escape character" in problem:
+        problem += ". A backslash stays as it is inside single quotes"
     # The parser often notices a line after the cause.
     for number, text in enumerate(content.splitlines()[max(line - 2, 0) : line], start=max(line - 1, 1)):
         if re.match(rb" *\t", text):
             return YamlError(path, number, "not valid YAML: a tab indents this line. Indent with spaces.")
+        if text.startswith(b"```"):
+            return YamlError(path, number, "not valid YAML: this is a Markdown code fence. Remove the line.")
         if re.search(rb"(^ *|[:-])\xc2\xa0", text):
             return YamlError(
                 path, number, "not valid YAML: this line has a no-break space. Type a plain one."
