@@ -250,6 +250,34 @@ def test_options_from_the_command_line_reach_validation_and_a_dry_run_stores_not
     assert job(cluster, "dry") is None
 
 
+def test_a_script_that_only_prints_is_swept_untouched_and_detached_with_its_warnings(cluster):
+    script = """
+        import argparse
+        parser = argparse.ArgumentParser()
+        parser.add_argument("--subject")
+        parser.add_argument("--out")
+        given = parser.parse_args()
+        for epoch in range(1, 100):
+            print(f"epoch {epoch}, loss={len(given.subject) / epoch}, in {given.out}")
+    """
+    (path := write_job({"train.py": script})).write_text(
+        textwrap.dedent(r"""
+        name: printed
+        command: [python, train.py, {args}, --out, '{trial_id}']
+        param_space: {subject: {grid_search: [008, 3.10]}}
+        metrics_from_output: {loss: 'loss=(\S+)', out: 'in (\S+)'}
+        stop: {training_iteration: 2, accuracy: 1}
+        """)
+    )
+    assert "--subject 008 --out trial-00000" in cli(cluster.env, "run", path, "--dry-run").stdout
+    assert f"Warning: {path}:6: stop.accuracy: " in cli(cluster.env, "run", path, "--detach").stderr
+    cli(cluster.env, "logs", "printed", "--follow")
+    trials = trials_of("printed")
+    assert [trial.config["subject"] for trial in trials] == ["008", "3.10"]
+    assert [[each["loss"] for each in trial.history] for trial in trials] == [[3, 1.5], [4, 2]]
+    assert [trial.metrics["out"] for trial in trials] == [trial.id for trial in trials]
+
+
 def test_a_failed_trial_gives_exit_status_1(cluster):
     done = cli(cluster.env, "run", write_job(command="false"), check=False)
     assert (done.returncode, "1 of 1 trials failed" in done.stderr) == (1, True)

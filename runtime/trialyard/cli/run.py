@@ -33,15 +33,17 @@ def run(address: str | None, file: Path, overrides: tuple[str, ...], dry_run: bo
     import os
 
     from trialyard.model.options import cast_options
+    from trialyard.text import printable
     from trialyard.userfiles.job_file import load_job
 
     options = cast_options(",".join(overrides))
     job = load_job(file, options)
+    for warning in job.warnings:
+        click.echo(printable(f"Warning: {warning}"), err=True)
 
     from trialyard.cli.experiments import finish
     from trialyard.client.finding import require_client
     from trialyard.executor import detached, job_files
-    from trialyard.text import printable
 
     if address:
         os.environ["TRIALYARD_ADDRESS"] = address

@@ -11,6 +11,7 @@ from trialyard.client.shipping import folder_files, zipped
 from trialyard.client.validation import validate
 from trialyard.executor import api
 from trialyard.model.errors import InvalidRequestError
+from trialyard.model.messages import trial_id
 from trialyard.model.param_space import ParamSpace
 from trialyard.model.quantities import format_bytes
 from trialyard.model.resources import layout_of
@@ -46,14 +47,14 @@ def named(job: Job, name: str | None = None) -> Job:
 
 def run_job(job: Job) -> Results:
     archive = zipped({f"{SHIPPED_FOLDER}/{name}": path for name, path in _files(job).items()})
-    return api.run(Command(job.command, archive), **job.run_arguments)
+    return api.run(Command(job.command, archive, job.metrics_from_output), **job.run_arguments)
 
 
 def dry_run(job: Job) -> list[str]:
     """Raises as `run_job` would, and books and stores nothing."""
     given = job.run_arguments
     settings, space, files = checked_settings(given), ParamSpace(given["param_space"]), _files(job)
-    example = filled(job.command, space.config(RandomPolicy(space, settings).suggest(0)), {})
+    example = filled(job.command, space.config(RandomPolicy(space, settings).suggest(0)), {}, trial_id(0))
     plan = validate(given["resources"], adaptive=settings.adaptive, options=given["options"])
     at_once = min(plan.max_concurrent, settings.max_concurrent_trials or plan.max_concurrent)
     size = format_bytes(sum(path.stat().st_size for path in files.values()))

@@ -1,13 +1,17 @@
 """A job's command line: split into arguments once, and filled with each trial's parameters."""
 
-import json
 import os
 import re
 import shlex
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from trialyard.model.errors import InvalidRequestError, did_you_mean
+from trialyard.userfiles.spelling import NullAsTyped, argument_text
+
+ARGS, TRIAL_ID = "args", "trial_id"
+"""The names that a command may use without having a parameter of that name."""
 
 # One pass finds all three, so a parameter's value is never read as one of them.
 _FIELD = re.compile(
@@ -17,6 +21,7 @@ _FIELD = re.compile(
 )
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _OPERATOR = re.compile(r"(?<!\S)(?:&&?|\|\|?|\d?>[>&]?\S*|<)(?!\S)|;(?!\S)")
+_PLAIN_NEGATIVE = re.compile(r"-\d*\.?\d+")
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
 
 
@@ -36,36 +41,85 @@ def split(line: str) -> list[str]:
     return arguments
 
 
+def used_names(arguments: Sequence[str]) -> list[str]:
+    return [field["name"] for argument in arguments for field in _FIELD.finditer(argument) if field["name"]]
+
+
 def check_names(arguments: Sequence[str], known: Collection[str]) -> None:
-    for name in (field["name"] for argument in arguments for field in _FIELD.finditer(argument)):
-        if name and name not in known:
-            raise _unknown(name, known)
+    script = _shell_script_at(arguments)
+    for position, argument in enumerate(arguments):
+        for name in used_names([argument]):
+            if name not in known and name not in (ARGS, TRIAL_ID):
+                raise _unknown(name, known)
+            if name == ARGS and name not in known and argument != "{args}" and position != script:
+                raise InvalidRequestError(
+                    f"{{args}} becomes several arguments, so it cannot be a part of {argument!r:.200}. "
+                    "Let it stand alone, or name the parameters one by one."
+                )
 
 
-def filled(arguments: Sequence[str], config: Mapping[str, Any], variables: Mapping[str, str]) -> list[str]:
-    """Text goes in as it is, and any other value as JSON."""
-    values, script = dict(named_values(config)), _shell_script_at(arguments)
+def filled(
+    arguments: Sequence[str], config: Mapping[str, Any], variables: Mapping[str, str], trial_id: str
+) -> list[str]:
+    """Each field fills a part of one argument, except `{args}`, which becomes as many as it needs."""
+    values, script = {TRIAL_ID: trial_id} | dict(named_values(config)), _shell_script_at(arguments)
 
     def fill(field: re.Match[str], for_shell: bool) -> str:
         if field["escaped"]:
             return field["escaped"]
         if field["variable"]:
             return field[0] if for_shell else variables.get(field["variable"], field[0])
-        if (name := field["name"]) not in values:
+        if (name := field["name"]) == ARGS and name not in values:
+            return " ".join(_shell_word(name, each) for each in _options(config))
+        if name not in values:
             raise _unknown(name, values)
-        value = values[name]
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        if for_shell and shlex.quote(text) != text:
-            raise InvalidRequestError(
-                f"{{{name}}} is {text!r:.200}, which the shell would read as code. Pass it after the script, "
-                f"as in sh -c 'echo \"$1\"' sh {{{name}}}."
-            )
-        return text
+        if not for_shell:
+            return argument_text(values[name])
+        # The shell would turn ~ into the home folder.
+        return _shell_word(
+            name, argument_text(None if isinstance(values[name], NullAsTyped) else values[name])
+        )
 
-    return [
-        _FIELD.sub(lambda field: fill(field, position == script), argument)  # noqa: B023
-        for position, argument in enumerate(arguments)
-    ]
+    result: list[str] = []
+    for position, argument in enumerate(arguments):
+        if argument == "{args}" and ARGS not in values and position != script:
+            result += _options(config)
+        else:
+            result.append(_FIELD.sub(lambda field: fill(field, position == script), argument))  # noqa: B023
+    return result
+
+
+def _options(config: Mapping[Any, Any], prefix: str = "--") -> Iterator[str]:
+    """Nested names are joined by dots, as LightningCLI, jsonargparse and tyro expect them."""
+    for key, value in config.items():
+        option = f"{prefix}{key}"
+        if isinstance(value, dict):
+            yield from _options(value, f"{option}.")
+        elif isinstance(value, list):
+            yield from (option, *map(_option_value, value))
+        elif value is True:
+            yield option
+        elif not (value is False or value is None or isinstance(value, NullAsTyped)):
+            text = _option_value(value)
+            looks_like_option = text.startswith("-") and not _PLAIN_NEGATIVE.fullmatch(text)
+            yield from [f"{option}={text}"] if looks_like_option else [option, text]
+
+
+def _option_value(value: Any) -> str:
+    """argparse takes -1e-05 for an option, but -0.00001 for a number."""
+    text = argument_text(value)
+    return f"{Decimal(text):f}" if isinstance(value, float) and re.fullmatch(r"-[\d.]+e.*", text) else text
+
+
+def _shell_word(name: str, text: str) -> str:
+    """Quoting it would not do, since the script may have put the field inside quotes of its own."""
+    if shlex.quote(text) != text:
+        verb, use = ("holds", 'python train.py "$@"') if name == ARGS else ("is", 'echo "$1"')
+        raise InvalidRequestError(
+            f"{{{name}}} {verb} {text!r:.200}, which the shell would read as code. Pass it after the script, "
+            f"as in sh -c '{use}' sh {{{name}}}."
+        )
+    return text
 
 
 def named_values(config: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

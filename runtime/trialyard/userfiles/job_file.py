@@ -1,5 +1,6 @@
 """A job file: the arguments of `ty.run`, with a command as the trainable."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,16 +8,20 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, did_you_mean
+from trialyard.model.metrics import ITERATION
 from trialyard.model.options import DECLARED, resolve_options
 from trialyard.model.param_space import ParamSpace
 from trialyard.model.resources import ARGUMENT_NAMES, Replicas, Resources, resource_arguments
 from trialyard.userfiles import arguments
+from trialyard.userfiles.foreign_spaces import OUR_SPACES
 from trialyard.userfiles.job_spaces import Place, parameter_names, read_space, unquoted
 from trialyard.userfiles.mistakes import check, describe
+from trialyard.userfiles.space_review import review
+from trialyard.userfiles.spelling import as_typed
 from trialyard.userfiles.yaml_tree import Node, load
 
 _SLIP = 0.8
@@ -42,6 +47,7 @@ class _Keys(BaseModel):
     name: str | None = None
     param_space: dict[str, Any] = {}
     num_samples: _Whole = Field(1, ge=1)
+    metrics_from_output: dict[str, str] = {}
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
     resources: dict[str, Any] = {}
@@ -67,12 +73,25 @@ class _Keys(BaseModel):
             return given
         return {key: each for key, each in given.items() if each is not None or key not in cls.model_fields}
 
+    @field_validator("param_space", mode="before")
+    @classmethod
+    def _not_a_list(cls, given: Any) -> Any:
+        """Katib, Ax, SageMaker and Vertex list their parameters, each with a key for its name."""
+        if isinstance(given, list):
+            raise ValueError(
+                f"expected a mapping, but it is a list. Give each name a constant or {OUR_SPACES}."
+            )
+        return given
+
 
 @dataclass(frozen=True)
 class Job:
     path: Path
     command: list[str]
     run_arguments: dict[str, Any]
+    metrics_from_output: dict[str, str]
+    warnings: list[str]
+    """Each as `file:line: message`."""
 
 
 def load_job(path: Path, options: Mapping[str, Any] | None = None) -> Job:
@@ -86,10 +105,12 @@ def load_job(path: Path, options: Mapping[str, Any] | None = None) -> Job:
     else:
         job = reader.job(path, keys, options or {})
     if reader.problems:
-        raise InvalidRequestError(
-            "\n".join(f"{path}:{line}: {text}" for line, text in sorted(reader.problems))
-        )
+        raise InvalidRequestError("\n".join(_located(path, reader.problems)))
     return job
+
+
+def _located(path: Path, messages: list[tuple[int, str]]) -> list[str]:
+    return [f"{path}:{line}: {text}" for line, text in sorted(messages)]
 
 
 def _with_text_as_typed(root: Node) -> Node:
@@ -114,18 +135,23 @@ class _Reader:
     def __init__(self, root: Node) -> None:
         self.root = root
         self.problems: list[tuple[int, str]] = []
+        self._warnings: list[tuple[int, str]] = []
 
     @contextmanager
     def at(self, place: Place) -> Iterator[None]:
         try:
             yield
         except InvalidRequestError as error:
-            where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)
-            self.problems.append((self.root.line_of(*place), f"{where[1:]}: {error}"))
+            self.problems.append(self._message(place, str(error)))
+
+    def _message(self, place: Place, text: str) -> tuple[int, str]:
+        where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)
+        return self.root.line_of(*place), f"{where[1:]}: {text}"
 
     def job(self, path: Path, keys: _Keys, options: Mapping[str, Any]) -> Job:
         self._check_settings(keys)
-        given = keys.model_dump(exclude={"command", "replicas"})
+        self._check_patterns(keys)
+        given = keys.model_dump(exclude={"command", "replicas", "metrics_from_output"})
         given["param_space"] = space = self._space(keys)
         given["resources"] = self._resources(keys)
         given["options"] = self._options(keys) | dict(options)
@@ -137,7 +163,20 @@ class _Reader:
             if not command or not command[0]:
                 raise InvalidRequestError("it is empty. Give one such as `python train.py`.")
             arguments.check_names(command, set(parameter_names(space)))
-        return Job(path, command, given)
+        for place, text, is_mistake in review(space, set(arguments.used_names(command))) if command else ():
+            (self.problems if is_mistake else self._warnings).append(self._message(place, text))
+        return Job(path, command, given, keys.metrics_from_output, _located(path, self._warnings))
+
+    def _check_patterns(self, keys: _Keys) -> None:
+        patterns = keys.metrics_from_output
+        for name, pattern in patterns.items():
+            with self.at(("metrics_from_output", name)):
+                _check_pattern(name, pattern)
+        needed: dict[Place, str | None] = {("stop", name): name for name in keys.stop}
+        for place, metric in (needed | {("metric",): keys.metric}).items():
+            if patterns and metric and metric not in (*patterns, ITERATION):
+                text = f"metrics_from_output has no {metric!r}, so the command must report it by itself."
+                self._warnings.append(self._message(place, text + did_you_mean(metric, patterns)))
 
     def _check_settings(self, keys: _Keys) -> None:
         for key in ("name", "metric"):
@@ -156,9 +195,8 @@ class _Reader:
                     )
 
     def _space(self, keys: _Keys) -> dict[str, Any]:
-        space = {
-            key: read_space(each, ("param_space", key), self.at) for key, each in keys.param_space.items()
-        }
+        typed = as_typed(self.root.value["param_space"]) if keys.param_space else {}
+        space = {key: read_space(each, ("param_space", key), self.at) for key, each in typed.items()}
         with self.at(("param_space",)):
             limits.check_count(ParamSpace(space).grid_size * keys.num_samples, limits.TRIALS, "trials")
         return space
@@ -198,6 +236,20 @@ class _Reader:
                 )
             return replicas
         return None
+
+
+def _check_pattern(name: str, pattern: str) -> None:
+    limits.check_name(name, "a metric's name")
+    if name == ITERATION or name.startswith("trialyard_"):
+        raise InvalidRequestError("trialyard sets this name in reports itself. Choose another.")
+    try:
+        groups = re.compile(pattern).groups
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InvalidRequestError(f"this is not a regular expression: {error}.") from None
+    if not groups:
+        raise InvalidRequestError(r"the pattern needs parentheses around the value, as in 'loss=(\S+)'.")
+    if "\b" in pattern:
+        raise InvalidRequestError(r"in double quotes, YAML reads \b as a backspace. Use single quotes.")
 
 
 def _amounts(name: str, value: Any) -> Any:

@@ -38,13 +38,22 @@ def read_space(value: Any, place: Place, at: Locator) -> Any:
 
 def parameter_names(space: Any, prefix: str = "") -> Iterator[str]:
     """Every name that some trial's configuration could have."""
-    if isinstance(space, spaces.Choice) or (isinstance(space, dict) and list(space) == [spaces.GRID_KEY]):
-        for option in space.values if isinstance(space, spaces.Choice) else space[spaces.GRID_KEY]:
+    if options := options_of(space):
+        for option in options.values():
             yield from parameter_names(option, prefix)
     elif isinstance(space, dict):
         for key, value in space.items():
             yield f"{prefix}{key}"
             yield from parameter_names(value, f"{prefix}{key}/")
+
+
+def options_of(space: Any) -> dict[Place, Any]:
+    """The values of a choice or a grid, each by its place inside that. Empty for anything else."""
+    if isinstance(space, spaces.Choice):
+        return {("choice", index): each for index, each in enumerate(space.values)}
+    if isinstance(space, dict) and list(space) == [spaces.GRID_KEY]:
+        return {(spaces.GRID_KEY, index): each for index, each in enumerate(space[spaces.GRID_KEY])}
+    return {}
 
 
 def unquoted(value: Any) -> Any:

@@ -1,5 +1,6 @@
 """The trainable that runs a command, and passes on its reports, its state and the request to give way."""
 
+import math
 import os
 import shutil
 import signal
@@ -7,17 +8,18 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trialyard.model.errors import InvalidRequestError
-from trialyard.model.messages import Outcome
+from trialyard.model.messages import Outcome, trial_id
 from trialyard.trial.api import current_session
 from trialyard.trial.command_side import OFFER_KEY, TERMINATED, Exchange
 from trialyard.trial.session import AttemptFailedError, Session
 from trialyard.userfiles.arguments import filled
 from trialyard.worker.command_reports import ReportFile, fingerprint
+from trialyard.worker.output_metrics import OutputMetrics
 from trialyard.worker.process_group import ProcessGroup
 
 SHIPPED_FOLDER = "job-folder"
@@ -25,17 +27,24 @@ SHIPPED_FOLDER = "job-folder"
 _POLL_SECONDS = 0.02
 _CLOCK_TICK_SECONDS = 0.01
 """After this long, a write gives a file a later time than it has, so its fingerprint differs."""
-_UNWIND_SECONDS = 3
+_LEFTOVER_SECONDS = 3
+"""Between SIGTERM and SIGKILL, for what a command left running when it exited, or if the attempt failed."""
 _GAVE_WAY = (0, TERMINATED, -signal.SIGTERM)
 
 
 class Command:
-    def __init__(self, arguments: Sequence[str], shipped_archive: bytes) -> None:
+    def __init__(
+        self,
+        arguments: Sequence[str],
+        shipped_archive: bytes,
+        metrics_from_output: Mapping[str, str] | None = None,
+    ) -> None:
         self.arguments, self.shipped_archive = tuple(arguments), shipped_archive
+        self.metrics_from_output = dict(metrics_from_output or {})
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The archive travels as a package, once for each node."""
-        return Command, (self.arguments, b"")
+        return Command, (self.arguments, b"", self.metrics_from_output)
 
     def __call__(self, config: dict[str, Any]) -> None:
         session = current_session("run")
@@ -45,7 +54,7 @@ class Command:
             exchange, work = Exchange(Path(folder)), Path(folder, "work")
             _lay_out(session, exchange, work)
             try:
-                arguments = filled(self.arguments, config, exchange.env)
+                arguments = filled(self.arguments, config, exchange.env, trial_id(session.trial))
             except InvalidRequestError as error:
                 raise AttemptFailedError(str(error)) from None
             # `python` then means the one that has trialyard, whether or not its venv was active on the node.
@@ -57,7 +66,8 @@ class Command:
                 "PATH": search_path,
                 "PWD": str(work),
             }
-            _Attempt(session, exchange).run(arguments, work, env)
+            patterns = {} if session.setup.rank else self.metrics_from_output
+            _Attempt(session, exchange, patterns).run(arguments, work, env)
 
 
 def _lay_out(session: Session, exchange: Exchange, work: Path) -> None:
@@ -74,26 +84,31 @@ def _lay_out(session: Session, exchange: Exchange, work: Path) -> None:
 
 
 class _Attempt:
-    def __init__(self, session: Session, exchange: Exchange) -> None:
+    def __init__(self, session: Session, exchange: Exchange, patterns: Mapping[str, str]) -> None:
         self._session, self._exchange = session, exchange
+        self._printed = OutputMetrics(patterns, exchange.reports) if patterns else None
         self._reports = ReportFile(exchange.reports)
         self._saved = fingerprint(exchange.state)
         self._asked = False
 
     def run(self, arguments: list[str], work: Path, env: dict[str, str]) -> None:
         session = self._session
-        self._group = ProcessGroup(arguments, work, env)
+        self._group = ProcessGroup(arguments, work, env, self._printed.feed if self._printed else None)
         try:
             status = self._watch()
             orderly = status in _GAVE_WAY if self._asked else status == 0
             if not session.setup.rank:
+                self._finish_output(status)
                 self._pass_reports(finished=status == 0)
                 if orderly and self._has_changed():
                     with self._group.frozen():
                         session.save(self._state())
         finally:
             self._exchange.give_way.unlink(missing_ok=True)
-            self._group.close(_UNWIND_SECONDS)
+            # The supervisor kills a stopped trial once its grace period is over, and records that it did.
+            is_stopped = session.outcome == Outcome.STOPPED
+            exited_by_itself = self._group.status is not None and not self._asked
+            self._group.close(math.inf if is_stopped and not exited_by_itself else _LEFTOVER_SECONDS)
         # In a gang, a rank may fail only because a peer has given way before it.
         in_gang = session.setup.world_size > 1
         if (self._asked and orderly) or (in_gang and not orderly and session.should_checkpoint()):
@@ -111,11 +126,22 @@ class _Attempt:
             if not self._asked and self._session.should_checkpoint():
                 self._asked = True
                 self._exchange.give_way.touch()
-                self._group.send(signal.SIGTERM)
+                self._group.terminate()
+            self._group.terminate_orphans()
             if not self._session.setup.rank:
                 self._pass_reports()
             time.sleep(_POLL_SECONDS)
         return status
+
+    def _finish_output(self, status: int) -> None:
+        if not self._printed:
+            return
+        self._group.await_end_of_output()
+        # A signal may have cut the last line in the middle of a number. Shells add 128 to a signal's number.
+        if 0 <= status < 128:
+            self._printed.end_line()
+        if status == 0 and not self._asked:
+            self._printed.warn_of_unmatched()
 
     def _pass_reports(self, finished: bool = False) -> None:
         self._pass(self._reports.read(finished), is_frozen=False)
@@ -136,6 +162,8 @@ class _Attempt:
                 with self._group.frozen():
                     # The command may run on for a moment until the signal has frozen it.
                     time.sleep(_CLOCK_TICK_SECONDS)
+                    if self._printed:
+                        self._group.read_output()
                     # The command may have taken more steps before it froze. Its state belongs to the last of
                     # them, and saved with an earlier report it would leave a gap in the history on a restart.
                     is_outrun = newest and self._reports.has_unread()

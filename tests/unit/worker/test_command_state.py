@@ -28,7 +28,7 @@ def outrun(folder, later_lines, passed):
         take_step("2", later_lines)
         yield
 
-    attempt = _Attempt(SimpleNamespace(report=report, would_stop=lambda _: False), exchange)
+    attempt = _Attempt(SimpleNamespace(report=report, would_stop=lambda _: False), exchange, {})
     attempt._group = SimpleNamespace(frozen=frozen)
     take_step("1", '{"step": 1}\n')
     attempt._pass_reports()
