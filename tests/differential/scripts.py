@@ -217,7 +217,7 @@ SCRIPTS = {
         "import sys, options\ndef main(): print(options.ARGS.epochs, sys.argv)",
         {
             "options.py": "import argparse; p = argparse.ArgumentParser()\n"
-"p.add_argument('--epochs'); ARGS = p.parse_args()"
+            "p.add_argument('--epochs'); ARGS = p.parse_args()"
         },
         ("--epochs", "7"),
     ),

@@ -6,12 +6,12 @@ import shlex
 import time
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from trialyard.client.folders import working_dir
 from trialyard.client.validation import validate
 from trialyard.executor import api
 from trialyard.model.errors import InvalidRequestError
+from trialyard.model.messages import trial_id
 from trialyard.model.param_space import ParamSpace
 from trialyard.model.quantities import format_bytes
 from trialyard.model.resources import layout_of
@@ -47,14 +47,14 @@ def named(job: Job, name: str | None = None) -> Job:
 
 
 def run_job(job: Job) -> Results:
-    return api.run(Command(job.command, b""), **job.run_arguments | {"runtime_env": _runtime_env(job)})
+    return api.run(Command(job.command, metrics_from_output=job.metrics_from_output), **job.run_arguments)
 
 
 def dry_run(job: Job) -> list[str]:
     """Raises as `run_job` would, and books and stores nothing."""
     given = job.run_arguments
     settings, space, files = checked_settings(given), ParamSpace(given["param_space"]), _files(job)
-    example = filled(job.command, space.config(RandomPolicy(space, settings).suggest(0)), {})
+    example = filled(job.command, space.config(RandomPolicy(space, settings).suggest(0)), {}, trial_id(0))
     plan = validate(given["resources"], adaptive=settings.adaptive, options=given["options"])
     at_once = min(plan.max_concurrent, settings.max_concurrent_trials or plan.max_concurrent)
     size = format_bytes(sum(path.stat().st_size for path in files.values()))
@@ -65,7 +65,10 @@ def dry_run(job: Job) -> list[str]:
         ["adaptive", str(settings.adaptive).lower()],
         ["options", ", ".join(f"{name}={value}" for name, value in plan.options.items())],
         ["for example", shlex.join(example)],
-        ["ships", f"{job.path.absolute().parent} ({len(files):,} file{'s' * (len(files) != 1)}, {size})"],
+        [
+            "ships",
+            f"{given['runtime_env']['working_dir']} ({len(files):,} file{'s' * (len(files) != 1)}, {size})",
+        ],
         ["results in", str(storage_of(job))],
     ]
     heading = printable(
@@ -74,9 +77,5 @@ def dry_run(job: Job) -> list[str]:
     return [heading, *(f"  {line}" for line in table_lines(rows))]
 
 
-def _runtime_env(job: Job) -> dict[str, Any]:
-    return {"working_dir": job.path.parent.resolve(), **job.run_arguments.get("runtime_env", {})}
-
-
 def _files(job: Job) -> dict[str, Path]:
-    return working_dir(checked_runtime_env(_runtime_env(job)), storage_of(job)).files
+    return working_dir(checked_runtime_env(job.run_arguments["runtime_env"]), storage_of(job)).files

@@ -32,8 +32,6 @@ class Session:
     def __init__(self, channel: Connection, scratch: ScratchFolder, setup: Setup, task: Task) -> None:
         self.setup, self.trial, self.reports = setup, task.trial, task.reports
         self.checkpoint = scratch.restored(task.trial) if task.checkpoint else None
-        self.scratch = scratch.path
-        """A folder that is removed with the lease."""
         self.outcome: Outcome | None = None
         self._channel, self._scratch, self._pid = channel, scratch, os.getpid()
         self._attempt, self._lock = task.attempt, threading.RLock()

@@ -1,5 +1,6 @@
 """A job file: the arguments of `ty.run`, with a command as the trainable."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,16 +8,22 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, did_you_mean
+from trialyard.model.metrics import ITERATION
 from trialyard.model.options import DECLARED, resolve_options
 from trialyard.model.param_space import ParamSpace
+from trialyard.model.quantities import memory_bytes
 from trialyard.model.resources import ARGUMENT_NAMES, Replicas, Resources, resource_arguments
+from trialyard.model.runtime_env import checked_runtime_env
 from trialyard.userfiles import arguments
+from trialyard.userfiles.foreign_spaces import OUR_SPACES
 from trialyard.userfiles.job_spaces import Place, parameter_names, read_space, unquoted
 from trialyard.userfiles.mistakes import check, describe
+from trialyard.userfiles.space_review import review
+from trialyard.userfiles.spelling import as_typed
 from trialyard.userfiles.yaml_tree import Node, load
 
 _SLIP = 0.8
@@ -42,6 +49,7 @@ class _Keys(BaseModel):
     name: str | None = None
     param_space: dict[str, Any] = {}
     num_samples: _Whole = Field(1, ge=1)
+    metrics_from_output: dict[str, str] = {}
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
     resources: dict[str, Any] = {}
@@ -58,6 +66,9 @@ class _Keys(BaseModel):
     trial_timeout: _Number | None = Field(None, gt=0)
     seed: _Whole | None = None
     verbose: int = Field(1, ge=0)
+    chdir_to_trial_dir: bool = True
+    runtime_env: dict[str, Any] = {}
+    keep_limit: _Number | str = limits.KEPT_BYTES
 
     @model_validator(mode="before")
     @classmethod
@@ -67,12 +78,25 @@ class _Keys(BaseModel):
             return given
         return {key: each for key, each in given.items() if each is not None or key not in cls.model_fields}
 
+    @field_validator("param_space", mode="before")
+    @classmethod
+    def _not_a_list(cls, given: Any) -> Any:
+        """Katib, Ax, SageMaker and Vertex list their parameters, each with a key for its name."""
+        if isinstance(given, list):
+            raise ValueError(
+                f"expected a mapping, but it is a list. Give each name a constant or {OUR_SPACES}."
+            )
+        return given
+
 
 @dataclass(frozen=True)
 class Job:
     path: Path
     command: list[str]
     run_arguments: dict[str, Any]
+    metrics_from_output: dict[str, str]
+    warnings: list[str]
+    """Each as `file:line: message`."""
 
 
 def load_job(path: Path, options: Mapping[str, Any] | None = None) -> Job:
@@ -86,10 +110,12 @@ def load_job(path: Path, options: Mapping[str, Any] | None = None) -> Job:
     else:
         job = reader.job(path, keys, options or {})
     if reader.problems:
-        raise InvalidRequestError(
-            "\n".join(f"{path}:{line}: {text}" for line, text in sorted(reader.problems))
-        )
+        raise InvalidRequestError("\n".join(_located(path, reader.problems)))
     return job
+
+
+def _located(path: Path, messages: list[tuple[int, str]]) -> list[str]:
+    return [f"{path}:{line}: {text}" for line, text in sorted(messages)]
 
 
 def _with_text_as_typed(root: Node) -> Node:
@@ -105,7 +131,18 @@ def _with_text_as_typed(root: Node) -> Node:
     if not isinstance(root.value, dict):
         return Node({}, 1) if root.value is None else root
     texts = {key: typed(root.value[key]) for key in ("command", *_TEXT_KEYS) if key in root.value}
+    if (env := root.value.get("runtime_env")) and isinstance(env.value, dict):
+        texts["runtime_env"] = _all_text(env)
     return Node(root.value | texts, root.line)
+
+
+def _all_text(node: Node) -> Node:
+    """Paths and variables are text, as in `env_vars: {DEBUG: 1}`."""
+    if isinstance(node.value, dict):
+        return Node({key: _all_text(each) for key, each in node.value.items()}, node.line)
+    if isinstance(node.value, list):
+        return Node(list(map(_all_text, node.value)), node.line)
+    return Node(node.text, node.line) if node.text else node
 
 
 class _Reader:
@@ -114,21 +151,27 @@ class _Reader:
     def __init__(self, root: Node) -> None:
         self.root = root
         self.problems: list[tuple[int, str]] = []
+        self._warnings: list[tuple[int, str]] = []
 
     @contextmanager
     def at(self, place: Place) -> Iterator[None]:
         try:
             yield
         except InvalidRequestError as error:
-            where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)
-            self.problems.append((self.root.line_of(*place), f"{where[1:]}: {error}"))
+            self.problems.append(self._message(place, str(error)))
+
+    def _message(self, place: Place, text: str) -> tuple[int, str]:
+        where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)
+        return self.root.line_of(*place), f"{where[1:]}: {text}"
 
     def job(self, path: Path, keys: _Keys, options: Mapping[str, Any]) -> Job:
         self._check_settings(keys)
-        given = keys.model_dump(exclude={"command", "replicas"})
+        self._check_patterns(keys)
+        given = keys.model_dump(exclude={"command", "replicas", "metrics_from_output"})
         given["param_space"] = space = self._space(keys)
         given["resources"] = self._resources(keys)
         given["options"] = self._options(keys) | dict(options)
+        given["runtime_env"] = self._runtime_env(keys, path)
         if keys.storage_path and "://" not in keys.storage_path:
             given["storage_path"] = path.parent / Path(keys.storage_path).expanduser()
         command = []
@@ -137,7 +180,20 @@ class _Reader:
             if not command or not command[0]:
                 raise InvalidRequestError("it is empty. Give one such as `python train.py`.")
             arguments.check_names(command, set(parameter_names(space)))
-        return Job(path, command, given)
+        for place, text, is_mistake in review(space, set(arguments.used_names(command))) if command else ():
+            (self.problems if is_mistake else self._warnings).append(self._message(place, text))
+        return Job(path, command, given, keys.metrics_from_output, _located(path, self._warnings))
+
+    def _check_patterns(self, keys: _Keys) -> None:
+        patterns = keys.metrics_from_output
+        for name, pattern in patterns.items():
+            with self.at(("metrics_from_output", name)):
+                _check_pattern(name, pattern)
+        needed: dict[Place, str | None] = {("stop", name): name for name in keys.stop}
+        for place, metric in (needed | {("metric",): keys.metric}).items():
+            if patterns and metric and metric not in (*patterns, ITERATION):
+                text = f"metrics_from_output has no {metric!r}, so the command must report it by itself."
+                self._warnings.append(self._message(place, text + did_you_mean(metric, patterns)))
 
     def _check_settings(self, keys: _Keys) -> None:
         for key in ("name", "metric"):
@@ -156,12 +212,23 @@ class _Reader:
                     )
 
     def _space(self, keys: _Keys) -> dict[str, Any]:
-        space = {
-            key: read_space(each, ("param_space", key), self.at) for key, each in keys.param_space.items()
-        }
+        typed = as_typed(self.root.value["param_space"]) if keys.param_space else {}
+        space = {key: read_space(each, ("param_space", key), self.at) for key, each in typed.items()}
         with self.at(("param_space",)):
             limits.check_count(ParamSpace(space).grid_size * keys.num_samples, limits.TRIALS, "trials")
         return space
+
+    def _runtime_env(self, keys: _Keys, path: Path) -> dict[str, Any]:
+        folder = path.parent
+        for key, value in keys.runtime_env.items():
+            with self.at(("runtime_env", key)):
+                folder /= Path(checked_runtime_env({key: value}).working_dir or "").expanduser()
+        with self.at(("keep_limit",)):
+            memory_bytes(keys.keep_limit, "it")
+        with self.at(("chdir_to_trial_dir",)):
+            if not keys.chdir_to_trial_dir:
+                raise InvalidRequestError("a command always starts in a folder of its own. Remove this key.")
+        return keys.runtime_env | {"working_dir": folder.resolve()}
 
     def _options(self, keys: _Keys) -> dict[str, Any]:
         options = {}
@@ -198,6 +265,20 @@ class _Reader:
                 )
             return replicas
         return None
+
+
+def _check_pattern(name: str, pattern: str) -> None:
+    limits.check_name(name, "a metric's name")
+    if name == ITERATION or name.startswith("trialyard_"):
+        raise InvalidRequestError("trialyard sets this name in reports itself. Choose another.")
+    try:
+        groups = re.compile(pattern).groups
+    except (re.error, OverflowError, RecursionError) as error:
+        raise InvalidRequestError(f"this is not a regular expression: {error}.") from None
+    if not groups:
+        raise InvalidRequestError(r"the pattern needs parentheses around the value, as in 'loss=(\S+)'.")
+    if "\b" in pattern:
+        raise InvalidRequestError(r"in double quotes, YAML reads \b as a backspace. Use single quotes.")
 
 
 def _amounts(name: str, value: Any) -> Any:

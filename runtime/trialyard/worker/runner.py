@@ -46,7 +46,9 @@ class Runner:
             os.chdir(self.setup.cwd)
         self._loader, self._starting_folder = script.ScriptLoader(scratch), os.getcwd()
         package = self._loader.package
-        self._writes = WriteWatcher(scratch.path / JOURNAL, self._starting_folder, package.path if package else None)
+        self._writes = WriteWatcher(
+            scratch.path / JOURNAL, self._starting_folder, package.path if package else None
+        )
         self._has_libraries = False
 
     def load_ahead(self, supervisor: Connection) -> None:

@@ -14,11 +14,11 @@ import trialyard as ty
 from support.driving import Driven
 from support.stored import stored
 from trialyard.model.messages import Ended, Outcome, Piece, Reported
-from trialyard.storage import checkpoints, exports
+from trialyard.storage import exports
 from trialyard.storage.receiver import Receiver
-from trialyard.storage.trial_files import TrialFiles
 from trialyard.storage.records import Batch
 from trialyard.storage.store import Store
+from trialyard.storage.trial_files import TrialFiles
 
 
 @pytest.fixture
