@@ -38,17 +38,12 @@ _STATUS_NOTES = {
 
 
 def wait_text(job: JobSpec, wait: waits.Wait | None) -> str:
-    """Empty if nothing waits."""
-    if wait is None:
+    """Empty if nothing waits. A job that holds all it asked for is simply running, so that is empty too."""
+    if wait is None or isinstance(wait, waits.OwnSlots):
         return ""
     if isinstance(wait, waits.Suspended):
         return f"{job.name}: its driver is suspended, as by Ctrl-Z, and gets no slots until it carries on."
     what = "1 reservation" if job.pinned else f"{wait.trials} trial{'s' * (wait.trials != 1)}"
-    if isinstance(wait, waits.OwnSlots):
-        return (
-            f"{job.name}: {what} waiting for its own slots. "
-            "It holds all that it asked for, which max_concurrent_trials may cap."
-        )
     lines = [f"{job.name}: {what} waiting, {_ordinal(wait.position)} in line."]
     for shape in wait.shapes:
         if len(wait.shapes) == 1:

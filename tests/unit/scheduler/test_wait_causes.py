@@ -53,13 +53,13 @@ def test_what_is_kept_names_the_job_that_it_is_kept_for():
     assert causes(cluster.run("late")) == [("RESERVED", 1, ["job-2"], False)]
 
 
-def test_a_job_that_holds_all_it_asked_for_waits_for_its_own_slots():
+def test_a_job_that_holds_all_it_asked_for_has_a_cause_for_programs_and_no_message():
     cluster = FakeCluster(node("a"))
     sweep = cluster.run("sweep")
     assert causes(sweep) == []
     cluster.send(JobUpdated(sweep.number, 99, pending=3))
     assert causes(sweep) == [("OWN_SLOTS", 0, [], False)]
-    assert sweep.why().startswith("sweep: 3 trials waiting for its own slots.")
+    assert sweep.why() is None
 
 
 def test_rare_causes_are_merged_and_none_is_lost():

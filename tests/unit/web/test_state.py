@@ -1,7 +1,7 @@
 import math
 
 from support.cluster import wait_until
-from support.manager import LiveManager, scrape
+from support.manager import LiveManager, StandInDriver, scrape
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.web import view
 
@@ -32,6 +32,24 @@ def test_each_gpu_shows_its_holders_beside_its_measured_use(live):
         ("CPU", 8, 4, 2),
         ("memory", 16 * GIB, GIB, 4 * GIB),
     ]
+
+
+def test_a_sweep_that_waits_only_for_its_own_trials_has_no_reason_anywhere(live, monkeypatch):
+    report = StandInDriver._report
+
+    def with_more_trials_than_slots(*arguments, **fields):
+        (made := report(*arguments, **fields)).pending = 3
+        return made
+
+    monkeypatch.setattr(StandInDriver, "_report", with_more_trials_than_slots)
+    live.node("a", cpu=4)
+    live.job("capped")
+    state = live.until(lambda s: s["jobs"] and s["jobs"][0]["running"] == 1, "its trial to run")
+    (listed,) = live.client.status().jobs
+    assert listed.pending == 3
+    assert not (
+        state["jobs"][0].get("reason") or listed.waiting_reason or live.client.job("capped").waiting_reason
+    )
 
 
 def test_only_a_gpu_that_is_reserved_measured_and_quiet_is_idle(live, monkeypatch):
