@@ -4,7 +4,7 @@ import pytest
 
 import trialyard as ty
 from trialyard.interop.adapt import adapt
-from trialyard.model.param_space import ParamSpace
+from trialyard.interop.computed import ComputingSpace
 from trialyard.model.resources import layout_of
 
 pytestmark = pytest.mark.slow
@@ -18,7 +18,7 @@ def ppo():
 
 
 def grid_of(adapted):
-    space = ParamSpace(adapted.param_space)
+    space = ComputingSpace(adapted.param_space)
     return [space.config(space.grid_values(number)) for number in range(space.grid_size)]
 
 

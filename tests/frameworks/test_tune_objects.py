@@ -3,6 +3,7 @@
 import functools
 import pickle
 import random
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -94,6 +95,28 @@ def test_sample_from_reads_other_parameters_in_any_order_and_follows_the_seed(tu
 def test_a_sample_from_that_cannot_be_computed_is_named(tune, function, message):
     with pytest.raises(ty.InvalidRequestError, match=message):
         configs({"a": tune.sample_from(lambda config: config["b"]), "b": tune.sample_from(function)}, 1)
+
+
+def test_tunes_spaces_are_drawn_inside_objects_and_refused_where_they_cannot_be(tune):
+    space = {
+        "args": Namespace(n=tune.choice([3]), twice=tune.sample_from(lambda spec: spec.config.args.n * 2))
+    }
+    assert configs(space, 1) == [{"args": Namespace(n=3, twice=6)}]
+    with pytest.raises(ty.InvalidRequestError, match="at rates/0 cannot be drawn"):
+        configs({"rates": np.array([tune.uniform(0, 1)])}, 1)
+
+
+@pytest.mark.parametrize("sampler", [None, "tpe"])
+def test_the_spaces_that_sample_from_returns_are_drawn(tune, sampler):
+    space = {
+        "n": 2,
+        "ours": tune.sample_from(lambda config: ty.randint(config["n"], 3)),
+        "nested": tune.sample_from(
+            lambda: {"a": [tune.randint(4, 5)], "b": tune.sample_from(lambda c: c["n"])}
+        ),
+        "chosen": tune.sample_from(lambda: tune.choice([tune.randint(6, 7)])),
+    }
+    assert configs(space, 1, sampler) == [{"n": 2, "ours": 2, "nested": {"a": [4], "b": 2}, "chosen": 6}]
 
 
 def test_declared_resources_keep_tunes_meaning_and_the_argument_beats_them(tune):

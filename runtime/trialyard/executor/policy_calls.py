@@ -11,10 +11,10 @@ from trialyard.executor import actions as act
 from trialyard.executor.events import Event, Judged, TrialRecalled, TrialSuggested
 from trialyard.interop.adapt import plain_resources
 from trialyard.model.errors import TrialyardError
-from trialyard.model.param_space import ParamSpace
+from trialyard.model.param_space import ParamSpace, SampledValues
 from trialyard.model.resources import Layout, layout_of
 from trialyard.search.policy import TrialPolicy
-from trialyard.storage.configs import config_text
+from trialyard.storage.configs import Descriptions, config_text
 from trialyard.storage.records import ConfigRow
 from trialyard.storage.store import StoredTrial
 
@@ -48,15 +48,14 @@ class PolicyCalls:
         adaptive: bool,
     ) -> None:
         self._policy, self._space, self._resources, self._adaptive = policy, space, resources, adaptive
+        self._constants: Descriptions = {}
 
     def answer(self, action: act.PolicyAction) -> Iterator[Event]:
         match action:
             case act.Suggest(numbers):
                 for number in numbers:
                     sampled = self._policy.suggest(number)
-                    config = self._space.config(sampled)
-                    row = ConfigRow(number, pickles.dump_sampled(sampled), config_text(config))
-                    yield TrialSuggested(row, self._layout(config))
+                    yield TrialSuggested(self._config_row(number, sampled), self._layout(sampled))
             case act.Judge(trial, attempt, step, score):
                 yield Judged(trial, attempt, self._policy.should_stop(trial, step, score))
             case act.Learn(row):
@@ -66,13 +65,20 @@ class PolicyCalls:
         row, sampled = stored.row, pickles.load_sampled(stored.sampled)
         scores = ((each.step, each.score) for each in stored.reports if each.score is not None)
         self._policy.recall(row, sampled, scores)
-        layout = None if row.is_finished else self._layout(self._space.config(sampled))
+        layout = None if row.is_finished else self._layout(sampled)
         return TrialRecalled(row, ConfigRow(row.number, stored.sampled, config), layout)
 
-    def _layout(self, config: dict[str, Any]) -> Layout | str:
+    def _config_row(self, number: int, sampled: SampledValues) -> ConfigRow:
+        stored = pickles.dump_sampled(sampled)
+        # If only plain values were drawn, each object in the configuration is a constant of the space.
+        known = self._constants if isinstance(stored, str) else None
+        return ConfigRow(number, stored, config_text(self._space.shown_config(sampled), known))
+
+    def _layout(self, sampled: SampledValues) -> Layout | str:
         """Or why there is none, which fails this trial alone."""
         if isinstance(self._resources, Layout):
             return self._resources
+        config = self._space.config(sampled)
         try:
             layout = layout_of(plain_resources(self._resources(config)))
         except TrialyardError as error:

@@ -9,11 +9,12 @@ from typing import Any
 
 from ray.rllib.algorithms import Algorithm, AlgorithmConfig
 from ray.tune.registry import get_trainable_cls, register_env
+from ray.tune.search.sample import Domain as TunesDomain
 
 from trialyard.interop import tune_private
 from trialyard.interop.computed import ComputingSpace
 from trialyard.interop.tune_resources import from_factory
-from trialyard.interop.tune_spaces import plain_space
+from trialyard.interop.tune_spaces import plain_domain
 from trialyard.interop.tune_trainables import ClassTrainable
 from trialyard.model.errors import InvalidRequestError, TrialyardError, did_you_mean
 from trialyard.model.quantities import CPU, GPU, plain
@@ -53,7 +54,7 @@ def adapt_rllib(
         raise InvalidRequestError(
             "This AlgorithmConfig names no algorithm. Use one that does, such as PPOConfig()."
         )
-    space = plain_space(_settings(given, param_space))
+    space = _settings(given, param_space)
     if isinstance(resources, Learners):
         layout = layout_of(resources)
         space |= _settings_of(layout)
@@ -124,6 +125,7 @@ def _settings_of(layout: Layout) -> dict[str, Any]:
 
 
 def _options(value: Any) -> list[Any]:
+    value = plain_domain(value) if isinstance(value, TunesDomain) else value
     if isinstance(value, Choice):
         return list(value.values)
     return list(value[GRID_KEY]) if isinstance(value, dict) and GRID_KEY in value else [value]

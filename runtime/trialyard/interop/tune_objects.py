@@ -14,7 +14,6 @@ from ray.tune.trainable import FunctionTrainable as TunesWrapper
 from trialyard.interop import tune_private
 from trialyard.interop.functions import check_function
 from trialyard.interop.tune_resources import from_declared, from_factory
-from trialyard.interop.tune_spaces import plain_space
 from trialyard.interop.tune_trainables import ClassTrainable, FunctionTrainable
 from trialyard.model.errors import InvalidRequestError
 
@@ -27,9 +26,7 @@ def adapt_tune(trainable: Any, param_space: Any, resources: Any) -> tuple[Any, A
         from trialyard.interop.rllib import adapt_rllib
 
         return adapt_rllib(inner, parameters, param_space, resources, declared is not None)
-    space = plain_space(
-        param_space.to_dict() if _is_rllib(type(param_space), "AlgorithmConfig") else param_space
-    )
+    space = param_space.to_dict() if _is_rllib(type(param_space), "AlgorithmConfig") else param_space
     if isinstance(inner, Trainable):
         name = type(inner).__name__
         raise InvalidRequestError(

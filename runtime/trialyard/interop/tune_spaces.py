@@ -1,7 +1,7 @@
 """Tune's search spaces, as ours. Those that Optuna can search become our own kinds; Tune draws the rest."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from random import Random
 from typing import Any
@@ -9,30 +9,11 @@ from typing import Any
 from ray.tune.search import sample
 
 from trialyard.interop.computed import Computed
-from trialyard.model import limits, spaces
+from trialyard.model import spaces
 from trialyard.model.errors import InvalidRequestError
-from trialyard.model.param_space import is_container
 
 
-def plain_space(space: Any) -> Any:
-    return {key: _plain(value, 1) for key, value in space.items()} if isinstance(space, Mapping) else space
-
-
-def _plain(value: Any, depth: int) -> Any:
-    if depth > 2 * limits.NESTING:
-        return value  # ParamSpace refuses it.
-    if isinstance(value, sample.Domain):
-        value = _domain(value)
-    if isinstance(value, spaces.Choice):
-        return spaces.Choice(tuple(_plain(each, depth + 1) for each in value.values))
-    if not is_container(value):
-        return value
-    if isinstance(value, dict):
-        return {key: _plain(each, depth + 1) for key, each in value.items()}
-    return type(value)(_plain(each, depth + 1) for each in value)
-
-
-def _domain(domain: Any) -> Any:
+def plain_domain(domain: Any) -> Any:
     if isinstance(domain, sample.Function):
         return Computed(_SampleFrom(domain.func, domain.pass_config))
     sampler, step = domain.get_sampler(), None
@@ -78,8 +59,6 @@ class _SampleFrom:
 
     def __call__(self, config: dict[str, Any]) -> Any:
         value = self.function(config) if self.takes_config else self.function()
-        if isinstance(value, dict) and list(value) == [spaces.GRID_KEY]:
-            raise InvalidRequestError(
-                "A grid cannot come from sample_from. List its combinations in one grid."
-            )
+        # Tune draws its own space here, so that a stored sweep's seed keeps giving the same values. Spaces in
+        # what it draws, and all others, are drawn by the caller.
         return value.sample(config) if isinstance(value, sample.Domain) else value

@@ -5,15 +5,21 @@ from numbers import Integral, Real
 from typing import Any
 
 from trialyard.model.checks import PLAIN_TYPES
-from trialyard.model.param_space import is_container
+from trialyard.model.param_space import ShownDict, ShownList, is_container
 
 _TUPLE, _ITEMS = "$tuple", "$items"
 _SHOWN_LENGTH = 200
 
+Descriptions = dict[int, tuple[object, Any]]
+"""Objects with their descriptions, by id. The `repr` of one that holds a data set is too slow to repeat for
+each trial."""
 
-def config_text(config: dict[str, Any]) -> str:
-    """JSON that keeps tuples and keys that are not text. Any other object becomes a short description."""
-    return json.dumps(_tagged(config))
+
+def config_text(config: dict[str, Any], known: Descriptions | None = None) -> str:
+    """JSON that keeps tuples and keys that are not text. Any other object becomes a short description, which
+    is added to `known`.
+    """
+    return json.dumps(_tagged(config, {} if known is None else known))
 
 
 def config_from(text: str) -> dict[str, Any]:
@@ -21,17 +27,19 @@ def config_from(text: str) -> dict[str, Any]:
     return config
 
 
-def _tagged(value: Any) -> Any:
+def _tagged(value: Any, known: Descriptions) -> Any:
     if type(value) in PLAIN_TYPES:
         return value
-    if not is_container(value):
-        return _described(value)
-    if type(value) is not dict:
-        items = [_tagged(each) for each in value]
-        return items if type(value) is list else {_TUPLE: items}
+    if not (is_container(value) or isinstance(value, ShownDict | ShownList)):
+        if id(value) not in known:
+            known[id(value)] = value, _described(value)
+        return known[id(value)][1]
+    if not isinstance(value, dict):
+        items = [_tagged(each, known) for each in value]
+        return items if isinstance(value, list) else {_TUPLE: items}
     if all(type(key) is str and key not in (_TUPLE, _ITEMS) for key in value):
-        return {key: _tagged(each) for key, each in value.items()}
-    return {_ITEMS: [[_tagged(key), _tagged(each)] for key, each in value.items()]}
+        return {key: _tagged(each, known) for key, each in value.items()}
+    return {_ITEMS: [[_tagged(key, known), _tagged(each, known)] for key, each in value.items()]}
 
 
 def _described(value: Any) -> Any:
