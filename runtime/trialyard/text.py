@@ -44,6 +44,17 @@ def error_line(error: str) -> str:
     return " ... ".join([first, *rest[-1:]])
 
 
+def stopped_early(trial: str, reports: int, is_ranked_by_best: bool) -> str:
+    """For a best trial that a pruner stopped."""
+    text = f"The best trial, {trial}, was stopped early, after {reports:,} report{'s' * (reports != 1)}."
+    if is_ranked_by_best:
+        return text
+    return (
+        f"{text} Trials that ran on may have done better before they overfit: "
+        'rank_by="best" ranks each trial by its best value, not its last.'
+    )
+
+
 def duration(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)

@@ -133,14 +133,14 @@ class DrivenSlot:
         return self
 
     def reported(self, score, saves=False, **fields):
+        """With a score of None, the report lacks the sweep's metric."""
         checkpoint = None
         if saves:
             (incoming := self._sweep.path / "incoming").mkdir(exist_ok=True)
             checkpoint = f"incoming/{Path(tempfile.mkdtemp(dir=incoming)).name}"
             (self._sweep.path / checkpoint / "m").write_text(str(score))
-        return m.Reported(
-            *self.tasks[0][:2], self._sweep.now, json.dumps({"m": score}), score, checkpoint, **fields
-        )
+        metrics = json.dumps({"test": 0} if score is None else {"m": score})
+        return m.Reported(*self.tasks[0][:2], self._sweep.now, metrics, score, checkpoint, **fields)
 
     def report(self, score, saves=False, **fields):
         self.say(self.reported(score, saves, **fields))

@@ -125,12 +125,20 @@ class ShowNodeFault:
 
 
 @dataclass(frozen=True, slots=True)
+class ShowStopping:
+    """After an interrupt: how many trials the driver waits for, and how long at most."""
+
+    trials: int
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
 class ShowWarning:
     text: str
 
 
 PolicyAction = Suggest | Judge | Learn
-Notice = StateChanged | Output | ShowSubmitted | ShowFailure | ShowNodeFault | ShowWarning
+Notice = StateChanged | Output | ShowSubmitted | ShowFailure | ShowNodeFault | ShowStopping | ShowWarning
 Action = (
     Commit
     | Exit

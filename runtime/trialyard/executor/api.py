@@ -16,6 +16,7 @@ from trialyard.executor.experiment import Experiment
 from trialyard.interop.adapt import adapt
 from trialyard.interop.computed import ComputingSpace
 from trialyard.model.errors import InvalidRequestError
+from trialyard.model.param_space import warnings_about_trainable
 from trialyard.model.resources import ResourceSpec
 from trialyard.model.settings import checked_settings
 from trialyard.storage import folder
@@ -32,6 +33,7 @@ def run(
     num_samples: int = 1,
     metric: str | None = None,
     mode: str | None = None,
+    rank_by: str = "last",
     resources: ResourceSpec | Callable[[dict[str, Any]], ResourceSpec] | None = None,
     adaptive: bool = False,
     options: Mapping[str, Any] | None = None,
@@ -56,6 +58,7 @@ def run(
     settings, storage = checked_settings(given), folder.storage_folder(storage_path)
     adapted = adapt(trainable, param_space, resources)
     space, plan = ComputingSpace(adapted.param_space), Plan(adapted.resources, search, early_stopping)
+    space.warnings += warnings_about_trainable(trainable, adapted.param_space)
     modules = getattr(trainable, "shipped_archive", adapted.modules)
     code = Code.pack(adapted.trainable, adapted.origin, space, plan, modules)
     experiment = Experiment(settings, code, space, plan)

@@ -146,9 +146,8 @@ class Controller:
         slots.is_interrupted, self._stop_at = True, now + grace
         for slot in slots.open.values():
             slots.follow(slot, Order.EVICT, "the driver was interrupted")
-        if any(slot.tasks for slot in slots.open.values()):
-            text = f"Stopping: trials have {grace:g} s to checkpoint. Press Ctrl-C again to stop now."
-            self._actions.append(act.ShowWarning(text))
+        if running := sum(bool(slot.tasks) for slot in slots.open.values()):
+            self._actions.append(act.ShowStopping(running, grace))
 
     def _tick(self, now: float) -> None:
         trials, slots = self.trials, self.slots

@@ -1,6 +1,7 @@
 """What a driver shows: a live table on a terminal, and plain lines anywhere else."""
 
 import json
+import shlex
 import sys
 import time
 from collections.abc import Iterator
@@ -20,11 +21,11 @@ from trialyard.model.errors import did_you_mean
 from trialyard.model.messages import Output, trial_id
 from trialyard.model.metrics import flattened
 from trialyard.model.quantities import describe, total_of
-from trialyard.model.settings import UNLIMITED, Settings
+from trialyard.model.settings import BEST, UNLIMITED, Settings
 from trialyard.storage import folder
 from trialyard.storage.configs import config_from
 from trialyard.storage.records import FAILED
-from trialyard.text import brief, duration, error_line, pairs, printable, printable_lines
+from trialyard.text import brief, duration, error_line, pairs, printable, printable_lines, stopped_early
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -79,6 +80,12 @@ class Display:
                     if node not in self._faulty_nodes:
                         self._faulty_nodes.add(node)
                         self.warn(printable(f"Node {node} has a problem, so trials leave it: {problem}."))
+                case act.ShowStopping(running, seconds):
+                    again = "Interrupt the kernel again" if _is_in_notebook() else "Press Ctrl-C again"
+                    self.warn(
+                        f"Stopping: waiting up to {seconds:g} s for {running:,} running "
+                        f"trial{'s' * (running != 1)} to checkpoint or end. {again} to stop now."
+                    )
                 case act.ShowWarning(text):
                     self.warn(text)
         if decisions:
@@ -86,6 +93,15 @@ class Display:
 
     def warn(self, text: str) -> None:
         self._print(f"{text}\n", to_stderr=True)
+
+    def show_unfinished(self, trials: Trials) -> None:
+        """`ty.run` is about to raise, so its caller gets no results, and needs to be told where they are."""
+        path = str(self._path)
+        resume = f"ty.resume({path!r})" if _is_in_notebook() else f"trialyard resume {shlex.quote(path)}"
+        self.warn(
+            f"{trials.done:,} of {trials.total:,} trials have ended and are stored. To carry on: {resume}\n"
+            f"To load what is done: ty.load({path!r})"
+        )
 
     def update(self, controller: Controller, wait: Wait) -> None:
         now, trials = time.monotonic(), controller.trials
@@ -111,12 +127,13 @@ class Display:
         if trials.done == trials.total:
             counts = ", ".join(f"{count:,} {status}" for status, count in sorted(trials.ended.items()))
             self._say(f"{self._name}: {counts} in {duration(time.monotonic() - self._began)}")
-            if trials.best:
+            if best := trials.best:
                 self._say(self._best(trials, "Best: "))
+                if best.pruned:
+                    by_best = self._settings.rank_by == BEST
+                    self._say(stopped_early(trial_id(best.number), best.reports, by_best))
             elif self._settings.metric and trials.ended[FAILED] < trials.total:
-                self._say(
-                    f"No trial's last report has a number for {self._settings.metric!r}, so none is best."
-                )
+                self._say(f"No trial has a score for {self._settings.metric!r}, so none is best.")
         self._decisions.close()
         with suppress(OSError):
             self._log.close()
@@ -215,6 +232,12 @@ class Display:
     def _record(self, text: str) -> None:
         with suppress(OSError, ValueError):
             self._log.write(text)
+
+
+def _is_in_notebook() -> bool:
+    """Libraries import IPython in plain scripts too, but only a notebook's shell has a kernel."""
+    get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
+    return get_shell is not None and hasattr(get_shell(), "kernel")
 
 
 def _running(trials: Trials) -> Iterator[Trial]:

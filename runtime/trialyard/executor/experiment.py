@@ -1,6 +1,5 @@
 """One driver's turn at an experiment, be it the first or a resumed one."""
 
-import shlex
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +20,7 @@ from trialyard.model.specs import JobSpec
 from trialyard.search.policy import make_policy
 from trialyard.storage.results import Results, read_results
 from trialyard.storage.store import Store
+from trialyard.text import printable
 
 _MAY_FORK = True
 """Tests turn it off, to run the same sweep on actors."""
@@ -83,11 +83,12 @@ class Experiment:
             settings.options.grace_period,
         )
         display, trials = Display(settings, store.path), controller.trials
+        for text in self._space.warnings:
+            display.warn(printable(text))
         try:
             Executor(cluster, spec, controller, calls, store, display, self._code, rules).run()
         except BaseException:
-            advice = f"To carry on: trialyard resume {shlex.quote(str(store.path))}"
-            display.warn(f"{trials.done:,} of {trials.total:,} trials have ended and are stored. {advice}")
+            display.show_unfinished(trials)
             raise
         finally:
             display.close(trials)

@@ -167,12 +167,13 @@ class Trials:
         trial.last_heard, self._changed[trial] = report.time, None
         if report.metrics is not None:
             self.first_report = self.first_report or report.metrics
-            trial.reports, trial.score = trial.reports + 1, report.score
+            trial.reports += 1
+            trial.score = self.settings.score_after(trial.score, report.score)
             self._batch.reports.append(
-                ReportRow(trial.number, trial.reports, report.time, trial.score, report.metrics)
+                ReportRow(trial.number, trial.reports, report.time, report.score, report.metrics)
             )
         if report.checkpoint:
-            self._keep_checkpoint(trial, report.checkpoint, report.metrics is not None)
+            self._keep_checkpoint(trial, report.checkpoint, None if report.metrics is None else report.score)
         if report.final:
             self.finish(trial, report.final, report.time)
         elif report.awaits_decision and report.score is not None:
@@ -272,14 +273,14 @@ class Trials:
         else:
             heapq.heappush(trial.shape.queue, trial.number)
 
-    def _keep_checkpoint(self, trial: Trial, arrived: str, has_score: bool) -> None:
-        """A trial keeps its latest checkpoint and its best."""
+    def _keep_checkpoint(self, trial: Trial, arrived: str, reported: float | None) -> None:
+        """A trial keeps its latest checkpoint, and the one that was reported with the best value."""
         before = dict.fromkeys([trial.checkpoint, trial.best_checkpoint])
         trial.checkpoints, trial.has_saved = trial.checkpoints + 1, True
         trial.checkpoint = records.checkpoint_name(trial.number, trial.checkpoints)
         trial.covered, trial.covered_score = trial.reports, trial.score
-        if has_score and self.settings.is_better(trial.score, trial.best_score):
-            trial.best_checkpoint, trial.best_score = trial.checkpoint, trial.score
+        if self.settings.is_better(reported, trial.best_score):
+            trial.best_checkpoint, trial.best_score = trial.checkpoint, reported
         self._batch.kept_checkpoints.append((arrived, trial.checkpoint))
         self._batch.outdated_checkpoints += [
             name for name in before if name and name != trial.best_checkpoint
@@ -310,8 +311,11 @@ class Trials:
 
     def _count(self, trial: Trial) -> None:
         self.ended[trial.status] += 1
-        best = self.best.score if self.best else None
-        if trial.status != records.FAILED and self.settings.is_better(trial.score, best):
+        best = self.best
+        # Of equal trials the one that was drawn first is best, as in `Results`, whichever ended first.
+        wins_tie = best is not None and trial.score == best.score and trial.number < best.number
+        is_better = self.settings.is_better(trial.score, best.score if best else None)
+        if trial.status != records.FAILED and (is_better or wins_tie):
             self.best = trial
 
     def _shape(self, layout: Layout) -> Shape:

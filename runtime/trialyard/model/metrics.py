@@ -1,7 +1,8 @@
 """Reports as plain JSON, so that reading them needs none of the trial's libraries."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any
 
@@ -40,6 +41,14 @@ def number_at(metrics: Mapping[str, Any], name: str | None) -> float | None:
     for key, inner in metrics.items():
         if isinstance(inner, dict) and name.startswith(f"{key}/"):
             return number_at(inner, name[len(key) + 1 :])
+    return None
+
+
+def last_number(reports: Sequence[str], name: str) -> float | None:
+    """From the latest of these encoded reports that has a number for `name`. None if that is NaN."""
+    for text in reversed(reports):
+        if (value := number_at(json.loads(text), name)) is not None:
+            return None if math.isnan(value) else value
     return None
 
 

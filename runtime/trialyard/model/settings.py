@@ -11,6 +11,7 @@ from trialyard.model.errors import InvalidRequestError
 from trialyard.model.options import Options, resolve_options
 
 UNLIMITED = -1
+LAST, BEST = "last", "best"
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Settings:
     trial_timeout: float | None
     seed: int
     verbose: int
+    rank_by: str = LAST
+    """Which of a trial's values of `metric` is its score."""
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"options": self.options.as_dict()}
@@ -37,6 +40,11 @@ class Settings:
         if score is None or score != score:
             return False
         return than is None or (score > than if self.mode == "max" else score < than)
+
+    def score_after(self, score: float | None, reported: float | None) -> float | None:
+        """A trial's score once it has made another report. `reported` is None if that lacks the metric."""
+        counts = self.is_better(reported, score) if self.rank_by == BEST else reported is not None
+        return reported if counts else score
 
 
 def checked_settings(given: Mapping[str, Any]) -> Settings:
@@ -49,6 +57,11 @@ def checked_settings(given: Mapping[str, Any]) -> Settings:
         )
     if metric is None and mode is not None:
         raise InvalidRequestError(f"mode={mode!r} needs metric, the name of the reported value to rank by.")
+    # Experiments of format 1 stored no `rank_by`.
+    if (rank_by := given.get("rank_by", LAST)) not in (LAST, BEST):
+        raise InvalidRequestError(f"rank_by must be 'last' or 'best', but is {rank_by!r}.")
+    if metric is None and rank_by == BEST:
+        raise InvalidRequestError("rank_by='best' needs metric and mode, to know which value is best.")
     cap, timeout, seed = given["max_concurrent_trials"], given["trial_timeout"], given["seed"]
     if timeout is not None and finite_number(timeout, "trial_timeout", None) <= 0:
         raise InvalidRequestError(f"trial_timeout must be above 0 seconds, but is {timeout!r}.")
@@ -67,6 +80,7 @@ def checked_settings(given: Mapping[str, Any]) -> Settings:
         trial_timeout=None if timeout is None else float(timeout),
         seed=secrets.randbits(31) if seed is None else whole_number(seed, "seed", None),
         verbose=int(verbose) if isinstance(verbose, bool) else whole_number(verbose, "verbose", 0),
+        rank_by=rank_by,
     )
 
 

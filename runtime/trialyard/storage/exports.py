@@ -6,7 +6,7 @@ import math
 from typing import Any, TextIO
 
 from trialyard.model.metrics import flattened
-from trialyard.storage.results import FIELDS, Results, Trial, flat_record
+from trialyard.storage.results import FIELDS, Results, Trial
 from trialyard.text import brief, error_line, pairs, printable, table_lines
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -14,10 +14,9 @@ _SHOWN_TRIALS = 40
 
 
 def write_csv(results: Results, file: TextIO) -> None:
-    records = [flat_record(trial) for trial in results.trials]
-    columns = list(dict.fromkeys(name for record in records for name in record)) or ["id", "status"]
+    records, columns = results._table()
     writer = csv.writer(file)
-    writer.writerow(map(_cell, columns))
+    writer.writerow(map(_cell, columns or ["id", "status"]))
     writer.writerows([_cell(record.get(name)) for name in columns] for record in records)
 
 
@@ -34,12 +33,15 @@ def summary(results: Results) -> str:
     ordered = ranked + [trial for trial in results.trials if trial not in best]
     rows = [["TRIAL", "STATUS", "REPORTS", results._metric or "LAST REPORT", "CONFIG"]]
     for trial in ordered[:_SHOWN_TRIALS]:
-        score = "-" if trial._row.score is None else brief(trial._row.score)
+        score = "-" if trial.score is None else brief(trial.score)
         shown = score if results._metric else pairs(flattened(trial.metrics), 2)
-        rows.append([trial.id, trial.status, str(trial._row.reports), shown, pairs(flattened(trial.config))])
+        config = pairs(flattened(trial._shown_config))
+        rows.append([trial.id, trial.status, str(trial._row.reports), shown, config])
     lines = [printable(f"{results._name}: {results._tally()}"), "", *table_lines(rows)]
     if len(ordered) > _SHOWN_TRIALS:
         lines.append(f"... and {len(ordered) - _SHOWN_TRIALS:,} more, which --csv and --json list.")
+    if remark := results._remark(ranked):
+        lines.append(remark)
     for trial in [each for each in results.trials if each.error][:3]:
         lines.append(printable(f"{trial.id} failed: {error_line(str(trial.error))}"))
     return "\n".join(lines)
@@ -50,6 +52,7 @@ def _json_record(trial: Trial) -> dict[str, Any]:
     return record | {
         "attempts": [each._asdict() for each in trial.attempts],
         "report_times": trial.report_times,
+        "score": trial.score,
     }
 
 

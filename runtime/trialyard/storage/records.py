@@ -47,15 +47,18 @@ class TrialRow(NamedTuple):
     attempts: int = 0
     reports: int = 0
     score: float | None = None
-    """The sweep's metric in the last report."""
+    """What ranks it: its latest or its best value of the sweep's metric, as `rank_by` says. NaN is read back
+    as None."""
     covered: int = 0
     """How many reports the latest checkpoint covers. The next attempt replaces those after them."""
     covered_score: float | None = None
+    """What `score` was after those reports."""
     checkpoints: int = 0
     """How many it has ever stored, which numbers the next."""
     checkpoint: str | None = None
     best_checkpoint: str | None = None
     best_score: float | None = None
+    """The value that was reported with the best checkpoint."""
 
     @property
     def is_finished(self) -> bool:

@@ -15,11 +15,13 @@ from trialyard.model.errors import TrialyardError, did_you_mean
 from trialyard.model.messages import trial_id
 from trialyard.model.metrics import flattened
 from trialyard.model.param_space import ParamSpace
+from trialyard.model.settings import BEST, LAST
 from trialyard.storage import folder
 from trialyard.storage.configs import config_from
 from trialyard.storage.constants import Unpacker, whole_patch
 from trialyard.storage.records import FAILED, PENDING, RUNNING, AttemptOutcome, ReportRow, TrialRow
-from trialyard.storage.store import Reader, StoredTrial
+from trialyard.storage.store import Reader, StoredTrial, rescored
+from trialyard.text import stopped_early
 
 if TYPE_CHECKING:
     import pandas
@@ -86,6 +88,12 @@ class Trial:
         return config_from(self._source.configs.unpack(self._patch))
 
     @property
+    def _shown_config(self) -> dict[str, Any]:
+        """For tables, where a value that was drawn inside an object gets a column of its own."""
+        space = self._source.space
+        return space.shown_config(pickles.load_sampled(self._sampled)) if space else self.config
+
+    @property
     def status(self) -> str:
         """`pending`, `running`, `completed`, `stopped` or `failed`."""
         is_orphan = self._row.status == RUNNING and not self._source.has_driver
@@ -95,6 +103,11 @@ class Trial:
     def metrics(self) -> dict[str, Any]:
         """The last report; empty if there is none."""
         return json.loads(self._reports[-1]) if self._reports else {}
+
+    @property
+    def score(self) -> float | None:
+        """Its latest value of the sweep's metric, or with `rank_by="best"` its best. None in place of NaN."""
+        return self._row.score
 
     @property
     def history(self) -> list[dict[str, Any]]:
@@ -160,10 +173,18 @@ class Results:
         self._name: str = settings["name"]
         self._metric: str | None = settings["metric"]
         self._mode: str | None = settings["mode"]
+        self._rank_by: str = settings.get("rank_by", LAST)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Also takes what format 1 pickled, which ranked by the last report alone."""
+        vars(self).update({"_rank_by": LAST} | state)
+        if self._metric and "_rank_by" not in state:
+            for trial in self.trials:
+                trial._row = rescored(trial._row, trial._reports, self._metric)
 
     @property
     def best(self) -> Trial:
-        """The trial whose last report is best. Failed trials and NaN are left out."""
+        """The trial with the best `score`. Failed trials and NaN are left out."""
         if ranked := self._ranked():
             return ranked[0]
         if self._metric is None:
@@ -172,20 +193,21 @@ class Results:
             raise TrialyardError(
                 f"There is no best trial: all of them failed. The first:\n{self.trials[0].error}"
             )
-        names = {name for each in self.trials[:100] for name in flattened(each.metrics)}
+        names = {name for each in self.trials[:100] for name in _reported_names(each)}
         hint = "" if self._metric in names else did_you_mean(self._metric, names)
         raise TrialyardError(
-            f"There is no best trial: no trial's last report has a number for {self._metric!r}, failed "
-            f"trials aside. Reported: {', '.join(sorted(names)) or 'nothing'}.{hint}"
+            f"There is no best trial: no trial has a score for {self._metric!r}, failed trials and NaN "
+            f"aside. Reported: {', '.join(sorted(names)) or 'nothing'}.{hint}"
         )
 
     def to_dataframe(self) -> "pandas.DataFrame":
-        """One row a trial: its last report, and its configuration in columns named `config/...`."""
+        """One row a trial: its configuration in columns named `config/...`, its last report and its score."""
         try:
             import pandas
         except ImportError:
             raise TrialyardError("to_dataframe needs pandas. Install it with `pip install pandas`.") from None
-        return pandas.DataFrame([flat_record(each) for each in self.trials])
+        records, columns = self._table()
+        return pandas.DataFrame(records, columns=columns)
 
     def __len__(self) -> int:
         return len(self.trials)
@@ -204,7 +226,28 @@ class Results:
     def _for_pages(self) -> "Sweep":
         from trialyard.web.report import Sweep
 
-        return Sweep(self._name, self._tally(), self._metric, self._mode, self.trials, self._ranked())
+        ranked = self._ranked()
+        remark = self._remark(ranked)
+        return Sweep(
+            self._name, self._tally(), self._metric, self._mode, self.trials, ranked, self._rank_by, remark
+        )
+
+    def _table(self) -> tuple[list[dict[str, Any]], list[str]]:
+        """A record for each trial, and the names of all their columns."""
+        records = [_flat_record(each) for each in self.trials]
+        columns = list(dict.fromkeys(name for record in records for name in record))
+        if self._metric and records:
+            # A metric that is called `score` keeps its column.
+            columns.append("trial/score" if "score" in columns else "score")
+            for record, trial in zip(records, self.trials, strict=True):
+                record[columns[-1]] = trial.score
+        return records, columns
+
+    def _remark(self, ranked: list[Trial]) -> str:
+        """What to know before trusting the best trial. Mostly empty."""
+        if not (ranked and ranked[0]._row.pruned):
+            return ""
+        return stopped_early(ranked[0].id, ranked[0]._row.reports, self._rank_by == BEST)
 
     def _tally(self) -> str:
         counts = Counter(each.status for each in self.trials)
@@ -212,13 +255,17 @@ class Results:
 
     def _ranked(self) -> list[Trial]:
         """The trials that have a score, best first."""
-        usable = [each for each in self.trials if each.status != FAILED and each._row.score is not None]
-        return sorted(usable, key=lambda each: each._row.score or 0, reverse=self._mode == "max")
+        usable = [each for each in self.trials if each.status != FAILED and each.score is not None]
+        return sorted(usable, key=lambda each: each.score or 0, reverse=self._mode == "max")
 
 
-def flat_record(trial: Trial) -> dict[str, Any]:
+def _reported_names(trial: Trial) -> set[str]:
+    return {name for text in trial._reports[-100:] for name in flattened(json.loads(text))}
+
+
+def _flat_record(trial: Trial) -> dict[str, Any]:
     """A metric that is named like one of the trial's own columns goes under `metrics/`."""
-    first = {"id": trial.id, "status": trial.status, **flattened(trial.config, "config/")}
+    first = {"id": trial.id, "status": trial.status, **flattened(trial._shown_config, "config/")}
     last = {
         "failures": trial.failures,
         "preemptions": trial.preemptions,

@@ -3,7 +3,7 @@
 import json
 import sqlite3
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 from trialyard.database import DamageError, checked_rows, put_rows
 from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.model.metrics import last_number
 from trialyard.storage import checkpoints, folder
 from trialyard.storage.constants import Packer, Unpacker
 from trialyard.storage.formats import EXPERIMENT
@@ -64,7 +65,7 @@ class Reader:
             configs = checked_rows(self._db, "configs", "ORDER BY 1")
             attempts = map(AttemptRow._make, checked_rows(self._db, "attempts", "ORDER BY 1, 2"))
             reports = map(ReportRow._make, checked_rows(self._db, "reports", "ORDER BY 1, 2"))
-            count = 0
+            count, metric = 0, self._meta.get("settings", {}).get("metric")
             for values in checked_rows(self._db, "trials", "ORDER BY 1"):
                 # Interned, or each of a million trials would hold its own copy of "completed".
                 row = TrialRow(values[0], sys.intern(values[1]), *values[2:])
@@ -72,18 +73,28 @@ class Reader:
                 if not row.number == number == count:
                     raise DamageError(f"trial {count} is missing")
                 count += 1
-                yield StoredTrial(
-                    row,
-                    sampled,
-                    patch,
-                    _take(attempts, number, row.attempts),
-                    _take(reports, number, row.reports),
-                )
+                own = _take(reports, number, row.reports)
+                if metric and (row.score is None or (row.covered and row.covered_score is None)):
+                    row = rescored(row, [each.metrics for each in own], metric)
+                yield StoredTrial(row, sampled, patch, _take(attempts, number, row.attempts), own)
             if count != self._counts["trials"]:
                 raise DamageError("trials are missing")
 
     def close(self) -> None:
         self._db.close()
+
+
+def rescored(row: TrialRow, reports: Sequence[str], metric: str) -> TrialRow:
+    """Format 1 stored no score if a trial's last report lacked the metric, though an earlier one had it.
+
+    The reports' own scores cannot tell that from a last NaN, which SQLite stores as NULL too, so this reads
+    their text.
+    """
+    if row.score is None:
+        row = row._replace(score=last_number(reports, metric))
+    if row.covered_score is None:
+        row = row._replace(covered_score=last_number(reports[: row.covered], metric))
+    return row
 
 
 def _take(rows: Iterator[Any], trial: int, count: int) -> list[Any]:

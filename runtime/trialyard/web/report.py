@@ -25,7 +25,9 @@ class Trial(Protocol):
     @property
     def status(self) -> str: ...
     @property
-    def config(self) -> dict[str, Any]: ...
+    def _shown_config(self) -> dict[str, Any]: ...
+    @property
+    def score(self) -> float | None: ...
     @property
     def metrics(self) -> dict[str, Any]: ...
     @property
@@ -45,6 +47,9 @@ class Sweep:
     trials: Sequence[Trial]
     ranked: Sequence[Trial]
     """Those that have a score, best first."""
+    rank_by: str
+    remark: str
+    """About the best trial, or empty."""
 
     def best_first(self) -> list[Trial]:
         ranked = {trial.id for trial in self.ranked}
@@ -94,10 +99,10 @@ def _best(sweep: Sweep) -> dict[str, Any] | None:
     if not sweep.ranked:
         return None
     trial = sweep.ranked[0]
-    config = list(flattened(trial.config).items())[:PARAMETERS]
+    config = list(flattened(trial._shown_config).items())[:PARAMETERS]
     return {
         "id": trial.id,
-        "score": brief(number_at(trial.metrics, sweep.metric)),
+        "score": brief(trial.score),
         "config": [(brief(name), brief(value)) for name, value in config],
     }
 
@@ -129,8 +134,9 @@ def _scatters(sweep: Sweep, ordered: list[Trial], metric: str) -> list[plots.Plo
     trials = [*usable[:_COLOURED], *_thinned(usable[_COLOURED:], DOTS - _COLOURED)]
     by_parameter: dict[str, dict[str, tuple[Any, float]]] = {}
     for trial in trials:
-        if (score := _score(trial.metrics, metric)) is not None:
-            for name, value in flattened(trial.config).items():
+        score = trial.score if sweep.metric else _score(trial.metrics, metric)
+        if score is not None and plots.plottable(score):
+            for name, value in flattened(trial._shown_config).items():
                 by_parameter.setdefault(name, {})[trial.id] = (_simple(value), score)
     varied = [(name, dots) for name, dots in by_parameter.items() if _varies(v for v, _ in dots.values())]
     return [plots.scatter(brief(name), brief(metric), dots) for name, dots in varied[:PARAMETERS]]
@@ -138,7 +144,7 @@ def _scatters(sweep: Sweep, ordered: list[Trial], metric: str) -> list[plots.Plo
 
 def _table(sweep: Sweep, most: int) -> Table:
     trials = sweep.best_first()[:most]
-    configs = [{k: _simple(v) for k, v in flattened(trial.config).items()} for trial in trials]
+    configs = [{k: _simple(v) for k, v in flattened(trial._shown_config).items()} for trial in trials]
     reports = [flattened(trial.metrics) for trial in trials]
     # Settings that never change give way to those that do, if there is not room for all.
     parameters = sorted(_names(configs), key=lambda name: not _varies(each.get(name) for each in configs))
@@ -149,7 +155,7 @@ def _table(sweep: Sweep, most: int) -> Table:
         [
             Cell(trial.id),
             Cell(trial.status),
-            *(_cell(report.get(name, "")) for name in first),
+            *(_score_cell(trial, report.get(name, "")) for name in first),
             *(_cell(config.get(name, "")) for name in parameters),
             *(_cell(report.get(name, "")) for name in others),
             _cell(trial.preemptions),
@@ -159,6 +165,11 @@ def _table(sweep: Sweep, most: int) -> Table:
     columns = [*first, *(f"config/{name}" for name in parameters), *others]
     names = ["trial", "status", *map(brief, columns), "preemptions"]
     return Table(names, rows, len(sweep.trials) - len(trials))
+
+
+def _score_cell(trial: Trial, last: object) -> Cell:
+    """`last` is what the last report has for the metric, which may be NaN, text, or the score as an int."""
+    return _cell(last if trial.score is None or trial.score == last else trial.score)
 
 
 def _cell(value: object) -> Cell:

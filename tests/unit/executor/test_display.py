@@ -4,9 +4,11 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from trialyard.executor import events
 from trialyard.executor.display import Display
 from trialyard.executor.interrupts import catching_interrupts
 from trialyard.model.messages import Outcome
@@ -42,6 +44,35 @@ def test_with_unlimited_retries_each_distinct_error_is_shown_once(drive, capsys,
     displayed(sweep)
     shown = capsys.readouterr().err
     assert (shown.count("KeyError: 1"), shown.count("OSError: 2")) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("shell", "again", "resume"),
+    [
+        (SimpleNamespace(kernel=object()), "Interrupt the kernel again", "ty.resume('{}')"),
+        (None, "Press Ctrl-C again", "trialyard resume {}"),
+    ],
+    ids=["notebook", "script that has imported IPython"],
+)
+def test_an_interrupt_says_what_it_waits_for_and_how_to_load_and_carry_on(
+    drive, capsys, monkeypatch, shell, again, resume
+):
+    monkeypatch.setitem(sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: shell))
+    sweep = drive(num_samples=3, verbose=0)
+    slot = sweep.grant()
+    slot.start().report(1).end()
+    slot.start()
+    sweep.handle(events.Interrupted(True))
+    assert sweep.exit is None
+    display = Display(sweep.settings, sweep.path)
+    display.show(sweep.actions)
+    display.show_unfinished(sweep.controller.trials)
+    display.close(sweep.controller.trials)
+    assert capsys.readouterr().err.splitlines() == [
+        f"Stopping: waiting up to 30 s for 1 running trial to checkpoint or end. {again} to stop now.",
+        f"1 of 3 trials have ended and are stored. To carry on: {resume.format(sweep.path)}",
+        f"To load what is done: ty.load('{sweep.path}')",
+    ]
 
 
 def test_the_drivers_log_has_each_change_with_its_reason_as_plain_text(drive):

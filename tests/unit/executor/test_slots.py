@@ -192,4 +192,4 @@ def test_a_second_ctrl_c_or_the_grace_period_ends_the_wait_and_a_second_hangup_d
     sweep.grant().start()
     sweep.handle(events.Interrupted(insists=False))
     sweep.handle(events.Interrupted(insists=second), after=after)
-    assert (bool(sweep.exit), len(sweep.shown(act.ShowWarning))) == (ends, 1)
+    assert (bool(sweep.exit), len(sweep.shown(act.ShowStopping))) == (ends, 1)

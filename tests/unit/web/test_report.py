@@ -119,7 +119,7 @@ def test_values_that_cannot_be_drawn_are_left_out_of_plots_but_not_of_the_table(
     ("trials", "metric", "words"),
     [
         ([], "loss", "no trials"),
-        (THREE, "lsos", "No trial's last report has a number for lsos"),
+        (THREE, "lsos", "No trial has a score for lsos"),
         (THREE, None, "loss by lr"),
     ],
 )
