@@ -10,7 +10,7 @@ class Script:
     """Further files, by their path from the script's folder."""
     arguments: tuple[str, ...] = ()
     reuse_differs: bool = False
-    """It depends on its modules' import or on the exit of its process, which a reused one does only once."""
+    """It depends on what a reused process does only once: import modules, start a pool, or exit."""
     is_quick: bool = False
 
 
@@ -172,6 +172,7 @@ SCRIPTS = {
         def main(): print(joblib.Parallel(2)(joblib.delayed(square)(n) for n in range(3)))
         """,
         {"helper.py": "OFFSET = 1"},
+        reuse_differs=True,
     ),
     "process that is never joined": Script(
         """
@@ -228,7 +229,7 @@ SCRIPTS = {
         def main():
             global TABLE
             TABLE = csv.writer(open("table.csv", "w")); TABLE.writerow([1, 2])
-            cycle = [open("cycle.txt", "w")]; cycle.append(cycle); cycle[0].write("in a cycle")
+            OPEN.append(open("list.txt", "w")); OPEN[-1].write("in a list")
             sys.held = open("held.bin", "wb"); sys.held.write(b"by a library")
         """,
         is_quick=True,
@@ -263,8 +264,8 @@ SCRIPTS = {
         """
         import tempfile, weakref
         class Writer:
-            def __del__(self): open(NAME, "w").write("by del")
-        NAME = "del.txt"
+            def __init__(self): self.file = open("del.txt", "w", buffering=1)
+            def __del__(self): self.file.write("by del\\n")
         def main():
             global WRITER, FOLDER
             WRITER, FOLDER = Writer(), tempfile.TemporaryDirectory(dir=".")

@@ -19,7 +19,7 @@ from trialyard.interop.adapt import adapt
 from trialyard.interop.computed import ComputingSpace
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError
-from trialyard.model.param_space import ParamSpace
+from trialyard.model.param_space import ParamSpace, warnings_about_trainable
 from trialyard.model.quantities import memory_bytes
 from trialyard.model.resources import ResourceSpec
 from trialyard.model.runtime_env import checked_runtime_env
@@ -39,6 +39,7 @@ def run(
     num_samples: int = 1,
     metric: str | None = None,
     mode: str | None = None,
+    rank_by: str = "last",
     resources: ResourceSpec | Callable[[dict[str, Any]], ResourceSpec] | None = None,
     adaptive: bool = False,
     options: Mapping[str, Any] | None = None,
@@ -64,13 +65,11 @@ def run(
     """
     given = locals() | {"name": _default_name(trainable) if name is None else name}
     settings, storage = checked_settings(given), folder.storage_folder(storage_path)
-    env, starts_there = (
-        checked_runtime_env(runtime_env),
-        checked_flag(chdir_to_trial_dir, "chdir_to_trial_dir"),
-    )
-    folders = Folders(starts_there, keep_bytes=memory_bytes(keep_limit, "keep_limit"))
+    env, keep_bytes = checked_runtime_env(runtime_env), memory_bytes(keep_limit, "keep_limit")
+    folders = Folders(checked_flag(chdir_to_trial_dir, "chdir_to_trial_dir"), keep_bytes=keep_bytes)
     adapted = adapt(trainable, param_space, resources)
     space, plan = ComputingSpace(adapted.param_space), Plan(adapted.resources, search, early_stopping)
+    space.warnings += warnings_about_trainable(trainable, adapted.param_space)
     code = pack(adapted.trainable, adapted.origin, space, plan, env, folders, storage)
     experiment = Experiment(settings, code, space, plan)
     path = folder.make_folder(storage, settings.name, numbered=name is None)

@@ -1,6 +1,5 @@
 """One driver's turn at an experiment, be it the first or a resumed one."""
 
-import shlex
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -84,13 +83,12 @@ class Experiment:
             settings.options.grace_period,
         )
         display, trials = Display(settings, store.path), controller.trials
+        for text in (*self._space.warnings, *self._code.warnings):
+            display.warn(printable(text))
         try:
-            for warning in self._code.warnings:
-                display.warn(printable(warning))
             Executor(cluster, spec, controller, calls, store, display, self._code, rules).run()
         except BaseException:
-            advice = f"To carry on: trialyard resume {shlex.quote(str(store.path))}"
-            display.warn(f"{trials.done:,} of {trials.total:,} trials have ended and are stored. {advice}")
+            display.show_unfinished(trials)
             raise
         finally:
             display.close(trials)

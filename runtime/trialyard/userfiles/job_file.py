@@ -52,6 +52,7 @@ class _Keys(BaseModel):
     metrics_from_output: dict[str, str] = {}
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
+    rank_by: Literal["last", "best"] = "last"
     resources: dict[str, Any] = {}
     replicas: _Whole | list[_Whole] | None = None
     adaptive: bool = False
@@ -204,6 +205,9 @@ class _Reader:
             with self.at((key,)):
                 if getattr(keys, key) is not None and getattr(keys, needed) is None:
                     raise InvalidRequestError(f"it needs the key {needed!r} too, to know what is better.")
+        with self.at(("rank_by",)):
+            if keys.rank_by == "best" and keys.metric is None:
+                raise InvalidRequestError("it needs the key 'metric' too, to know what is better.")
         for key, known in _SHORTHANDS.items():
             with self.at((key,)):
                 if (chosen := getattr(keys, key)) is not None and chosen.lower() not in known:

@@ -1,12 +1,8 @@
 """Real commands in a real slot, with the test as their driver and no Ray."""
 
 import json
-import pickle
-import resource
 import sys
-import tempfile
 import textwrap
-import time
 
 import pytest
 
@@ -14,12 +10,7 @@ from support.cluster import wait_until
 from trialyard import processes
 from trialyard.model import messages as m
 from trialyard.model.messages import Outcome
-from trialyard.model.param_space import ParamSpace
-from trialyard.storage.checkpoints import Receiver
-from trialyard.trial.scratch import ScratchFolder
 from trialyard.worker.command import Command
-from trialyard.worker.launching import Forker
-from trialyard.worker.supervisor import Supervisor
 
 LOSS = {"loss": r"loss=(\S+)"}
 
@@ -27,45 +18,22 @@ LOSS = {"loss": r"loss=(\S+)"}
 class Run:
     """One attempt. It is asked to give way at its first report, or stopped early at `stop_at`."""
 
-    def __init__(self, folder, command, give_way=False, stop_at=None, rank=0, **rules):
-        rules = m.Rules(**rules, metric="loss", judged=stop_at is not None)
-        setup = m.Setup(1, rank, rank + 1, [{"CPU": 1}] * 2, 0, 0, rules, "", [], str(folder))
-        code = command if isinstance(command, bytes) else pickle.dumps(command)
-        scratch = ScratchFolder.create(setup, code, pickle.dumps(ParamSpace({"n": 3})))
-        forker = Forker("trialyard.engine.fork_server_main", scratch, setup)
-        supervisor, receiver = Supervisor(scratch, forker), Receiver(folder)
-        supervisor.start()
-        supervisor.obey([m.Task(7, 1, "{}", 0, None, {})])
-        seen, deadline = [], time.monotonic() + 120
-        try:
-            while not (seen and isinstance(seen[-1], m.Ended)):
-                assert time.monotonic() < deadline, seen
-                seen += (new := receiver.receive(supervisor.outbox.take()))
-                for report in (each for each in new if isinstance(each, m.Reported)):
-                    if report.awaits_decision:
-                        supervisor.obey([m.Decision(7, 1, report.score == stop_at)])
-                    if give_way:
-                        supervisor.obey([m.GiveWay(7, 1)])
-        finally:
-            forker._server.kill()
-            forker._server.wait()
-        reports = [each for each in seen if isinstance(each, m.Reported)]
-        self.end = seen[-1]
+    def __init__(self, open_slot, folder, command, give_way=False, stop_at=None, **rules):
+        def answer(report):
+            decisions = [m.Decision(7, 1, report.score == stop_at)] * report.awaits_decision
+            return decisions + [m.GiveWay(7, 1)] * give_way
+
+        slot = open_slot(command, {"n": 3}, metric="loss", judged=stop_at is not None, **rules)
+        self.end, reports = slot.run(7, answer=answer)
         self.losses = [each.score for each in reports if each.metrics]
         self.states = {each.score: folder / each.checkpoint for each in reports if each.checkpoint}
-        self.output = "".join(each.text for each in seen if isinstance(each, m.Output))
+        self.output = "".join(each.text for each in slot.of_kind(m.Output))
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRIALYARD_SCRATCH", tempfile.mkdtemp(dir=tmp_path))
-    monkeypatch.setenv("TRIALYARD_NODE_NAME", "a")
+def run(open_slot, tmp_path, monkeypatch):
     monkeypatch.setenv("HERE", str(tmp_path))
-    # A slot finds what a trial has left behind by a mark that it inherits from its node.
-    unmarked = resource.getrlimit(processes._RLIMIT_LOCKS)
-    processes.set_mark(processes.Mark(processes.new_family(), processes.lease_tag(1)))
-    yield lambda command, **given: Run(tmp_path, command, **given)
-    resource.setrlimit(processes._RLIMIT_LOCKS, unmarked)
+    return lambda command, **given: Run(open_slot, tmp_path, command, **given)
 
 
 def shell(script, patterns=LOSS):

@@ -9,7 +9,6 @@ import tempfile
 import time
 from pathlib import Path
 
-import cloudpickle
 import numpy as np
 import pytest
 
@@ -17,46 +16,8 @@ import trialyard as ty
 from support.cluster import wait_until
 from trialyard.model import messages as m
 from trialyard.model.messages import Outcome
-from trialyard.model.param_space import ParamSpace
-from trialyard.storage.receiver import Receiver
-from trialyard.storage.trial_files import TrialFiles
-from trialyard.trial.scratch import ScratchFolder
 from trialyard.worker import loading
-from trialyard.worker.launching import Forker
 from trialyard.worker.pieces import pieces_of
-from trialyard.worker.supervisor import Supervisor
-
-
-class Slot:
-    def __init__(self, folder, trainable, **rules):
-        setup = m.Setup(1, 0, 1, [{"CPU": 1}], 0, 0, m.Rules(**rules), "", [str(folder)], str(folder))
-        code = trainable if isinstance(trainable, bytes) else cloudpickle.dumps(trainable)
-        self.scratch = ScratchFolder.create(
-            setup, code, cloudpickle.dumps(ParamSpace({"n": ty.randint(0, 9)}))
-        )
-        self.forker = Forker("trialyard.engine.fork_server_main", self.scratch, setup)
-        self.supervisor, self._receiver = Supervisor(self.scratch, self.forker), Receiver(TrialFiles(folder))
-        self.supervisor.start()
-
-    def run(self, n=0, before=(), after=(), checkpoint=None):
-        """Returns the trial's end and its reports."""
-        self.supervisor.obey([*before, m.Task(n, 1, json.dumps({"n": n}), 0, checkpoint, {}), *after])
-        seen, deadline = [], time.monotonic() + 90
-        while not (seen and isinstance(seen[-1], m.Ended)):
-            assert time.monotonic() < deadline, seen
-            seen += self._receiver.receive(self.supervisor.outbox.take())
-        return seen[-1], [each for each in seen if isinstance(each, m.Reported)]
-
-
-@pytest.fixture
-def open_slot(tmp_path, monkeypatch):
-    monkeypatch.setenv("TRIALYARD_SCRATCH", tempfile.mkdtemp(dir=tmp_path))
-    monkeypatch.setenv("TRIALYARD_NODE_NAME", "a")
-    opened = []
-    yield lambda *given, **rules: opened.append(Slot(tmp_path, *given, **rules)) or opened[-1]
-    for slot in opened:
-        slot.forker._server.kill()
-        slot.forker._server.wait()
 
 
 def metrics(reports):
