@@ -1,0 +1,3 @@
+_target_: optimizers.Momentum
+lr: ???
+decay: 0.9
