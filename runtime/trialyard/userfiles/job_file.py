@@ -69,7 +69,7 @@ class _Keys(BaseModel):
     verbose: int = Field(1, ge=0)
     chdir_to_trial_dir: bool = True
     runtime_env: dict[str, Any] = {}
-    keep_limit: _Number | str = limits.KEPT_BYTES
+    keep_limit: _Number | str = float(limits.KEPT_BYTES)
 
     @model_validator(mode="before")
     @classmethod

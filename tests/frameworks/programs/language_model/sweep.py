@@ -1,5 +1,7 @@
 """Sweeps train.py, with a callback that reports."""
 
+import shutil
+
 import gate
 from train import train
 from transformers import TrainerCallback
@@ -13,11 +15,13 @@ class Report(TrainerCallback):
 
     def on_save(self, args, state, control, **kwargs):
         gate.wait(state.epoch, unless=ty.should_checkpoint)
-        ty.report(self.metrics, checkpoint=f"{args.output_dir}/checkpoint-{state.global_step}")
+        ty.report(self.metrics, checkpoint=args.output_dir)
 
 
 def trial(config):
-    train(config["lr"], callbacks=[Report()], resume_from=ty.get_checkpoint())
+    if saved := ty.get_checkpoint():
+        shutil.copytree(saved, "out")
+    train(config["lr"], callbacks=[Report()], resume=bool(saved))
 
 
 ty.run(

@@ -9,7 +9,7 @@ from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainingArguments
 HERE = Path(__file__).parent
 
 
-def train(lr, callbacks=(), resume_from=None):
+def train(lr, callbacks=(), resume=False):
     set_seed(0)
     model = GPT2LMHeadModel(GPT2Config.from_json_file(HERE / "model.json"))
     train_blocks, eval_blocks = load_blocks(model.config.n_positions)
@@ -20,12 +20,13 @@ def train(lr, callbacks=(), resume_from=None):
         eval_strategy="epoch",
         logging_strategy="epoch",
         save_strategy="epoch",
+        load_best_model_at_end=True,
         use_cpu=True,
     )
     trainer = Trainer(
         model, arguments, train_dataset=train_blocks, eval_dataset=eval_blocks, callbacks=list(callbacks)
     )
-    trainer.train(resume_from_checkpoint=resume_from)
+    trainer.train(resume_from_checkpoint=resume)
     trainer.save_model()
     trainer.save_state()
 
