@@ -20,7 +20,8 @@ from trialyard.model import limits, param_space, runtime_env, script
 limits.SHIPPED_BYTES //= 20
 found = packing.pack(
     train, train, param_space.ParamSpace({}), code.Plan(None, None, None),
-    runtime_env.checked_runtime_env(globals().get("ENV")), script.Folders(), pathlib.Path("results").absolute(),
+    runtime_env.checked_runtime_env(globals().get("ENV")), script.Folders(),
+    pathlib.Path("results").absolute(),
 )
 print(json.dumps({
     "files": zipfile.ZipFile(io.BytesIO(found.modules)).namelist(), "libraries": found.script.libraries,
