@@ -43,6 +43,23 @@ def test_a_script_with_no_main_guard_runs_once_and_its_helpers_in_each_trial(clu
     assert output.count("imports for_driver, but trials run without it") == 1
 
 
+def test_an_import_in_a_function_counts_only_if_that_function_starts_the_sweep(cluster, drivers, tmp_path):
+    for name in ("seeding", "plotting"):
+        (tmp_path / f"{name}.py").touch()
+    source = """
+        import sys, trialyard as ty
+        def plot():
+            import plotting
+        def main():
+            import seeding
+            plot()
+            ty.run(lambda config: {"has": sorted({"seeding", "plotting"} & set(sys.modules))}, name="sweep")
+        main()
+    """
+    drivers.start(cluster.env, source).finish()
+    assert load(tmp_path).trials[0].metrics["has"] == ["seeding"]
+
+
 def test_variables_reach_trials_and_their_actors_by_the_rule_and_are_not_stored(cluster, drivers, tmp_path):
     source = """
         import os, ray, trialyard as ty

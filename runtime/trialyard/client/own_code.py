@@ -5,7 +5,8 @@ import importlib.util
 import inspect
 import linecache
 import sys
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -39,11 +40,16 @@ class OwnCode:
         """The script, or a notebook's running cell."""
 
     def imported_by_script(self) -> list[str]:
-        """The user's own modules, in the script's order."""
+        """The user's own modules, in the script's order.
+
+        An import inside a function counts if that function has led to this call, as a `main` has. One in the
+        trainable runs when the trial reaches it, and one in any other function is the driver's business.
+        """
         names: list[str] = []
         for module in filter(None, [self.script, *filter(_is_being_imported, self.by_value)]):
             tree = self.tree if module is self.script else _tree_of(module)
-            names += [module.__package__ or "", *_imported(ast.walk(tree), module), *_homes(module)]
+            nodes = top_level(tree, _running_functions(module))
+            names += [module.__package__ or "", *_imported(nodes, module), *_homes(module)]
         importable = self.modules.keys() - {each.__name__ for each in self.by_value}
         return [name for name in dict.fromkeys(names) if name in importable]
 
@@ -89,12 +95,18 @@ def root_of(module: ModuleType) -> Path | None:
     return path.parents[len(names) - 1].resolve() if list(path.parts[-len(names) :]) == names else None
 
 
-def top_level(node: ast.AST) -> Iterator[ast.AST]:
-    """All that runs when the module does, in order: everything but the bodies of functions."""
+def top_level(node: ast.AST, called: Container[str] = ()) -> Iterator[ast.AST]:
+    """All that runs when the module does: everything but the bodies of functions that are not `called`."""
     for child in ast.iter_child_nodes(node):
-        if not isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda):
+        is_function = isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
+        if not is_function or getattr(child, "name", "") in called:
             yield child
-            yield from top_level(child)
+            yield from top_level(child, called)
+
+
+def _running_functions(module: ModuleType) -> set[str]:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return {frame.f_code.co_name for frame in frames if frame.f_globals is vars(module)}
 
 
 def _module_name(code: object) -> str:

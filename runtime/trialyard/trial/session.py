@@ -5,12 +5,12 @@ import shutil
 import threading
 import time
 from collections.abc import Mapping
-from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.messages import Decision, GiveWay, Leaving, Outcome, Reported, Setup, Taken, Task
 from trialyard.model.metrics import ITERATION, encode, number_at, plain_metrics
+from trialyard.trial.channel import Channel
 from trialyard.trial.scratch import ScratchFolder, copy_checkpoint
 
 _CHECKPOINTS_IN_SCRATCH = 2
@@ -29,7 +29,7 @@ class Session:
 
     current: "Session | None" = None
 
-    def __init__(self, channel: Connection, scratch: ScratchFolder, setup: Setup, task: Task) -> None:
+    def __init__(self, channel: Channel, scratch: ScratchFolder, setup: Setup, task: Task) -> None:
         self.setup, self.trial, self.reports = setup, task.trial, task.reports
         self.checkpoint = scratch.restored(task.trial) if task.checkpoint else None
         self.outcome: Outcome | None = None
@@ -58,13 +58,15 @@ class Session:
             if returned:
                 # A restart from this checkpoint would take a step too many, so the trial ends with it, unless
                 # other ranks may yet fail. Without one it ends later, once its files have been kept.
-                is_final = folder and self.setup.world_size == 1
-                self._send(text, score, folder, final=Outcome.COMPLETED if is_final else None)
+                final = Outcome.COMPLETED if folder and self.setup.world_size == 1 else None
+                send = self._channel.send if folder else self._channel.send_with_next
+                send(self._reported(text, score, folder, final=final))
                 return
             stops = rules.stops_at(plain, self.reports)
             awaits_decision = rules.judged and score is not None and not stops
             self._decision = None
-            self._send(text, score, folder, awaits_decision, Outcome.STOPPED if stops else None)
+            final = Outcome.STOPPED if stops else None
+            self._channel.send(self._reported(text, score, folder, awaits_decision, final))
             if stops or (awaits_decision and self._await_decision().stop):
                 self.leave(Outcome.STOPPED)
             if folder and pause and self.should_checkpoint():
@@ -79,7 +81,7 @@ class Session:
         with self._lock:
             self._check()
             if not self.setup.rank:
-                self._send(None, None, self._copy(checkpoint))
+                self._channel.send(self._reported(None, None, self._copy(checkpoint)))
 
     def should_checkpoint(self) -> bool:
         with self._lock:
@@ -129,18 +131,16 @@ class Session:
         self._in_scratch += 1
         return folder
 
-    def _send(
+    def _reported(
         self,
         metrics: str | None,
         score: float | None,
         folder: str | None,
         awaits_decision: bool = False,
         final: Outcome | None = None,
-    ) -> None:
+    ) -> Reported:
         now = time.time()
-        self._channel.send(
-            Reported(self.trial, self._attempt, now, metrics, score, folder, awaits_decision, final)
-        )
+        return Reported(self.trial, self._attempt, now, metrics, score, folder, awaits_decision, final)
 
     def _await_decision(self) -> Decision:
         while self._decision is None:

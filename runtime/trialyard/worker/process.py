@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from trialyard import processes
-from trialyard.worker.channel import Channel
+from trialyard.trial.channel import Channel
 from trialyard.worker.launching import Exit, Launcher
 from trialyard.worker.output import Lines
 

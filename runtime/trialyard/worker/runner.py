@@ -19,11 +19,11 @@ from trialyard import pickles
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import Ended, Exit, Leaving, Loaded, Outcome, Task, Warned, trial_id
 from trialyard.trial.api import context_env
+from trialyard.trial.channel import Channel
 from trialyard.trial.folder import TRIAL_DIR_VARIABLE, trial_dir_of
 from trialyard.trial.scratch import ScratchFolder
 from trialyard.trial.session import AttemptFailedError, AttemptOver, Session
 from trialyard.worker import exiting, script
-from trialyard.worker.channel import Channel
 from trialyard.worker.loading import reporting_progress
 from trialyard.worker.reuse import Reuse
 from trialyard.worker.trial_files import lay_out
@@ -37,7 +37,7 @@ _PARSERS = ("argparse", "optparse", "click.core")
 class Runner:
     def __init__(self, scratch: ScratchFolder) -> None:
         self.scratch, self.setup = scratch, scratch.setup()
-        self.channel: Connection | None = None
+        self.channel: Channel | None = None
         self.may_need_ray = False
         _reset_signals()
         _open_streams()
@@ -75,7 +75,7 @@ class Runner:
         exiting.finish(self._loader.own_modules)
         channel.send(Exit())
 
-    def _connect(self) -> Connection:
+    def _connect(self) -> Channel:
         link = socket.socket(socket.AF_UNIX)
         link.connect(self.scratch.socket)
         _, (output,), _, _ = socket.recv_fds(link, 1, 1)
@@ -84,7 +84,7 @@ class Runner:
         os.close(output)
         return Channel(link.detach())
 
-    def _attempt(self, channel: Connection, task: Task) -> Ended:
+    def _attempt(self, channel: Channel, task: Task) -> Ended:
         setup, folder = self.setup, trial_dir_of(self.setup, task.trial, task.attempt)
         context = context_env(trial_id(task.trial), setup.rank, setup.world_size)
         os.environ.update(task.env | context | {TRIAL_DIR_VARIABLE: folder})
