@@ -15,4 +15,4 @@ class Ignored:
             raise InvalidRequestError(f"excludes or .trialyardignore has a mistake: {error}.") from None
 
     def __call__(self, relative: str, is_folder: bool) -> bool:
-        return self._spec.match_file(relative + "/" * is_folder)
+        return self._spec.match_file(f"{relative}/" if is_folder else relative)

@@ -68,7 +68,7 @@ def test_a_working_dir_is_copied_and_what_the_node_lacks_is_named(nodes, project
         "model.txt": "read",
         "output.log": "",
     }
-    assert f"Node far lacks {project / 'data'}, so there the link data leads nowhere" in printed
+    assert f"Node far lacks {project / 'data'}, so its trials have no link data" in printed
     assert "relative paths" not in printed
 
 

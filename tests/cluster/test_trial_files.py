@@ -112,7 +112,7 @@ def test_a_command_gets_its_folder_and_links_and_only_what_it_changed_comes_back
     done = cli(cluster.env, "run", "job/job.yaml", cwd=tmp_path)
     (trial,) = load(tmp_path)
     assert {path.name: path.read_text() for path in trial.path.iterdir()} == {
-        "output.log": "changed\ncorpus\ndata\njob.yaml\nsame\n",
+        "output.log": "changed\ndata\njob.yaml\nsame\n",
         "model.pt": "store/images",
         "changed": "010\n",
         "moved": "job/same",
@@ -182,14 +182,17 @@ def test_the_files_of_a_running_trial_outlive_its_driver(cluster, drivers, tmp_p
     wait_until(lambda: not Path(report["dir"]).parents[1].exists(), "the node to have cleaned up")
 
 
-def test_a_parser_in_the_trainable_that_refuses_the_scripts_flags_still_works(cluster, drivers, tmp_path):
-    source = """
-        import argparse, sys, trialyard as ty
+@pytest.mark.parametrize(
+    "parse", ["return vars(parser.parse_args())", "getopt.getopt(sys.argv[1:], ''); yield {'lr': 1}"]
+)
+def test_a_parser_that_refuses_the_scripts_flags_still_works(cluster, drivers, tmp_path, parse):
+    source = f"""
+        import argparse, getopt, sys, trialyard as ty
         sys.argv += ["--samples", "3"]
         def train(config):
             parser = argparse.ArgumentParser()
             parser.add_argument("--lr", default=1)
-            return vars(parser.parse_args())
+            {parse}
         ty.run(train, name="sweep")
     """
     assert "called again without them" in drivers.start(cluster.env, source).finish()

@@ -9,8 +9,10 @@ class Script:
     beside: dict[str, str] = field(default_factory=dict)
     """Further files, by their path from the script's folder."""
     arguments: tuple[str, ...] = ()
-    reuse_differs: bool = False
-    """It depends on what a reused process does only once: import modules, start a pool, or exit."""
+    needs_import: bool = False
+    """It depends on what a reused process does only for its first trial: import modules, or start a pool."""
+    needs_exit: bool = False
+    """It depends on the exit of its process, which a reused one puts off."""
     is_quick: bool = False
 
 
@@ -55,7 +57,7 @@ SCRIPTS = {
     "seed in a helper": Script(
         "import random, numpy, seeding\ndef main(): print(random.random(), numpy.random.rand())",
         {"seeding.py": "import random, numpy; random.seed(1); numpy.random.seed(2)"},
-        reuse_differs=True,
+        needs_import=True,
         is_quick=True,
     ),
     "order of imports": Script(
@@ -65,7 +67,7 @@ SCRIPTS = {
             "inner.py": "import random; print('inner', random.random())",
             "second.py": "import random; VALUE = random.random()",
         },
-        reuse_differs=True,
+        needs_import=True,
     ),
     "functions of the global generators": Script("""
         import random as module, numpy
@@ -172,7 +174,7 @@ SCRIPTS = {
         def main(): print(joblib.Parallel(2)(joblib.delayed(square)(n) for n in range(3)))
         """,
         {"helper.py": "OFFSET = 1"},
-        reuse_differs=True,
+        needs_import=True,
     ),
     "process that is never joined": Script(
         """
@@ -180,7 +182,7 @@ SCRIPTS = {
         def late(): time.sleep(0.5); open("late", "w").write("done")
         def main(): multiprocessing.Process(target=late).start()
         """,
-        reuse_differs=True,
+        needs_exit=True,
     ),
     "logging": Script(
         """
@@ -201,7 +203,7 @@ SCRIPTS = {
         import logging
         def main(): logging.basicConfig(filename="run.log", level="INFO"); logging.info("to the file")
         """,
-        reuse_differs=True,
+        needs_import=True,
     ),
     "warnings and recursion": Script("""
         import sys, warnings
@@ -242,7 +244,7 @@ SCRIPTS = {
             helper.ZIP = zipfile.ZipFile("a.zip", "w"); helper.ZIP.writestr(zipfile.ZipInfo("a"), "b")
         """,
         {"helper.py": ""},
-        reuse_differs=True,
+        needs_exit=True,
     ),
     "exit handlers": Script("""
         import atexit
@@ -258,7 +260,7 @@ SCRIPTS = {
     "file and handler of a helper": Script(
         "import helper\ndef main(): helper.LOG.write('step ')",
         {"helper.py": "import atexit; LOG = open('helper.log', 'w'); atexit.register(LOG.write, 'end')"},
-        reuse_differs=True,
+        needs_exit=True,
     ),
     "finalizers": Script(
         """
@@ -271,7 +273,16 @@ SCRIPTS = {
             WRITER, FOLDER = Writer(), tempfile.TemporaryDirectory(dir=".")
             weakref.finalize(WRITER, print, "finalized")
         """,
-        reuse_differs=True,
+        needs_exit=True,
+    ),
+    "finalizer in a cycle": Script(
+        """
+        class Writer:
+            def __init__(self): self.file, self.callback = open("rows.txt", "w"), self.__init__
+            def __del__(self): self.file.write("row")
+        def main(): Writer()
+        """,
+        needs_exit=True,
     ),
     "threads": Script("""
         import threading, time
@@ -287,7 +298,7 @@ SCRIPTS = {
         def save(): time.sleep(0.5); open("saved", "w").write("all")
         def main(): concurrent.futures.ThreadPoolExecutor().submit(save)
         """,
-        reuse_differs=True,
+        needs_exit=True,
     ),
     "forked children": Script(
         """

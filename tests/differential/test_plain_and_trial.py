@@ -64,10 +64,10 @@ def compare(script, ways, cluster, folder):
     assert plain.stdout or files_in(folder / "plain")
 
     for way in ways:
-        for trial in ty.load(folder / "driver/trialyard_results" / way):
+        for number, trial in enumerate(ty.load(folder / "driver/trialyard_results" / way)):
             assert (way, trial.status) == (way, "failed" if plain.returncode else "completed"), trial.error
             assert len(trial.attempts) == 1
-            if way == "reused" and script.reuse_differs:
+            if way == "reused" and (script.needs_exit or (script.needs_import and number)):
                 continue
             assert (way, files_in(trial.path)) == (way, files_in(folder / "plain"))
             log = (trial.path / "output.log").read_text()

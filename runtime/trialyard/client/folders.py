@@ -1,7 +1,7 @@
 """Walks the user's folders for what to ship, within the limits and by the ignore patterns."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -21,6 +21,7 @@ class WorkingDir(NamedTuple):
     files: dict[str, Path]
     links: dict[str, str]
     """Both are by their path in the folder."""
+    empty: list[str]
 
 
 def ignore_patterns(folder: Path, excludes: Iterable[str]) -> list[str]:
@@ -45,8 +46,12 @@ def named_links(base: Path, links: Iterable[str]) -> dict[str, str]:
         name = str(path.relative_to(base)) if path.is_relative_to(base) else path.name
         if name in ("", ".") or found.setdefault(name, os.path.realpath(path)) != os.path.realpath(path):
             raise InvalidRequestError(f"links has {given!r}, which would have no name of its own in a trial.")
-    # A link inside another would be made in the original.
-    return {name: to for name, to in found.items() if not any(str(p) in found for p in Path(name).parents)}
+    return _outermost(found)
+
+
+def _outermost(links: dict[str, str]) -> dict[str, str]:
+    """A link inside another would be made in the original."""
+    return {name: to for name, to in links.items() if not any(str(p) in links for p in Path(name).parents)}
 
 
 def working_dir(env: RuntimeEnv, storage: Path) -> WorkingDir:
@@ -54,27 +59,35 @@ def working_dir(env: RuntimeEnv, storage: Path) -> WorkingDir:
     assert env.working_dir
     if not (folder := Path(env.working_dir)).is_dir():
         raise InvalidRequestError(f"working_dir must be a folder, but there is none at {folder}.")
-    links, files = named_links(folder, env.links), dict[str, Path]()
+    links, files, subfolders = named_links(folder, env.links), dict[str, Path](), set[str]()
     ignored, size = left_out(ignore_patterns(folder, env.excludes)), 0
-    for path in walk(folder, folder, ignored, {storage.resolve(), *(folder / name for name in links)}):
+    skip = {storage.resolve(), *(folder / name for name in links)}
+    for path in walk(folder, folder, ignored, skip, with_folders=True):
         name = str(path.relative_to(folder))
         if path.is_file():
             files[name], size = path, size + size_of(path)
             if len(files) > limits.SHIPPED_FILES or size > limits.SHIPPED_BYTES:
                 raise too_large(folder, files.values())
+        elif not path.is_symlink():
+            subfolders.add(name)
         else:
             target = Path(os.path.realpath(path))
             is_shipped = target.is_relative_to(folder) and not ignored(os.path.relpath(target, folder), True)
             links[name] = os.path.relpath(target, path.parent) if is_shipped else str(target)
-    return WorkingDir(files, links)
+    holders = {os.path.dirname(name) for name in [*files, *subfolders]}
+    return WorkingDir(files, _outermost(links), sorted(subfolders - holders))
 
 
-def walk(folder: Path, root: Path, ignored: Ignored, skip: Iterable[Path] = ()) -> Iterator[Path]:
+def walk(
+    folder: Path, root: Path, ignored: Ignored, skip: Container[Path], with_folders: bool = False
+) -> Iterator[Path]:
     """The readable files, and the links that lead to no file. Patterns are relative to `root`."""
     for parent, folders, names in os.walk(folder):
         if parent != str(root) and ({"pyvenv.cfg", "experiment.db"} & set(names) or "conda-meta" in folders):
             folders.clear()
             continue
+        if with_folders and parent != str(folder):
+            yield Path(parent)
         inside = [(Path(parent, name), name in folders) for name in sorted(folders + names)]
         folders.clear()
         for path, is_folder in inside:
@@ -104,5 +117,6 @@ def too_large(folder: Path, files: Iterable[Path]) -> InvalidRequestError:
     return InvalidRequestError(
         f"{folder} is too large to send to the nodes: the limit is {limits.SHIPPED_FILES:,} files and "
         f"{format_bytes(limits.SHIPPED_BYTES)}, and {cause}. In runtime_env, name what trials do not need "
-        f"under `excludes` (or in {IGNORE_FILE}), and data that the nodes can reach under `links`."
+        f"under `excludes` (or in {IGNORE_FILE}), and data that the nodes can reach under `links`. What a "
+        "trial writes under an excluded name is not kept."
     )

@@ -48,7 +48,7 @@ class OwnCode:
         names: list[str] = []
         for module in filter(None, [self.script, *filter(_is_being_imported, self.by_value)]):
             tree = self.tree if module is self.script else _tree_of(module)
-            nodes = top_level(tree, _running_functions(module))
+            nodes = top_level(tree, running_functions(module))
             names += [module.__package__ or "", *_imported(nodes, module), *_homes(module)]
         importable = self.modules.keys() - {each.__name__ for each in self.by_value}
         return [name for name in dict.fromkeys(names) if name in importable]
@@ -104,7 +104,7 @@ def top_level(node: ast.AST, called: Container[str] = ()) -> Iterator[ast.AST]:
             yield from top_level(child, called)
 
 
-def _running_functions(module: ModuleType) -> set[str]:
+def running_functions(module: ModuleType) -> set[str]:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return {frame.f_code.co_name for frame in frames if frame.f_globals is vars(module)}
 

@@ -37,7 +37,9 @@ class Shipment:
         self.warnings: list[str] = []
         self._own, self._env, self._bytes = own, env, 0
         base = Path(env.working_dir or os.getcwd())
-        self._skip = {base / name for name in folders.named_links(base, env.links)} | {storage or base}
+        self._skip = {base / name for name in folders.named_links(base, env.links)}
+        if storage:
+            self._skip.add(storage)
         self._excluded, self._too_large = list[Path](), list[Path]()
         self._located: dict[str, str] = {}
         on_path = [Path(each).resolve() for each in sys.path]
@@ -106,7 +108,8 @@ class Shipment:
             if path in self.files:
                 continue
             if path.suffix == ".py" or path == entry or (is_package and _is_small(path)):
-                yield from [path] * path.is_file()
+                if path.is_file():
+                    yield path
             elif is_package:
                 self._too_large.append(path)
 
@@ -130,7 +133,9 @@ class Shipment:
             found = self._small_files_in(entry, root, ignored)
             size = sum(map(folders.size_of, found or ()))
             if found is None or len(self.files) + len(found) > most_files or self._bytes + size > most_bytes:
-                self._too_large += [entry] * (not (entry / "__init__.py").is_file())
+                # A package's code is shipped already, and its large files are noted one by one.
+                if not (entry / "__init__.py").is_file():
+                    self._too_large.append(entry)
             else:
                 self._add(found)
 
@@ -140,28 +145,32 @@ class Shipment:
             return (
                 ([entry] if _is_small(entry) else None) if entry.is_file() and entry not in self.files else []
             )
-        found, size = list[Path](), 0
+        found, large, size = list[Path](), list[Path](), 0
         for count, path in enumerate(folders.walk(entry, root, ignored, self._skip), 1):
             if path not in self.files and _is_small(path):
                 found.append(path)
                 size += folders.size_of(path)
             elif path not in self.files:
-                self._too_large.append(path)
+                large.append(path)
             if entry.is_symlink() or count > _SMALL_FOLDER_FILES or size > _SMALL_FOLDER_BYTES:
-                self._too_large = [each for each in self._too_large if not each.is_relative_to(entry)]
                 return None
+        self._too_large += large
         return found
 
     def _add(self, paths: list[Path]) -> None:
         sizes = {path: folders.size_of(path) for path in paths}
-        self.files, self._bytes = self.files | sizes, self._bytes + sum(sizes.values())
+        self.files.update(sizes)
+        self._bytes += sum(sizes.values())
 
     def _ignored(self, root: Path) -> "_NotingIgnored":
         return _NotingIgnored(root, folders.ignore_patterns(root, self._env.excludes), self._excluded)
 
 
 class _NotingIgnored(Ignored):
-    """Notes what the user has excluded, since a node links all else that is left out to its original."""
+    """Leaves out what the user has excluded, and hidden files too.
+
+    It appends the first kind to `excluded`, since a node links all else that is left out to its original.
+    """
 
     def __init__(self, root: Path, patterns: list[str], excluded: list[Path]) -> None:
         super().__init__(patterns)

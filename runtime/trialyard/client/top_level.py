@@ -1,10 +1,10 @@
-"""Warnings about what a script does at its top level, since that never runs in a trial."""
+"""Warnings about what a script does on its way to `ty.run`, since that never runs in a trial."""
 
 import ast
 import re
 from types import ModuleType
 
-from trialyard.client.own_code import OwnCode, top_level
+from trialyard.client.own_code import OwnCode, running_functions, top_level
 
 _SETTER = re.compile(r"(?i).*seed.*|set_\w+|use|use_deterministic_algorithms|autolog")
 _REACHES_TRIALS = re.compile(
@@ -18,7 +18,7 @@ def lost_settings(own: OwnCode) -> list[str]:
     if not own.script:
         return []
     names, lost = vars(own.script), []
-    for node in top_level(own.tree):
+    for node in top_level(own.tree, running_functions(own.script)):
         changed: list[ast.expr] = []
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
             if _SETTER.fullmatch(_dotted(node.value.func).rpartition(".")[2]):
@@ -32,10 +32,11 @@ def lost_settings(own: OwnCode) -> list[str]:
                 lost.append(f"line {getattr(node, 'lineno', 0)}, {name}")
     if not lost:
         return []
+    shown = "; ".join(lost[:_SHOWN]) + ("; ..." if len(lost) > _SHOWN else "")
     return [
-        f"The top level of {own.file or 'this cell'} runs only in the driver, so trials get none of this: "
-        f"{'; '.join(lost[:_SHOWN])}{'; ...' * (len(lost) > _SHOWN)}. If they need it, move it into the "
-        "trainable, or into a module that the script imports."
+        f"Trials run their function, and not the rest of {own.file or 'this cell'}, so they get none of "
+        f"this: {shown}. If they need it, move it into the trainable, or into a module that the script "
+        "imports."
     ]
 
 

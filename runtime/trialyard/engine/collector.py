@@ -9,9 +9,9 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trialyard import processes
-from trialyard.model.messages import Kept, Message, Piece, Warned
+from trialyard.model.messages import Message, Piece
 from trialyard.model.script import Folders
-from trialyard.trial.folder import left_behind
+from trialyard.trial.folder import lease_of, left_behind
 from trialyard.trial.scratch import remove_tree
 from trialyard.worker.pieces import CHUNK_BYTES, size_of
 from trialyard.worker.trial_files import kept_files
@@ -44,9 +44,9 @@ class _Collector:
                 path.parents[1].rmdir()
         return chunk
 
-    def _read(self, folders: Folders) -> Iterator[Piece | Kept | Warned]:
+    def _read(self, folders: Folders) -> Iterator[Message]:
         for path, (trial, attempt, rank) in self._found.items():
-            _await_end(int(path.parents[1].name.partition("-")[0]))
+            _await_end(lease_of(path))
             yield from kept_files(path, trial, attempt, rank, folders)
 
 

@@ -1,5 +1,6 @@
 """Pickles the user's code for the nodes, and notes what it holds."""
 
+import dis
 import io
 import operator
 import pkgutil
@@ -19,6 +20,7 @@ _GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:defaul
 """As after `from random import random`, a script may hold one of these without knowing. A copy of it would
 give every trial the same numbers, so the pickle names the trial's own."""
 _GENERATOR_TYPES = ("random:Random", "numpy.random:Generator", "numpy.random:RandomState", "torch:Generator")
+_LOOKUPS = frozenset(["globals", "eval"])
 
 
 @dataclass
@@ -79,8 +81,7 @@ def _pickled(library: Any, value: object, by_value: Sequence[ModuleType], file: 
             if found.holds_references and library is cloudpickle:
                 raise TypeError("Only Ray's own pickler keeps its objects alive.")
             if isinstance(each, CodeType):
-                found.uses_globals |= not {"globals", "eval"}.isdisjoint(each.co_names)
-                found.uses_globals |= {"sys", "modules"} <= set(each.co_names)
+                found.uses_globals |= _looks_names_up(each)
                 # Newer cloudpickles drop the file's name, which tracebacks need.
                 make, parts = self.dispatch_table[CodeType](each)
                 return make, tuple(each.co_filename if part == "<dynamic-code>" else part for part in parts)
@@ -104,6 +105,16 @@ def _pickled(library: Any, value: object, by_value: Sequence[ModuleType], file: 
             library.unregister_pickle_by_value(module)
     found.data = file.getvalue()
     return found
+
+
+def _looks_names_up(code: CodeType) -> bool:
+    if {"sys", "modules"} <= set(code.co_names):
+        return True
+    # Those names include attributes, as in `model.eval()`, so only the instructions can tell.
+    return not _LOOKUPS.isdisjoint(code.co_names) and any(
+        each.opname in ("LOAD_GLOBAL", "LOAD_NAME") and each.argval in _LOOKUPS
+        for each in dis.get_instructions(code)
+    )
 
 
 def _loaded(names: Sequence[str]) -> dict[str, Any]:

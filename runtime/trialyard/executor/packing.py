@@ -93,7 +93,7 @@ def _add_working_dir(
         return replace(kept, links=folders.named_links(base, env.links), excludes=excludes)
     found = folders.working_dir(env, storage)
     entries |= {f"{WORKING_DIR}/{name}": path for name, path in found.files.items()}
-    return replace(kept, start_in_trial_dir=True, links=found.links, excludes=excludes)
+    return replace(kept, start_in_trial_dir=True, links=found.links, excludes=excludes, empty=found.empty)
 
 
 def _definitions(own: OwnCode, with_functions: bool) -> dict[str, Path | bytes]:

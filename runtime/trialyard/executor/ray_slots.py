@@ -176,7 +176,8 @@ class RaySlots:
         self._in_background(self._payload.variables.withdraw)
         deadline = time.monotonic() + _REMOVE_SECONDS
         while (self._exiting or self._leftovers.is_busy) and not is_impatient():
-            deadline = max(deadline, time.monotonic() + _REMOVE_SECONDS * bool(self._exiting))
+            if self._exiting:  # The removal of such a slot has yet to begin.
+                deadline = time.monotonic() + _REMOVE_SECONDS
             time.sleep(_LOOK_SECONDS)
         self._leftovers.stop()
         for removal in self._removals:

@@ -170,7 +170,7 @@ class SlotTable:
             return self._actions.append(message)
         if isinstance(message, m.Warned | m.Wrote):
             return self._actions.extend(map(act.ShowWarning, self._warnings.due(message)))
-        assert not isinstance(message, m.Piece | m.Kept), "The shell puts files together."
+        assert not isinstance(message, m.Piece | m.Keeping | m.Kept), "The shell puts files together."
         if isinstance(message, m.Reported):
             trial = self._trials.unfinished.get(message.trial)
             if (

@@ -211,6 +211,12 @@ class Output(NamedTuple):
     text: str
 
 
+class Keeping(NamedTuple):
+    """The pieces from here to the next `Kept` are of a trial's folder, and not of a checkpoint."""
+
+    trial: int
+
+
 class Kept(NamedTuple):
     """The pieces before it are the files of this attempt's folder."""
 
@@ -254,7 +260,7 @@ class Ended(NamedTuple):
 
 
 Command = Task | Piece | Withdraw | GiveWay | Abort | Decision
-Message = Started | Reported | Piece | Kept | Wrote | Warned | Output | Peak | Ended
+Message = Started | Reported | Piece | Keeping | Kept | Wrote | Warned | Output | Peak | Ended
 
 
 def trial_id(number: int) -> str:

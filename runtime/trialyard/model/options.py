@@ -21,7 +21,9 @@ def _option(default: Any, meaning: str) -> Any:
 class Options:
     queue: str = _option(DEFAULT_QUEUE, "Whose share this counts against")
     priority: int = _option(0, "Higher goes first")
-    grace_period: float = _option(30, "Seconds that an adaptive trial has to checkpoint when asked")
+    grace_period: float = _option(
+        30, "Seconds that a trial has to checkpoint when asked, and to clean up at its end"
+    )
     node_wait_timeout: float = _option(
         0, "Seconds to wait for nodes that have not joined, before a request counts as infeasible"
     )

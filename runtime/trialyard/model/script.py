@@ -64,3 +64,5 @@ class Folders:
     """The target of each link that a `trial_dir` starts with."""
     excludes: list[str] = field(default_factory=list)
     keep_bytes: int = limits.KEPT_BYTES
+    empty: list[str] = field(default_factory=list)
+    """The folders of `working_dir` that hold no shipped file, and so are not in the archive."""

@@ -23,6 +23,10 @@ def trial_dir_of(setup: Setup, trial: int, attempt: int) -> str:
     return f"{folder}/{setup.sweep}-{trial}-{attempt}-{setup.rank}/{trial_id(trial)}"
 
 
+def lease_of(trial_dir: Path) -> int:
+    return int(trial_dir.parents[1].name.partition("-")[0])
+
+
 def left_behind(sweep: str, trial: int, attempt: int) -> dict[Path, int]:
     """The attempt's folders that this node still has, each with its rank."""
     pattern = trials_folder(".", "*") + f"/{sweep}-{trial}-{attempt}-*/{trial_id(trial)}"

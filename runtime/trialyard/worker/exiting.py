@@ -51,9 +51,11 @@ def finish(
             if not name.startswith("__") and not issubclass(type(value), _KEPT_AT_EXIT):
                 names.pop(name, None)
         value = None
-    # Before the collector, which may close a file before it has closed the buffer on top of it.
-    _each_file("close")
+    # Held here, the files stay open for the finalizers that write to them. And the collector could close a
+    # file before the buffer on top of it.
+    files = _open_files()
     gc.collect()
+    _call_each(files, "close")
     flush_streams()
 
 
@@ -80,14 +82,18 @@ def flush_streams() -> None:
 
 
 def flush_files() -> None:
-    _each_file("flush")
+    _call_each(_open_files(), "flush")
 
 
-def _each_file(action: str) -> None:
+def _open_files() -> list[Any]:
     """From the outermost layer inwards: text, then such as gzip, then the buffer."""
     # By type, since `isinstance` would ask proxies for their class, and some import much or warn at that.
-    files: list[Any] = [each for each in gc.get_objects() if _is_file(type(each))]
-    for file in sorted(files, key=lambda each: isinstance(each, _BUFFERED) - isinstance(each, io.TextIOBase)):
+    files = [each for each in gc.get_objects() if _is_file(type(each))]
+    return sorted(files, key=lambda each: (not isinstance(each, io.TextIOBase), isinstance(each, _BUFFERED)))
+
+
+def _call_each(files: list[Any], action: str) -> None:
+    for file in files:
         with suppress(Exception):
             if file.writable() and file.fileno() > 2:
                 getattr(file, action)()

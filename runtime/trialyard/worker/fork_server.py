@@ -14,6 +14,7 @@ from trialyard.model.messages import Leaving, Outcome
 from trialyard.trial.scratch import ScratchFolder
 from trialyard.worker.exiting import flush_streams
 from trialyard.worker.launching import Exit, kill_trial_processes
+from trialyard.worker.library_folders import LibraryFolders
 from trialyard.worker.runner import Runner
 
 _HARMLESS_THREADS = ("jemalloc_bg_thd",)
@@ -23,6 +24,7 @@ class ForkServer:
     def __init__(self, scratch: ScratchFolder, supervisor: Connection) -> None:
         processes.become_subreaper()
         self._runner, self._supervisor = Runner(scratch), supervisor
+        self._library_folders = LibraryFolders(scratch.path)
 
     def leave_for_actor(self, *_: object, **__: object) -> NoReturn:
         """For code that turns out to need Ray. In the fork server itself, leaving is the whole message."""
@@ -36,7 +38,8 @@ class ForkServer:
         return False
 
     def serve(self) -> None:
-        self._runner.load_ahead(self._supervisor)
+        with self._library_folders.watching():
+            self._runner.load_ahead(self._supervisor)
         if not _can_fork():
             self.leave_for_actor()
         flush_streams()
@@ -44,6 +47,7 @@ class ForkServer:
         with suppress(EOFError, ConnectionError):
             while True:
                 self._supervisor.recv()
+                self._library_folders.restore()
                 self._supervisor.send(self._wait_for(os.fork() or self._be_child()))
 
     def _be_child(self) -> NoReturn:

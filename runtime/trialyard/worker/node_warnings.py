@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from trialyard.libraries import version_differences
 from trialyard.model.messages import Setup, Warned
 from trialyard.worker.package import Package
+from trialyard.worker.trial_files import is_missing
 
 _NAMED = 5
 
@@ -25,13 +26,14 @@ def _problems(setup: Setup, package: Package | None) -> Iterator[str]:
         pins = " ".join(f"{name}=={drivers[name]}" for name in ours)
         yield f"has {both}. Its trials use its own. To match the driver, run there: pip install {pins}"
     for name, target in setup.folders.links.items():
-        if os.path.isabs(target) and not os.path.exists(target):
-            yield f"lacks {target}, so there the link {name} leads nowhere. Mount or copy it to that path."
+        if is_missing(target):
+            yield f"lacks {target}, so its trials have no link {name}. Mount or copy it to that path."
     if package and (missing := package.missing_originals()):
-        named = ", ".join(missing[:_NAMED]) + ", ..." * (len(missing) > _NAMED)
+        named = ", ".join(missing[:_NAMED]) + (", ..." if len(missing) > _NAMED else "")
         yield (
             f"lacks what lies beside the code and is too large to ship: {named}. If trials read that, mount "
-            "or copy it to that path. If not, name it in .trialyardignore."
+            "or copy it to that path. If not, name it in .trialyardignore; what trials write under that name "
+            "is then not kept."
         )
     if not setup.folders.start_in_trial_dir and not os.path.isdir(setup.cwd):
         yield (

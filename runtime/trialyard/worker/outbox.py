@@ -39,7 +39,8 @@ class Outbox:
         self._bytes = 0
         self._urgent = False
         self._polls, self._last_answer = 0, list[Message]()
-        self._asked = threading.Condition(lock)
+        self._deliveries: list[tuple[int, threading.Event]] = []
+        """Each is set once the driver has dealt with the answers to this many polls."""
         self._answered_at: float | None = time.monotonic()
         """None during a poll."""
 
@@ -59,7 +60,7 @@ class Outbox:
         """A poll costs far more than a message, so it lingers a moment for more, unless one is urgent."""
         with self._filled:
             self._answered_at, self._last_answer = None, []
-            self._asked.notify_all()
+            self._confirm_deliveries()
             if self._filled.wait_for(lambda: self._messages, _POLL_SECONDS):
                 self._filled.wait_for(lambda: self._urgent, _LINGER_SECONDS)
             self._last_answer, self._messages, self._bytes, self._urgent = self._messages, [], 0, False
@@ -67,12 +68,20 @@ class Outbox:
             self._emptied.notify_all()
             return self._last_answer
 
-    def await_delivery(self, seconds: float) -> None:
-        """Until the driver has asked for more, which it does once it has dealt with all that was put."""
-        with self._asked:
+    def delivery(self) -> threading.Event:
+        """It is set once the driver has dealt with all that was put so far, which its next poll shows."""
+        with self._filled:
+            polls = self._polls + 1 if self._messages else self._polls
+            self._deliveries.append((polls, delivered := threading.Event()))
             self._urgent |= bool(self._messages)
             self._filled.notify()
-            self._asked.wait_for(lambda: not (self._messages or self._last_answer), seconds)
+            if self._answered_at is None:
+                self._confirm_deliveries()
+            return delivered
+
+    def _confirm_deliveries(self) -> None:
+        while self._deliveries and self._deliveries[0][0] <= self._polls:
+            self._deliveries.pop(0)[1].set()
 
     def undelivered(self, seconds: float) -> Undelivered | None:
         """None unless no poll has come for this long."""

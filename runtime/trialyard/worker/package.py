@@ -10,9 +10,6 @@ from pathlib import Path
 
 from trialyard.model.script import MANIFEST, OWN_FILES, WORKING_DIR, Manifest
 
-_LINKED = "trialyard-linked"
-"""A file that says that `link_originals` has been through this package."""
-
 
 class Package:
     def __init__(self, path: str | Path) -> None:
@@ -53,19 +50,18 @@ class Package:
 
         The folders above the modules count too, for code such as `Path(__file__).parents[2] / "data"`.
         """
-        if (done := self.path / _LINKED).exists():
-            return
-        top, excluded = str(self.path / OWN_FILES), set(self.manifest.excluded)
-        for copy, folders, files in os.walk(top):
-            original = copy.removeprefix(top) or "/"
+        waiting, excluded = ["/"], set(self.manifest.excluded)
+        while waiting:
+            copy = self.copy_of(original := waiting.pop())
             with suppress(OSError):
+                # Not `os.walk`, which looks at the target of every link: one may be on a mount that hangs.
+                present = {each.name: each.is_dir(follow_symlinks=False) for each in os.scandir(copy)}
+                waiting += [os.path.join(original, name) for name, is_folder in present.items() if is_folder]
                 # The originals' compiled modules would be overwritten with ours.
-                for name in set(os.listdir(original)) - {*folders, *files, "__pycache__"}:
+                for name in set(os.listdir(original)) - {*present, "__pycache__"}:
                     if (target := os.path.join(original, name)) not in excluded:
                         with suppress(FileExistsError):  # Another slot of this node was quicker.
                             os.symlink(target, os.path.join(copy, name))
-        with suppress(OSError):
-            done.touch()
 
     def missing_originals(self) -> list[str]:
         return [each for each in dict.fromkeys(self.manifest.too_large) if not os.path.exists(each)]

@@ -3,6 +3,7 @@
 import inspect
 import io
 import os
+import re
 import signal
 import socket
 import sys
@@ -31,7 +32,10 @@ from trialyard.worker.writes import JOURNAL, WriteWatcher
 
 _ERROR_LENGTH = 20_000
 _REUSABLE_AFTER = (Outcome.COMPLETED, Outcome.STOPPED, Outcome.PAUSED)
-_PARSERS = ("argparse", "optparse", "click.core")
+_PARSERS = re.compile(
+    r"(argparse|optparse|getopt|click|typer|fire|docopt|tyro|jsonargparse|absl)\b|.*hf_argparser"
+)
+"""The modules that raise when they refuse a command line."""
 
 
 class Runner:
@@ -106,9 +110,8 @@ class Runner:
     def _run(self, session: Session, task: Task, folder: str) -> tuple[Outcome, str]:
         try:
             self._enter(folder)
-            returned = self._call(session, task)
-            if os.getpid() == self._pid:
-                _report_returned(session, returned)
+            self._load(session)
+            self._call_with_fitting_arguments(session, task)
         except BaseException as raised:
             if os.getpid() != self._pid:
                 exiting.exit_forked_child(raised, self._loader.own_modules)
@@ -124,14 +127,14 @@ class Runner:
         folders = self.setup.folders
         self._writes.next_attempt()
         if folders.start_in_trial_dir or folders.links:
-            lay_out(Path(folder), self._loader.package, folders.links)
+            lay_out(Path(folder), self._loader.package, folders)
         start = folder if folders.start_in_trial_dir else self._starting_folder
         with suppress(FileNotFoundError):
             os.chdir(start)
         if os.environ.get("PWD") != start:
             os.environ["PWD"] = start
 
-    def _call(self, session: Session, task: Task) -> object:
+    def _load(self, session: Session) -> None:
         if not self._loader.loaded:
             assert self.channel
             self.load_ahead(self.channel)
@@ -139,30 +142,30 @@ class Runner:
                 self._loader.load(lambda text: session.send(Warned(text, key=text[:60])))
             if self._reuse:
                 self._reuse.loaded()
-        assert self._loader.loaded
-        trainable, space = self._loader.loaded
         if self.setup.rules.timeout:
             session.send(Loaded())
-        try:
-            returned = trainable(space.config(pickles.load_sampled(task.sampled)))
-        except SystemExit as raised:
-            if session.reports > task.reports or not self._rejects_drivers_arguments(raised):
-                raise
-            del sys.argv[1:]
-            text = (
-                "The trainable's parser refuses the script's arguments, so it is called again without them."
-            )
-            session.send(Warned(text, key=text))
-            returned = trainable(space.config(pickles.load_sampled(task.sampled)))
-        return _awaited(returned) if inspect.iscoroutine(returned) else returned
 
-    def _rejects_drivers_arguments(self, raised: SystemExit) -> bool:
-        """Such a trainable worked in the first release, which gave trials an empty command line."""
-        homes = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(raised.__traceback__)}
-        is_unchanged = len(sys.argv) > 1 and sys.argv == self.setup.script.argv
-        return (
-            raised.code == 2 and is_unchanged and os.getpid() == self._pid and not homes.isdisjoint(_PARSERS)
-        )
+    def _call_with_fitting_arguments(self, session: Session, task: Task) -> None:
+        """A trainable whose parser refuses the script's arguments gets none, as in the first release."""
+        try:
+            return self._call(session, task)
+        except (Exception, SystemExit) as raised:
+            has_scripts_arguments = len(sys.argv) > 1 and sys.argv == self.setup.script.argv
+            may_start_again = session.reports == task.reports and os.getpid() == self._pid
+            if not (has_scripts_arguments and may_start_again and _is_from_parser(raised)):
+                raise
+        del sys.argv[1:]
+        text = "The trainable's parser refuses the script's arguments, so it is called again without them."
+        session.send(Warned(text, key=text))
+        self._call(session, task)
+
+    def _call(self, session: Session, task: Task) -> None:
+        assert self._loader.loaded
+        trainable, space = self._loader.loaded
+        returned = trainable(space.config(pickles.load_sampled(task.sampled)))
+        returned = _awaited(returned) if inspect.iscoroutine(returned) else returned
+        if os.getpid() == self._pid:
+            _report_returned(session, returned)
 
     def _reporting_progress(self, supervisor: Connection) -> AbstractContextManager[None]:
         return reporting_progress(supervisor.send) if self.setup.rules.timeout else nullcontext()
@@ -187,6 +190,12 @@ def _open_streams() -> None:
 
 def visible_devices() -> list[str]:
     return [each for each in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]
+
+
+def _is_from_parser(raised: BaseException) -> bool:
+    *_, (frame, _line) = traceback.walk_tb(raised.__traceback__)
+    is_success = isinstance(raised, SystemExit) and not raised.code
+    return not is_success and bool(_PARSERS.match(str(frame.f_globals.get("__name__"))))
 
 
 def _awaited(coroutine: Any) -> object:

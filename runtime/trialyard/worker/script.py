@@ -103,12 +103,13 @@ class ScriptLoader:
 
     def own_modules(self) -> list[ModuleType]:
         """Those that this process has, in the order in which their imports ended."""
-        top, own = str(self.package.path) if self.package else "\0", []
+        if not self.package:
+            return list(self.modules.values())
+        top, own = str(self.package.path), []
         # From the end, since each module that a forked process touches costs it the copy of a page.
         for name in list(takewhile(lambda each: each != self._last_library, reversed(sys.modules))):
-            if type(module := sys.modules.get(name)) is ModuleType and top in str(
-                vars(module).get("__file__")
-            ):
+            module = sys.modules.get(name)
+            if type(module) is ModuleType and top in str(vars(module).get("__file__")):
                 own.append(module)
         return [*reversed(own), *self.modules.values()]
 

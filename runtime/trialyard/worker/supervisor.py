@@ -179,10 +179,12 @@ class Supervisor:
         for message in kept_files(Path(folder), task.trial, task.attempt, setup.rank, setup.folders):
             self.outbox.put(message, size_of(message) if isinstance(message, m.Piece) else 0)
             has_sent = True
-        if has_sent:
-            # If the lease is killed before the driver has the files, it fetches them from the folder.
-            self.outbox.await_delivery(_DELIVERY_SECONDS)
-        remove_tree(os.path.dirname(folder))
+        # If the lease is killed before the driver has the files, it fetches them from the folder. So the
+        # folder stays until then, but the next trial does not wait for a driver that is slow or suspended.
+        if has_sent and not (delivered := self.outbox.delivery()).wait(_DELIVERY_SECONDS):
+            threading.Thread(target=_remove_after, args=[delivered, folder], daemon=True).start()
+        else:
+            remove_tree(os.path.dirname(folder))
 
     def _pass_writes(self) -> None:
         entries, trial = self._journal.read(), self._current_trial
@@ -305,3 +307,8 @@ class Supervisor:
             self.outbox.put(m.Output(self._current_trial, text), len(text))
         else:
             self._last_words.append(m.Output(self._current_trial, text))
+
+
+def _remove_after(delivered: threading.Event, trial_dir: str) -> None:
+    delivered.wait()
+    remove_tree(os.path.dirname(trial_dir))

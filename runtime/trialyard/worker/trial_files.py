@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trialyard.ignore import Ignored
 from trialyard.model import limits
-from trialyard.model.messages import Kept, Piece, Warned, trial_id
+from trialyard.model.messages import Keeping, Kept, Piece, Warned, trial_id
 from trialyard.model.quantities import format_bytes
 from trialyard.model.script import WORKING_DIR, Folders
 from trialyard.worker.package import Package
@@ -21,20 +21,29 @@ _AT_START = "at-start.json"
 _NAMED = 10
 
 
-def lay_out(trial_dir: Path, package: Package | None, links: dict[str, str]) -> None:
+def lay_out(trial_dir: Path, package: Package | None, folders: Folders) -> None:
     trial_dir.mkdir(parents=True, exist_ok=True)
     if package and (shipped := package.path / WORKING_DIR).is_dir():
         shutil.copytree(shipped, trial_dir, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
-    for name, target in links.items():
-        (trial_dir / name).parent.mkdir(parents=True, exist_ok=True)
-        (trial_dir / name).symlink_to(target)
+    for name in folders.empty:
+        (trial_dir / name).mkdir(parents=True, exist_ok=True)
+    for name, target in folders.links.items():
+        # A link that leads nowhere would keep the trial from making a folder of that name.
+        if not is_missing(target):
+            (trial_dir / name).parent.mkdir(parents=True, exist_ok=True)
+            (trial_dir / name).symlink_to(target)
     if found := {name: _version(status) for name, status in _entries(trial_dir, None)}:
         trial_dir.with_name(_AT_START).write_text(json.dumps(found))
 
 
+def is_missing(target: str) -> bool:
+    """Whether this node lacks the target of a link. A relative one leads into the trial's own folder."""
+    return os.path.isabs(target) and not os.path.exists(target)
+
+
 def kept_files(
     trial_dir: Path, trial: int, attempt: int, rank: int, folders: Folders
-) -> Iterator[Piece | Kept | Warned]:
+) -> Iterator[Piece | Keeping | Kept | Warned]:
     """The messages that bring back what is new or changed. None if nothing is."""
     at_start = {}
     with suppress(OSError, ValueError):
@@ -43,7 +52,7 @@ def kept_files(
     changed = [(name, status) for name, status in entries if at_start.get(name) != _version(status)]
     if not changed:
         return
-    yield Piece(trial, ".", 0, None)
+    yield Keeping(trial)
     room, over_limit, unreadable = folders.keep_bytes, list[str](), list[str]()
     # Folders first, and then the smallest files, so that one huge file costs no other its place.
     for count, (name, status) in enumerate(sorted(changed, key=lambda each: _version(each[1])[0]), 1):
@@ -60,11 +69,13 @@ def kept_files(
     limit = f"keep_limit is {format_bytes(folders.keep_bytes)}, in at most {limits.KEPT_FILES:,} files"
     for lost, reason in ((over_limit[::-1], limit), (unreadable, "they cannot be read")):
         if lost:
-            more = f", and {len(lost) - _NAMED:,} more" * (len(lost) > _NAMED)
-            text = (
-                f"These files of {trial_id(trial)} are not kept, since {reason}: {', '.join(lost[:_NAMED])}"
-            )
-            yield Warned(f"{text}{more}.", trial)
+            yield not_kept(trial, lost, reason)
+
+
+def not_kept(trial: int, files: list[str], reason: str) -> Warned:
+    more = f", and {len(files) - _NAMED:,} more" if len(files) > _NAMED else ""
+    named = ", ".join(files[:_NAMED]) + more
+    return Warned(f"These files of {trial_id(trial)} are not kept, since {reason}: {named}.", trial)
 
 
 def _pieces(trial: int, trial_dir: Path, name: str, status: os.stat_result) -> Iterator[Piece]:
@@ -91,7 +102,8 @@ def _entries(top: Path, ignored: Ignored | None) -> Iterator[tuple[str, os.stat_
                 if is_folder or entry.is_symlink() or entry.is_file():
                     with suppress(FileNotFoundError):
                         yield name, entry.stat(follow_symlinks=False)
-                    waiting += [name] * is_folder
+                if is_folder:
+                    waiting.append(name)
 
 
 def _version(status: os.stat_result) -> list[int]:

@@ -37,7 +37,7 @@ class WriteWatcher:
         """Any file at all, for writing."""
         self._journal, self._noted = str(journal), {kind: set[str]() for kind in Written}
         self._shared, self._scratch = os.path.join(shared, ""), os.environ["TRIALYARD_SCRATCH"]
-        self._package = os.path.join(os.path.realpath(package), "") if package else "\0"
+        self._package = os.path.join(os.path.realpath(package), "") if package else None
         after_import("torch.serialization", self._watch_torch)
 
     def start(self) -> None:
@@ -67,7 +67,7 @@ class WriteWatcher:
         path = os.path.abspath(os.fsdecode(given))
         if path.endswith((".lock", ".pyc")) or "__pycache__" in path or path.startswith(self._scratch):
             return
-        if path.startswith(self._package):
+        if self._package and path.startswith(self._package):
             if os.path.realpath(path).startswith(self._package):
                 self._note(Written.SHIPPED, os.path.basename(path))
         # Hidden folders hold caches, which trials are meant to share.

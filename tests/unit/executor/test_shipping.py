@@ -41,7 +41,7 @@ def packed(folder, source, files=None):
     write(folder, {"project/sweep.py": textwrap.dedent(source) + _PACK, **(files or {})})
     found = json.loads(subprocess.check_output([sys.executable, "sweep.py", "--x"], cwd=folder / "project"))
     own = (name.removeprefix(f"own-files{folder}/") for name in found["files"] if str(folder) in name)
-    return found | {"files": sorted(own)}
+    return found | {"files": sorted(own), "entries": found["files"]}
 
 
 def test_small_files_beside_modules_are_shipped_and_data_secrets_and_excluded_ones_are_not(tmp_path):
@@ -100,6 +100,22 @@ def train(config):
     assert "line 3, random.seed; line 4, helper.RATE" in top_level and "np.random.seed" not in top_level
 
 
+def test_a_seed_in_the_function_that_starts_the_sweep_is_named_too(tmp_path):
+    main = f"def main():\n    random.seed(0){textwrap.indent(_PACK, '    ')}"
+    write(tmp_path, {"sweep.py": f"import random\ntrain = dict\n{main}main()"})
+    assert "line 4, random.seed" in subprocess.check_output(
+        [sys.executable, "sweep.py"], cwd=tmp_path, text=True
+    )
+
+
+@pytest.mark.parametrize(("body", "is_needed"), [("config.eval()", False), ("eval(config)", True)])
+def test_other_functions_of_the_script_go_only_with_a_trainable_that_may_look_them_up(
+    tmp_path, body, is_needed
+):
+    source = f"import decimal\ndef plot(): pass\ndef train(config): {body}"
+    assert ("script-definitions/plot" in packed(tmp_path, source)["entries"]) == is_needed
+
+
 def test_the_versions_the_command_line_and_the_commit_are_recorded(tmp_path):
     def git(*arguments):
         identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
@@ -135,6 +151,13 @@ def test_a_link_to_a_folder_stays_a_link_and_one_inside_the_copy_stays_inside(tm
         [".env", "v2/a"],
         {"data": str(tmp_path / "store"), "latest": "v2"},
     )
+
+
+def test_a_folder_with_nothing_to_ship_is_made_and_no_link_is_made_inside_another(tmp_path):
+    write(tmp_path, {"job/out/.gitkeep": "", "job/logs/a/.gitkeep": "", "job/src/a.py": "", "store/big": ""})
+    os.symlink(tmp_path / "store", tmp_path / "job/data")
+    found = folders.working_dir(RuntimeEnv(str(tmp_path / "job"), links=["data/big"]), tmp_path / "results")
+    assert (found.empty, found.links) == (["logs/a", "out"], {"data": str(tmp_path / "store")})
 
 
 @pytest.mark.parametrize(

@@ -1,19 +1,25 @@
 """What comes back of an attempt's folder, and how its process ends, in a real slot without Ray."""
 
+import atexit
 import os
+import shutil
 import signal
+import tempfile
 import threading
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 import trialyard as ty
+from support.cluster import wait_until
 from trialyard.executor.trial_warnings import TrialWarnings
 from trialyard.model import messages as m
 from trialyard.model.messages import Outcome
 from trialyard.model.script import Folders
 from trialyard.storage.trial_files import TrialFiles, files_folder
+from trialyard.worker.package import Package
 
 OWN = Folders(start_in_trial_dir=True)
 
@@ -82,6 +88,70 @@ def test_past_the_limit_the_small_files_are_kept_and_the_others_named(open_slot)
     (warning,) = warnings(slot)
     assert "keep_limit is 1000 B" in warning and "a.bin (4.9 KiB), e.bin (950 B)." in warning
     assert warning in (slot.files() / "output.log").read_text()
+
+
+def test_files_that_the_experiments_disk_has_no_room_for_only_get_a_warning(open_slot, monkeypatch):
+    def train(config):
+        Path("cache.bin").write_bytes(bytes(9 * 2**20))
+        Path("table.csv").write_text("row")
+
+    def small_disk(folder):
+        used = sum(path.stat().st_size for path in folder.iterdir())
+        return SimpleNamespace(total=8 * 2**20, free=8 * 2**20 - used)
+
+    monkeypatch.setattr(shutil, "disk_usage", small_disk)
+    slot = open_slot(train, folders=OWN)
+    assert slot.run()[0].outcome == Outcome.COMPLETED
+    assert names(slot.files()) == ["output.log", "table.csv"]
+    assert "cache.bin (No space left on device)" in warnings(slot)[0]
+
+
+def test_a_folder_stays_on_its_node_until_a_slow_driver_has_its_files(open_slot):
+    def folders():
+        return list(Path(os.environ["TRIALYARD_SCRATCH"]).glob("*-trials/*"))
+
+    supervisor = open_slot(lambda config: Path("model").touch(), folders=OWN).supervisor
+    supervisor.obey([m.Task(0, 1, '{"n": 0}', 0, None, {})])
+    wait_until(lambda: supervisor.is_idle, "the trial to end")
+    assert m.Kept(0, 1, 0) in supervisor.outbox.take() and folders()
+    supervisor.outbox.put(m.Warned("So that the next poll does not wait."))
+    supervisor.outbox.take()
+    wait_until(lambda: not folders(), "the folder to be removed")
+
+
+def test_an_attempt_has_its_empty_folders_and_no_link_that_leads_nowhere(open_slot):
+    def train(config):
+        os.makedirs("outputs", exist_ok=True)
+        for name in ("outputs/a", "logs/b"):
+            Path(name).touch()
+
+    slot = open_slot(train, folders=Folders(True, links={"outputs": "/not/mounted"}, empty=["logs"]))
+    assert (slot.run()[0].error, names(slot.files())) == ("", ["logs", "logs/b", "outputs", "outputs/a"])
+
+
+def test_data_that_appears_beside_unchanged_code_is_linked_for_the_next_sweep(tmp_path):
+    package = Package(tmp_path / "package")
+    (copy := Path(package.copy_of(str(tmp_path / "project")))).mkdir(parents=True)
+    package.link_originals()
+    (tmp_path / "project/data").mkdir(parents=True)
+    package.link_originals()
+    assert (copy / "data").readlink() == tmp_path / "project/data"
+
+
+def test_a_folder_that_a_library_removes_at_exit_is_there_for_each_trial(open_slot):
+    class Library:
+        """Loading it does what some libraries do as they are imported."""
+
+        def __reduce__(self):
+            def on_import():
+                atexit.register((folder := tempfile.TemporaryDirectory()).cleanup)
+                Path(folder.name, "generated.py").touch()
+                return lambda config: {"found": len(os.listdir(folder.name))}
+
+            return on_import, ()
+
+    slot = open_slot(Library(), metric="found")
+    assert [slot.run(number)[1][0].score for number in range(3)] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 0, 2)])
