@@ -4,6 +4,7 @@ import importlib
 import io
 import json
 import pickle
+import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import IO, Any
@@ -81,6 +82,19 @@ def load_code(
     unpickler = _WatchingUnpickler(file)
     unpickler.globals_of, unpickler.on_made = globals_of, on_made
     return unpickler.load()
+
+
+def modules_value(module: str, name: str, drivers: object) -> object:
+    """Pickles call this. The driver's value serves on a node that cannot import the module."""
+    return getattr(sys.modules.get(module), name, drivers)
+
+
+def drivers_value(places: list[tuple[str, str]], value: object) -> object:
+    """Pickles call this. It makes `value` a global of these modules too, in place of their own."""
+    for module, name in places:
+        if module in sys.modules:
+            setattr(sys.modules[module], name, value)
+    return value
 
 
 def dump_sampled(sampled: dict[str, Any]) -> str | bytes:

@@ -43,6 +43,24 @@ def test_a_script_with_no_main_guard_runs_once_and_its_helpers_in_each_trial(clu
     assert output.count("imports for_driver, but trials run without it") == 1
 
 
+def test_a_name_from_a_helper_is_the_trials_own_unless_the_driver_uses_it(cluster, drivers, tmp_path):
+    (tmp_path / "helper.py").write_text(
+        "import os, random; rng, RUN, RANK = random.Random(), os.getpid(), os.environ.get('RANK')\n"
+        "CONFIG, HERE = {'rank': RANK}, os.path.dirname(__file__)"
+    )
+    source = """
+        import trialyard as ty
+        from helper import CONFIG, HERE, RANK, RUN, rng
+        def train(config): return {"draw": rng.random(), "rest": [RANK, CONFIG["rank"], HERE, RUN]}
+        open("run", "w").write(str(RUN))
+        ty.run(train, num_samples=2, resources=ty.Replicas(1), name="sweep")
+    """
+    assert "generator" not in drivers.start(cluster.env, source).finish()
+    first, second = load(tmp_path)
+    assert first.metrics["draw"] != second.metrics["draw"]
+    assert first.metrics["rest"] == ["0", "0", str(tmp_path), int((tmp_path / "run").read_text())]
+
+
 def test_an_import_in_a_function_counts_only_if_that_function_starts_the_sweep(cluster, drivers, tmp_path):
     for name in ("seeding", "plotting"):
         (tmp_path / f"{name}.py").touch()

@@ -76,6 +76,40 @@ SCRIPTS = {
         def main():
             module.seed(4); numpy.random.seed(5); print(random(), rand())
         """),
+    "objects imported from a helper": Script(
+        """
+        import settings
+        from settings import CONFIG, SIZES, describe, rng
+        CONFIG["batch"] = 128
+        def main():
+            CONFIG["lr"], SIZES.width = 0.1, 64
+            print(describe(), rng.random(), rng is settings.rng)
+        """,
+        {
+            "settings.py": "import argparse, random\n"
+            "CONFIG, SIZES, rng = {'lr': 1, 'batch': 8}, argparse.Namespace(width=1), random.Random(1)\n"
+            "def describe(): return CONFIG, SIZES, rng.random()"
+        },
+        needs_import=True,
+        is_quick=True,
+    ),
+    "decorators of functools": Script("""
+        import functools, pickle
+        @functools.lru_cache(maxsize=8)
+        def fib(n): return n if n < 2 else fib(n - 1) + fib(n - 2)
+        @functools.singledispatch
+        def show(value): return "any"
+        @show.register
+        def _(value: int): return "int"
+        class Data:
+            @functools.cached_property
+            def size(self): return 3
+            @functools.cache
+            def twice(self): return 2 * self.size
+        def main():
+            print(fib(20), fib.cache_parameters(), show(1), show(""), Data().twice())
+            print(pickle.loads(pickle.dumps(fib)) is fib)
+        """),
     "registry filled at import": Script(
         "import registry, plugins.relu\ndef main(): print(registry.KNOWN)",
         {"registry.py": "KNOWN = []", "plugins/relu.py": "import registry; registry.KNOWN.append('relu')"},
@@ -278,8 +312,8 @@ SCRIPTS = {
     "finalizer in a cycle": Script(
         """
         class Writer:
-            def __init__(self): self.file, self.callback = open("rows.txt", "w"), self.__init__
-            def __del__(self): self.file.write("row")
+            def __init__(self): self.file, self.callback = open("rows.txt", "w", 1), self.__init__
+            def __del__(self): print("row", file=self.file)
         def main(): Writer()
         """,
         needs_exit=True,

@@ -29,8 +29,10 @@ def ignore_patterns(folder: Path, excludes: Iterable[str]) -> list[str]:
         return [*(folder / IGNORE_FILE).read_text(encoding="utf-8-sig").splitlines(), *excludes]
     except (FileNotFoundError, NotADirectoryError, PermissionError):
         return list(excludes)
-    except (OSError, UnicodeError) as error:
-        raise InvalidRequestError(f"{folder / IGNORE_FILE} cannot be read as UTF-8 text: {error}.") from None
+    except UnicodeError:
+        raise InvalidRequestError(f"{folder / IGNORE_FILE} is not UTF-8 text. Save it as UTF-8.") from None
+    except OSError as error:
+        raise InvalidRequestError(f"{folder / IGNORE_FILE} cannot be read: {error.strerror}.") from None
 
 
 def left_out(patterns: list[str]) -> Ignored:

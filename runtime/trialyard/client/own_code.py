@@ -8,10 +8,17 @@ import sys
 import traceback
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
-from pathlib import Path
-from types import FunctionType, ModuleType
+from enum import Enum
+from functools import cached_property
+from numbers import Number
+from pathlib import Path, PurePath
+from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 
 from trialyard.libraries import Libraries
+
+CODE = (ModuleType, type, FunctionType, BuiltinFunctionType)
+"""A pickle names these, and makes no copy."""
+_CONSTANT = (type(None), str, bytes, Number, tuple, frozenset, PurePath, Enum)
 
 
 class OwnCode:
@@ -37,7 +44,17 @@ class OwnCode:
             elif module not in self.by_value:
                 self.by_value.append(module)
         self.tree = _running_tree(main) if self.script else ast.Module([], [])
-        """The script, or a notebook's running cell."""
+        """The script, or the cells that a notebook has run."""
+
+    @cached_property
+    def variables(self) -> dict[int, list[tuple[str, str]]]:
+        """By id, the objects that are globals of modules which a trial imports, with each module and name."""
+        found: dict[int, list[tuple[str, str]]] = {}
+        for name, module in self.modules.items():
+            for attribute, value in list(vars(module).items()) if module not in self.by_value else ():
+                if is_mutable(value) and not attribute.startswith("__"):
+                    found.setdefault(id(value), []).append((name, attribute))
+        return found
 
     def imported_by_script(self) -> list[str]:
         """The user's own modules, in the script's order.
@@ -47,8 +64,8 @@ class OwnCode:
         """
         names: list[str] = []
         for module in filter(None, [self.script, *filter(_is_being_imported, self.by_value)]):
-            tree = self.tree if module is self.script else _tree_of(module)
-            nodes = top_level(tree, running_functions(module))
+            tree = self.tree if module is self.script else tree_of(module)
+            nodes = top_level(tree, {frame.f_code.co_name for frame in running_frames(module)})
             names += [module.__package__ or "", *_imported(nodes, module), *_homes(module)]
         importable = self.modules.keys() - {each.__name__ for each in self.by_value}
         return [name for name in dict.fromkeys(names) if name in importable]
@@ -72,7 +89,7 @@ class OwnCode:
             if (name := waiting.pop()) not in reached and name in sys.modules:
                 reached[name] = None
                 if (module := self.modules.get(name)) and module not in self.by_value:
-                    inner = [*_imported(top_level(_tree_of(module)), module), *_homes(module)]
+                    inner = [*_imported(top_level(tree_of(module)), module), *_homes(module)]
                     waiting += [*inner[::-1], name.rpartition(".")[0]]
         return list(reached)
 
@@ -98,15 +115,22 @@ def root_of(module: ModuleType) -> Path | None:
 def top_level(node: ast.AST, called: Container[str] = ()) -> Iterator[ast.AST]:
     """All that runs when the module does: everything but the bodies of functions that are not `called`."""
     for child in ast.iter_child_nodes(node):
+        yield child
         is_function = isinstance(child, ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda)
         if not is_function or getattr(child, "name", "") in called:
-            yield child
             yield from top_level(child, called)
+        else:
+            yield from top_level(ast.Tuple(getattr(child, "decorator_list", [])), called)
 
 
-def running_functions(module: ModuleType) -> set[str]:
+def running_frames(module: ModuleType) -> list[FrameType]:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return {frame.f_code.co_name for frame in frames if frame.f_globals is vars(module)}
+    return [frame for frame in frames if frame.f_globals is vars(module)]
+
+
+def is_mutable(value: object) -> bool:
+    """Code does not count."""
+    return not issubclass(type(value), (*_CONSTANT, *CODE))
 
 
 def _module_name(code: object) -> str:
@@ -119,7 +143,7 @@ def _is_being_imported(module: ModuleType) -> bool:
     return bool(getattr(module.__spec__, "_initializing", False))
 
 
-def _tree_of(module: ModuleType) -> ast.AST:
+def tree_of(module: ModuleType) -> ast.AST:
     with suppress(OSError, SyntaxError, ValueError):  # As for a compiled module.
         if (file := str(module.__file__)).endswith(".py"):
             return ast.parse(Path(file).read_bytes())
@@ -127,14 +151,13 @@ def _tree_of(module: ModuleType) -> ast.AST:
 
 
 def _running_tree(main: ModuleType) -> ast.AST:
-    frame, lines = inspect.currentframe(), list[str]()
-    while frame:
-        if frame.f_globals is vars(main) and frame.f_code.co_name == "<module>":
-            lines = linecache.getlines(frame.f_code.co_filename)
-        frame = frame.f_back
-    with suppress(SyntaxError, ValueError):
-        return ast.parse("".join(lines))
-    return ast.Module([], [])
+    files = [frame.f_code.co_filename for frame in running_frames(main) if frame.f_code.co_name == "<module>"]
+    tree = ast.Module([], [])
+    # IPython keeps the source of its cells under this name.
+    for source in vars(main).get("_ih") or ["".join(linecache.getlines(file)) for file in files[-1:]]:
+        with suppress(SyntaxError, ValueError):
+            tree.body += ast.parse(source).body
+    return tree
 
 
 def _imported(nodes: Iterable[ast.AST], module: ModuleType) -> Iterator[str]:

@@ -1,11 +1,13 @@
 """Pickles the user's code for the nodes, and notes what it holds."""
 
 import dis
+import functools
 import io
 import operator
 import pkgutil
 import sys
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -14,6 +16,7 @@ from typing import Any
 import cloudpickle
 import ray
 
+from trialyard import pickles
 from trialyard.model.errors import InvalidRequestError
 
 _GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
@@ -33,6 +36,19 @@ class Pickled:
     generators: list[object] = field(default_factory=list)
     """The random generators that it holds copies of."""
     uses_globals: bool = False
+    globals: dict[str, object] = field(default_factory=dict)
+    """Those that its functions refer to, by name."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """It is loaded as the result of this call."""
+
+    function: Callable[..., object]
+    arguments: tuple[object, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.function, self.arguments
 
 
 class _TooLargeError(Exception):
@@ -50,29 +66,59 @@ class _BoundedFile(io.BytesIO):
         return super().write(data)
 
 
-def pickled(value: object, what: str, by_value: Sequence[ModuleType] = ()) -> Pickled:
-    """What it needs of the modules `by_value` is included, and not imported."""
+def pickled(
+    value: object, what: str, by_value: Sequence[ModuleType] = (), stand_ins: Mapping[str, Call] = {}
+) -> Pickled:
+    """What it needs of the modules `by_value` is included, and not imported. `stand_ins` take the place of
+    the script's globals of those names.
+    """
+    found = Pickled()
     # Loading what Ray's copy of cloudpickle wrote imports all of Ray, which slows every slot and every fork.
     with suppress(Exception):
-        return _pickled(cloudpickle, value, by_value, io.BytesIO())
+        return _pickled(cloudpickle, value, by_value, stand_ins, io.BytesIO(), Pickled())
     try:
-        return _pickled(ray.cloudpickle, value, by_value, io.BytesIO())
+        return _pickled(ray.cloudpickle, value, by_value, stand_ins, io.BytesIO(), found)
     except Exception as error:
-        raise InvalidRequestError(
-            f"{what} cannot be sent to the nodes: {error}. Open files, locks and connections inside the "
-            "trainable, not outside it."
-        ) from None
+        name = next((name for name, each in reversed(found.globals.items()) if not _can_pickle(each)), None)
+        advice = (
+            f"It uses the global {name}, a {type(found.globals[name]).__name__}. Make or import that inside "
+            "the function that uses it."
+            if name
+            else "Open files, locks and connections inside the trainable, not outside it."
+        )
+        raise InvalidRequestError(f"{what} cannot be sent to the nodes: {error}. {advice}") from None
+
+
+def _can_pickle(value: object) -> bool:
+    with suppress(Exception):
+        return bool(ray.cloudpickle.dumps(value))
+    return False
 
 
 def pickled_if_small(value: object, by_value: Sequence[ModuleType], limit: int) -> bytes | None:
     """None too if it cannot be pickled."""
     with suppress(Exception):
-        return _pickled(cloudpickle, value, by_value, _BoundedFile(limit)).data
+        return _pickled(cloudpickle, value, by_value, {}, _BoundedFile(limit), Pickled()).data
     return None
 
 
-def _pickled(library: Any, value: object, by_value: Sequence[ModuleType], file: io.BytesIO) -> Pickled:
-    found, kinds = Pickled(), tuple(_loaded(_GENERATOR_TYPES).values())
+def _pickled(
+    library: Any,
+    value: object,
+    by_value: Sequence[ModuleType],
+    stand_ins: Mapping[str, Call],
+    file: io.BytesIO,
+    found: Pickled,
+) -> Pickled:
+    """It fills `found` in as it goes, so that this tells how far a failure had come."""
+    kinds, included = (
+        tuple(_loaded(_GENERATOR_TYPES).values()),
+        {"__main__", *(each.__name__ for each in by_value)},
+    )
+    # The copy of such a generator is only a fallback.
+    replaced = {
+        id(each.arguments[-1]) for each in stand_ins.values() if each.function is pickles.modules_value
+    }
     shared = {id(generator): name for name, generator in _loaded(_GLOBAL_GENERATORS).items()}
 
     class Pickler(library.CloudPickler):  # type: ignore[misc]
@@ -87,13 +133,21 @@ def _pickled(library: Any, value: object, by_value: Sequence[ModuleType], file: 
                 return make, tuple(each.co_filename if part == "<dynamic-code>" else part for part in parts)
             if id(each) in shared:
                 return pkgutil.resolve_name, (shared[id(each)],)
-            if isinstance(each, kinds):
+            if reduced := _decorated(each, included):
+                return reduced
+            if isinstance(each, kinds) and id(each) not in replaced:
                 found.generators.append(each)
             elif isinstance(each, ModuleType):
                 found.modules[each.__name__] = None
             elif isinstance(each, type | FunctionType | BuiltinFunctionType):
                 found.modules[str(each.__module__)] = None
-            return super().reducer_override(each)
+            reduced = super().reducer_override(each)
+            if type(each) is FunctionType and reduced is not NotImplemented:
+                # cloudpickle has made this dict of the globals that the function refers to.
+                found.globals.update(names := reduced[2][1]["__globals__"])
+                if each.__globals__.get("__name__") == "__main__":
+                    names.update({name: stand_ins[name] for name in names.keys() & stand_ins.keys()})
+            return reduced
 
     registered = [each for each in by_value if each.__name__ not in library.list_registry_pickle_by_value()]
     for module in registered:
@@ -105,6 +159,25 @@ def _pickled(library: Any, value: object, by_value: Sequence[ModuleType], file: 
             library.unregister_pickle_by_value(module)
     found.data = file.getvalue()
     return found
+
+
+def is_generator(value: object) -> bool:
+    return isinstance(value, tuple(_loaded(_GENERATOR_TYPES).values()))
+
+
+def _decorated(each: Any, included: set[str]) -> tuple[Any, ...] | None:
+    """How to make again what the decorators of `functools` make, which cloudpickle does not know."""
+    if type(each) is functools._lru_cache_wrapper and each.__module__ in included:
+        settings = each.cache_parameters()
+        return operator.call, (
+            Call(functools.lru_cache, (settings["maxsize"], settings["typed"])),
+            each.__wrapped__,
+        )
+    if type(each) is functools.cached_property:
+        return functools.cached_property, (each.func,), {"attrname": each.attrname}
+    if type(each) is weakref.WeakKeyDictionary:  # `singledispatch` keeps one.
+        return weakref.WeakKeyDictionary, (dict(each),)
+    return None
 
 
 def _looks_names_up(code: CodeType) -> bool:

@@ -9,10 +9,12 @@ from types import FunctionType
 
 from trialyard import interpreter_settings
 from trialyard.client import folders, variables
+from trialyard.client.imported_names import stand_ins
+from trialyard.client.lost_settings import lost_settings
 from trialyard.client.own_code import OwnCode
 from trialyard.client.provenance import provenance
 from trialyard.client.shipping import Shipment, mentioned_modules, zipped
-from trialyard.client.top_level import lost_settings
+from trialyard.client.steps import steps_of_script
 from trialyard.engine.pickling import Pickled, pickled, pickled_if_small
 from trialyard.executor.code import Code, Plan
 from trialyard.libraries import installed_versions
@@ -36,7 +38,11 @@ def pack(
     own = OwnCode(origin)
     if env.working_dir:
         env = replace(env, working_dir=str(Path(env.working_dir).expanduser().resolve()))
-    parts = pickled(trainable, "The trainable", own.by_value), pickled(space, "param_space", own.by_value)
+    steps = steps_of_script(own)
+    parts = (
+        pickled(trainable, "The trainable", own.by_value, stand_ins(own, steps)),
+        pickled(space, "param_space", own.by_value),
+    )
     planned = pickled(plan, "resources, search or early_stopping", own.by_value)
     imports = own.imported_by_script()
     reached = own.reached_from([*imports, *own.imported_for_effect(), *parts[0].modules, *parts[1].modules])
@@ -64,7 +70,8 @@ def pack(
         versions=installed_versions(),
         mentioned=sorted(mentioned_modules(entries) | (loaded if own.script else _tops(libraries))),
     )
-    warnings = [*shipment.warnings, *_copied_generators(own, parts[0]), *lost_settings(own)]
+    lost = lost_settings(own, steps, origin, carried=set(map(id, parts[0].globals.values())))
+    warnings = [*shipment.warnings, *_copied_generators(own, parts[0]), *lost]
     return Code(
         parts[0].data,
         parts[1].data,

@@ -99,6 +99,8 @@ class Trials:
         self.ended: Counter[str] = Counter()
         self.best: Trial | None = None
         self.first_report = ""
+        self.unranked = 0
+        """How many have completed without a score."""
         self.lost_before: set[int] = set()
         """Unfinished trials that have been lost with a node."""
         self.backing_off: list[tuple[float, int, bool]] = []
@@ -311,6 +313,7 @@ class Trials:
 
     def _count(self, trial: Trial) -> None:
         self.ended[trial.status] += 1
+        self.unranked += trial.status == records.COMPLETED and trial.score is None
         best = self.best
         # Of equal trials the one that was drawn first is best, as in `Results`, whichever ended first.
         wins_tie = best is not None and trial.score == best.score and trial.number < best.number

@@ -20,6 +20,8 @@ _FIELD = re.compile(
     r"|(?<!\$)\{(?P<name>[^\W\d][\w./-]*)\}"
 )
 _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
+_CONTINUATION = re.compile(rf"(?<=\s)\\ (?=\S)|(?P<quoted>{_QUOTED.pattern})", re.DOTALL)
+"""A backslash that ended a line, which YAML has folded into one with the next."""
 _OPERATOR = re.compile(r"(?<!\S)(?:&&?|\|\|?|\d?>[>&]?\S*|<)(?!\S)|;(?!\S)")
 _PLAIN_NEGATIVE = re.compile(r"-\d*\.?\d+")
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
@@ -27,7 +29,7 @@ _SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
 
 def split(line: str) -> list[str]:
     """Splits as a shell would, and refuses what only a shell could carry out."""
-    line = line.replace("\\\n", " ")
+    line = _CONTINUATION.sub(lambda found: found["quoted"] or " ", line.replace("\\\n", " "))
     try:
         arguments = shlex.split(line)
     except ValueError as error:

@@ -61,7 +61,7 @@ class ScriptLoader:
         self._script, self.package = setup.script, Package.named(setup.package)
         self.loaded: Loaded | None = None
         """The trainable and the search space."""
-        self._last_library = ""
+        self._last_library, self._asked_for = "", set[str]()
         self.modules = {"__main__": main or ModuleType("__main__")}
         """The script, and the other modules that came by value."""
         if self.package:
@@ -138,8 +138,10 @@ class ScriptLoader:
 
     def _definition(self, name: str) -> Any:
         """The module's `__getattr__`: it loads a class that the trainable never names."""
-        if self.package and name.isidentifier() and (file := self.package.path / DEFINITIONS / name).exists():
-            return self._unpickle(file)
+        if self.package and name.isidentifier() and name not in self._asked_for:
+            self._asked_for.add(name)  # Its pickle may name itself.
+            if (file := self.package.path / DEFINITIONS / name).exists():
+                return self._unpickle(file)
         raise AttributeError(f"module '__main__' has no attribute {name!r}")
 
     def _unpickle(self, path: Path) -> Any:

@@ -9,6 +9,7 @@ import ray.cloudpickle
 
 from trialyard import pickles
 from trialyard.engine.pickling import pickled
+from trialyard.model.errors import InvalidRequestError
 
 
 def test_loading_a_plain_trainable_does_not_import_ray():
@@ -20,6 +21,15 @@ def test_loading_a_plain_trainable_does_not_import_ray():
 
 def test_a_shipped_function_keeps_its_file_for_tracebacks():
     assert pickle.loads(pickled(lambda: 1, "The trainable").data).__code__.co_filename == __file__
+
+
+def test_a_global_that_cannot_be_pickled_is_named():
+    script = {"__name__": "__main__"}
+    exec(
+        "import threading\nguard = threading.Lock()\ndef fit(): guard\ndef train(): fit(), threading", script
+    )
+    with pytest.raises(InvalidRequestError, match="It uses the global guard, a lock"):
+        pickled(script["train"], "The trainable")
 
 
 @pytest.mark.parametrize("library", [cloudpickle, ray.cloudpickle])

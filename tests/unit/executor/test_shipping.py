@@ -17,7 +17,7 @@ _PACK = """
 import io, json, pathlib, sys, zipfile
 from trialyard.executor import code, packing
 from trialyard.model import limits, param_space, runtime_env, script
-limits.SHIPPED_BYTES //= 20
+setattr(limits, "SHIPPED_BYTES", limits.SHIPPED_BYTES // 20)
 found = packing.pack(
     train, train, param_space.ParamSpace({}), code.Plan(None, None, None),
     runtime_env.checked_runtime_env(globals().get("ENV")), script.Folders(),
@@ -25,7 +25,7 @@ found = packing.pack(
 )
 print(json.dumps({
     "files": zipfile.ZipFile(io.BytesIO(found.modules)).namelist(), "libraries": found.script.libraries,
-    "warnings": [each for each in found.warnings if "SHIPPED" not in each], "provenance": found.provenance,
+    "warnings": found.warnings, "provenance": found.provenance,
 }))
 """
 
@@ -102,10 +102,46 @@ def train(config):
 
 def test_a_seed_in_the_function_that_starts_the_sweep_is_named_too(tmp_path):
     main = f"def main():\n    random.seed(0){textwrap.indent(_PACK, '    ')}"
-    write(tmp_path, {"sweep.py": f"import random\ntrain = dict\n{main}main()"})
-    assert "line 4, random.seed" in subprocess.check_output(
-        [sys.executable, "sweep.py"], cwd=tmp_path, text=True
-    )
+    write(tmp_path, {"sweep.py": f"import random\ntrain = dict\n{main}main()\nrandom.after = 1"})
+    printed = subprocess.check_output([sys.executable, "sweep.py"], cwd=tmp_path, text=True)
+    assert "line 4, random.seed." in printed and "after" not in printed
+
+
+_SETTINGS = """
+import random
+VALUES, REGISTRY, LEVEL = {}, [], 0
+class Defaults: rate = 1
+def load(values): VALUES.update(values)
+def register(function): REGISTRY.append(function); return function
+def start():
+    global LEVEL
+    LEVEL = 1
+def fix(seed):
+    import numpy as np
+    np.random.seed(seed)
+"""
+
+
+@pytest.mark.parametrize(
+    ("setup", "body", "named"),
+    [
+        ("settings.load({'a': 1})", "pass", "VALUES.update"),
+        ("@settings.register\ndef net(): pass", "pass", "REGISTRY.append"),
+        ("settings.start()", "pass", "settings.LEVEL"),
+        ("settings.fix(0)", "pass", "np.random.seed"),
+        ("settings.Defaults.rate = 2", "pass", "settings.Defaults.rate"),
+        ("VALUES['a'] = 1", "pass", "VALUES['a']"),
+        ("warnings.simplefilter('error')", "pass", "warnings.simplefilter"),
+        ("VALUES['a'] = 1", "return VALUES", None),
+        ("settings.fix(0)", "settings.fix(config)", None),
+        ("warnings.simplefilter('ignore'); VALUES.get('a')", "pass", None),
+        ("def unused(): settings.fix(0)", "pass", None),
+    ],
+)
+def test_what_the_script_sets_up_through_other_code_is_named_if_trials_lack_it(tmp_path, setup, body, named):
+    source = f"import settings, warnings\nfrom settings import VALUES\n{setup}\ndef train(config): {body}\n"
+    warnings = packed(tmp_path, source, {"project/settings.py": _SETTINGS})["warnings"]
+    assert [f", {named}. " in each for each in warnings] == ([True] if named else [])
 
 
 @pytest.mark.parametrize(("body", "is_needed"), [("config.eval()", False), ("eval(config)", True)])

@@ -54,6 +54,10 @@ def test_what_only_a_shell_could_do_is_refused(line, message):
         split(line)
 
 
+def test_a_line_continuation_that_yaml_has_folded_is_no_part_of_an_argument():
+    assert split(r"run \ --lr 1 \ 'a \ b' c\ d") == ["run", "--lr", "1", r"a \ b", "c d"]
+
+
 def fill(line, **config):
     return filled(split(line), config, {}, "trial-00007")
 
