@@ -134,8 +134,8 @@ class Display:
                     self._say(stopped_early(trial_id(best.number), best.reports, by_best))
                 if trials.unranked:
                     self._say(
-                        f"Not ranked: {trials.unranked:,} that completed with {self._settings.metric!r} missing, "
-                        "NaN or not a number."
+                        f"Not ranked: {trials.unranked:,} that completed with {self._settings.metric!r} "
+                        "missing, NaN or not a number."
                     )
             elif self._settings.metric and trials.ended[FAILED] < trials.total:
                 self._say(f"No trial has a score for {self._settings.metric!r}, so none is best.")

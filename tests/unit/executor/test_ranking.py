@@ -145,6 +145,14 @@ def test_a_best_trial_that_was_stopped_early_gets_a_remark(drive, capsys, rank_b
         assert says == (rank_by == "last")
 
 
+def test_the_summary_counts_the_trials_that_completed_without_a_score(drive, capsys):
+    sweep = drive(num_samples=2)
+    slot = sweep.grant().start().report(1).end()
+    slot.start().end()
+    Display(sweep.settings, sweep.path).close(sweep.controller.trials)
+    assert "Not ranked: 1 that completed" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("value", "score"), [("0.5", 0.5), ("NaN", None)])
 def test_format_1_gets_the_corrected_score_without_being_changed(tmp_path, value, score):
     path = shutil.copytree(FIXTURES / "experiment-1", tmp_path / "old")
