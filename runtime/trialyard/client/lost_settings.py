@@ -35,7 +35,8 @@ def lost_settings(own: OwnCode, steps: list[Step], trainable: object, carried: C
         for name in _settings(step, own, shared):
             if name not in named and not any(step.line in lines for lines in ahead):
                 named.add(name)
-                lost.append(f"line {step.line}, {name}" if own.file else name)
+                what = name if step.module == "__main__" else f"{name} in {step.module}"
+                lost.append(f"line {step.line}, {what}" if own.file else what)
     if not lost:
         return []
     shown = "; ".join(lost[:_SHOWN]) + ("; ..." if len(lost) > _SHOWN else "")
@@ -50,7 +51,7 @@ def _settings(step: Step, own: OwnCode, shared: Container[int]) -> Iterator[str]
     """The seeds, settings and variables of other modules that the step changes, as the source names them."""
     node = step.node
     if isinstance(node, ast.Global) and step.module != "__main__":
-        yield from (f"{step.module}.{name}" for name in node.names)
+        yield from node.names
     elif isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
         is_setting = isinstance(node, ast.Attribute) and _is_of_module(step, node)
         if (is_setting or _is_inside(step, node, shared)) and not _REACHES_TRIALS.match(ast.unparse(node)):

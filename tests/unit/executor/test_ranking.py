@@ -147,7 +147,8 @@ def test_a_best_trial_that_was_stopped_early_gets_a_remark(drive, capsys, rank_b
 
 def test_the_summary_counts_the_trials_that_completed_without_a_score(drive, capsys):
     sweep = drive(num_samples=2)
-    slot = sweep.grant().start().report(1).end()
+    slot = sweep.grant()
+    slot.start().report(1).end()
     slot.start().end()
     Display(sweep.settings, sweep.path).close(sweep.controller.trials)
     assert "Not ranked: 1 that completed" in capsys.readouterr().out

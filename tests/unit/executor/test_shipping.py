@@ -125,10 +125,10 @@ def fix(seed):
 @pytest.mark.parametrize(
     ("setup", "body", "named"),
     [
-        ("settings.load({'a': 1})", "pass", "VALUES.update"),
-        ("@settings.register\ndef net(): pass", "pass", "REGISTRY.append"),
-        ("settings.start()", "pass", "settings.LEVEL"),
-        ("settings.fix(0)", "pass", "np.random.seed"),
+        ("settings.load({'a': 1})", "pass", "VALUES.update in settings"),
+        ("@settings.register\ndef net(): pass", "pass", "REGISTRY.append in settings"),
+        ("settings.start()", "pass", "LEVEL in settings"),
+        ("settings.fix(0)", "pass", "np.random.seed in settings"),
         ("settings.Defaults.rate = 2", "pass", "settings.Defaults.rate"),
         ("VALUES['a'] = 1", "pass", "VALUES['a']"),
         ("warnings.simplefilter('error')", "pass", "warnings.simplefilter"),
