@@ -63,5 +63,16 @@ class Package:
                         with suppress(FileExistsError):  # Another slot of this node was quicker.
                             os.symlink(target, os.path.join(copy, name))
 
+    def node_has_folder_of(self, file: str) -> bool:
+        """It does if only `file` has since been deleted, and not if it has another folder at that path."""
+        if os.path.exists(file):
+            return True
+        folder, name = os.path.split(file)
+        with suppress(OSError), os.scandir(self.copy_of(folder)) as copies:
+            shipped = {each.name for each in copies if not each.is_symlink()} - {name, "__pycache__"}
+            present = os.listdir(folder)
+            return not shipped or not shipped.isdisjoint(present)
+        return False
+
     def missing_originals(self) -> list[str]:
         return [each for each in dict.fromkeys(self.manifest.too_large) if not os.path.exists(each)]

@@ -178,8 +178,8 @@ class ScriptLoader:
         return self.modules.get(str(name))
 
     def _follow_moved_script(self) -> None:
-        """On a node that lacks the script, its `__file__` and the paths made from that lead to the copy."""
-        if not (self.package and self._script.file) or os.path.exists(self._script.file):
+        """On a node that lacks the script's folder, `__file__` and the paths made from it lead to the copy."""
+        if not (self.package and self._script.file) or self.package.node_has_folder_of(self._script.file):
             return
         names = vars(self.modules["__main__"])
         for name, value in names.items():

@@ -138,6 +138,18 @@ def test_data_that_appears_beside_unchanged_code_is_linked_for_the_next_sweep(tm
     assert (copy / "data").readlink() == tmp_path / "project/data"
 
 
+def test_a_scripts_folder_outlives_the_script_and_is_told_from_another_at_its_path(tmp_path):
+    package, script = Package(tmp_path / "package"), tmp_path / "project/train.py"
+    (copy := Path(package.copy_of(str(script.parent)))).mkdir(parents=True)
+    for name in ("train.py", "config.json"):
+        (copy / name).touch()
+    found = [package.node_has_folder_of(str(script))]
+    script.parent.mkdir()
+    found.append(package.node_has_folder_of(str(script)))
+    script.with_name("config.json").touch()
+    assert [*found, package.node_has_folder_of(str(script))] == [False, False, True]
+
+
 def test_a_folder_that_a_library_removes_at_exit_is_there_for_each_trial(open_slot):
     class Library:
         """Loading it does what some libraries do as they are imported."""
