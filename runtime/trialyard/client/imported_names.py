@@ -7,6 +7,7 @@ one. A plain run has only one, so one of the two must give way.
 import ast
 import functools
 import importlib.util
+import linecache
 import re
 import sys
 from collections.abc import Iterator
@@ -31,7 +32,7 @@ class _Source:
         self._reassigned = {
             name for node in ast.walk(tree) if isinstance(node, ast.Global) for name in node.names
         }
-        self._is_per_trial = bool(_PER_TRIAL.search(ast.unparse(tree)))
+        self._is_per_trial = any(map(_PER_TRIAL.search, linecache.getlines(str(module.__file__))))
 
     def is_for_each_trial(self, name: str, value: object) -> bool:
         """Whether the value that the trial's own import makes is the one that is meant."""

@@ -144,7 +144,7 @@ def _is_being_imported(module: ModuleType) -> bool:
 
 
 def tree_of(module: ModuleType) -> ast.AST:
-    with suppress(OSError, SyntaxError, ValueError):  # As for a compiled module.
+    with suppress(OSError, SyntaxError, ValueError):  # As for a module that has since been edited.
         if (file := str(module.__file__)).endswith(".py"):
             return ast.parse(Path(file).read_bytes())
     return ast.Module([], [])

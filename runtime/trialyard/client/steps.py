@@ -9,6 +9,7 @@ import sys
 import textwrap
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from tokenize import TokenError
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -73,7 +74,7 @@ def _enter(own: OwnCode, called: object, seen: set[CodeType], line: int) -> Iter
         return
     try:
         nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))
-    except (OSError, SyntaxError):  # It has no source, or is a lambda in the middle of a statement.
+    except (OSError, SyntaxError, TokenError):  # It has no source, or is a lambda inside a statement.
         return
     hidden = {*code.co_varnames, *code.co_cellvars, *code.co_freevars}
     names = {name: value for name, value in called.__globals__.items() if name not in hidden}

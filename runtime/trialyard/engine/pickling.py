@@ -111,11 +111,9 @@ def _pickled(
     found: Pickled,
 ) -> Pickled:
     """It fills `found` in as it goes, so that this tells how far a failure had come."""
-    kinds, included = (
-        tuple(_loaded(_GENERATOR_TYPES).values()),
-        {"__main__", *(each.__name__ for each in by_value)},
-    )
-    # The copy of such a generator is only a fallback.
+    kinds = tuple(_loaded(_GENERATOR_TYPES).values())
+    included = {"__main__", *(each.__name__ for each in by_value)}
+    # A trial takes these from its own import of their module, so a generator among them needs no warning.
     replaced = {
         id(each.arguments[-1]) for each in stand_ins.values() if each.function is pickles.modules_value
     }

@@ -178,7 +178,7 @@ class ScriptLoader:
         return self.modules.get(str(name))
 
     def _follow_moved_script(self) -> None:
-        """On a node that lacks the script's folder, `__file__` and the paths made from it lead to the copy."""
+        """On a node without the script's folder, `__file__` and paths made from it lead to the copy."""
         if not (self.package and self._script.file) or self.package.node_has_folder_of(self._script.file):
             return
         names = vars(self.modules["__main__"])
