@@ -82,7 +82,7 @@ def test_a_retry_starts_from_the_checkpoint_and_replaces_later_reports(cluster, 
     ]  # fmt: skip
     assert (trial.checkpoint / "step").read_text() == "6"
     assert (trial.best_checkpoint / "step").read_text() == "2"
-    assert sorted(trial.checkpoint.parent.iterdir()) == [trial.best_checkpoint, trial.checkpoint]
+    assert sorted(trial.checkpoint.parent.iterdir()) == [trial.best_checkpoint, trial.checkpoint, trial.path]
 
 
 @pytest.mark.slow

@@ -44,7 +44,8 @@ def without_frames(output):
 def python(script, arguments, folder, env):
     folder.mkdir()
     env = os.environ | env | {"WANDB_MODE": "offline", "PWD": str(folder)}
-    command = [sys.executable, "-u", script, *arguments]
+    # As from a terminal: a shell starts a background job, as these tests may be, with SIGINT ignored.
+    command = ["env", "--default-signal=INT", sys.executable, "-u", script, *arguments]
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     return subprocess.run(
         command, cwd=folder, env=env, text=True, timeout=200, start_new_session=True, **streams
