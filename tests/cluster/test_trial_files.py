@@ -226,6 +226,25 @@ def test_a_module_that_starts_the_sweep_as_it_is_imported_is_not_imported_again(
     assert [trial.status for trial in load(tmp_path)] == ["completed"]
 
 
+@pytest.mark.parametrize("starter", ["multiprocessing.get_context('spawn').Process", "threading.Thread"])
+def test_a_sweep_starts_from_a_child_process_or_a_thread_of_the_script(cluster, drivers, tmp_path, starter):
+    (tmp_path / "helper.py").write_text("CONFIG = {'lr': 1}\ndef fit(): return CONFIG['lr']")
+    source = f"""
+        import multiprocessing, pickle, threading, trialyard as ty
+        from helper import CONFIG, fit
+        class Net: pass
+        def train(config):
+            CONFIG["lr"] = 2
+            return dict(found=[fit(), type(pickle.loads(pickle.dumps(Net()))) is Net])
+        def sweep(): ty.run(train, name="sweep")
+        if __name__ == "__main__":
+            (started := {starter}(target=sweep)).start()
+            started.join()
+    """
+    drivers.start(cluster.env, source).finish()
+    assert [(each.error, each.metrics.get("found")) for each in load(tmp_path)] == [(None, [2, True])]
+
+
 def test_a_write_beside_a_shipped_module_is_warned_of(cluster, drivers, tmp_path):
     (tmp_path / "helper.py").write_text("def train(config): open(__file__ + '.cache', 'w').close()")
     output = drivers.start(cluster.env, "import helper, trialyard as ty; ty.run(helper.train)").finish()

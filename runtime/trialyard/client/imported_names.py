@@ -6,7 +6,6 @@ one. A plain run has only one, so one of the two must give way.
 
 import ast
 import functools
-import importlib.util
 import linecache
 import re
 import sys
@@ -16,7 +15,7 @@ from pathlib import PurePath
 from types import ModuleType
 
 from trialyard import pickles
-from trialyard.client.own_code import CODE, OwnCode, is_mutable, top_level, tree_of
+from trialyard.client.own_code import CODE, OwnCode, is_mutable, source_of_import, top_level, tree_of
 from trialyard.client.steps import Step
 from trialyard.engine.pickling import Call, is_generator
 
@@ -55,7 +54,7 @@ def stand_ins(own: OwnCode, steps: list[Step]) -> dict[str, Call]:
         if (module and module not in own.modules) or issubclass(type(value), CODE):
             continue
         # The driver may have changed a value that it uses, or may count on its trials having the same.
-        is_used = {("__main__", alias), (module, name)} & used_names or id(value) in used_objects
+        is_used = {(own.script.__name__, alias), (module, name)} & used_names or id(value) in used_objects
         if module and not is_used and source_of(own.modules[module]).is_for_each_trial(name, value):
             found[alias] = Call(pickles.modules_value, (module, name, value))
         elif places := own.variables.get(id(value)):
@@ -69,7 +68,7 @@ def _imported_names(tree: ast.AST, script: ModuleType) -> Iterator[tuple[str, tu
         if not isinstance(node, ast.ImportFrom):
             continue
         with suppress(ImportError, KeyError, TypeError):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), script.__package__)
+            module = source_of_import(node, script)
             ours, theirs = vars(script), vars(sys.modules[module])
             for each in node.names:
                 for name in list(theirs) if each.name == "*" else [each.name]:

@@ -7,6 +7,7 @@ from types import FunctionType, ModuleType
 
 from trialyard.client.own_code import OwnCode, running_frames
 from trialyard.client.steps import Step, steps_of_function
+from trialyard.model.script import SCRIPT_NAMES
 
 _SETTER = re.compile(
     r"(?i).*seed.*|set_\w+|seterr|use|use_deterministic_algorithms|autolog|configure|register(_\w+)?"
@@ -35,7 +36,7 @@ def lost_settings(own: OwnCode, steps: list[Step], trainable: object, carried: C
         for name in _settings(step, own, shared):
             if name not in named and not any(step.line in lines for lines in ahead):
                 named.add(name)
-                what = name if step.module == "__main__" else f"{name} in {step.module}"
+                what = name if step.module in SCRIPT_NAMES else f"{name} in {step.module}"
                 lost.append(f"line {step.line}, {what}" if own.file else what)
     if not lost:
         return []
@@ -50,7 +51,7 @@ def lost_settings(own: OwnCode, steps: list[Step], trainable: object, carried: C
 def _settings(step: Step, own: OwnCode, shared: Container[int]) -> Iterator[str]:
     """The seeds, settings and variables of other modules that the step changes, as the source names them."""
     node = step.node
-    if isinstance(node, ast.Global) and step.module != "__main__":
+    if isinstance(node, ast.Global) and step.module not in SCRIPT_NAMES:
         yield from node.names
     elif isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
         is_setting = isinstance(node, ast.Attribute) and _is_of_module(step, node)
@@ -65,9 +66,7 @@ def _settings(step: Step, own: OwnCode, shared: Container[int]) -> Iterator[str]
 
 def _is_setter(step: Step, call: ast.Call, own: OwnCode) -> bool:
     function = step.value_of(call.func)
-    if type(function) is FunctionType and (
-        function.__module__ == "__main__" or function.__module__ in own.modules
-    ):
+    if type(function) is FunctionType and own.holds(function.__module__):
         return False  # Its own steps tell.
     if isinstance(call.func, ast.Attribute) and _SETTER.fullmatch(call.func.attr):
         return _is_of_module(step, call.func) and not _REACHES_TRIALS.match(ast.unparse(call))
@@ -80,7 +79,7 @@ def _is_of_module(step: Step, node: ast.expr) -> bool:
         node = node.value
     value = step.value_of(node)
     # The script's own classes travel with their attributes.
-    return issubclass(type(value), ModuleType | type) and vars(value).get("__module__") != "__main__"
+    return issubclass(type(value), ModuleType | type) and vars(value).get("__module__") not in SCRIPT_NAMES
 
 
 def _is_inside(step: Step, node: ast.expr, objects: Container[int]) -> bool:

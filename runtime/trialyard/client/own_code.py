@@ -15,6 +15,7 @@ from pathlib import Path, PurePath
 from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 
 from trialyard.libraries import Libraries
+from trialyard.model.script import SCRIPT_NAMES
 
 CODE = (ModuleType, type, FunctionType, BuiltinFunctionType)
 """A pickle names these, and makes no copy."""
@@ -43,7 +44,7 @@ class OwnCode:
                 self.main_roots.append(root)
             elif module not in self.by_value:
                 self.by_value.append(module)
-        self.tree = _running_tree(main) if self.script else ast.Module([], [])
+        self.tree = _script_tree(main) if self.script else ast.Module([], [])
         """The script, or the cells that a notebook has run."""
 
     @cached_property
@@ -56,6 +57,9 @@ class OwnCode:
                     found.setdefault(id(value), []).append((name, attribute))
         return found
 
+    def holds(self, module: str) -> bool:
+        return module in SCRIPT_NAMES or module in self.modules
+
     def imported_by_script(self) -> list[str]:
         """The user's own modules, in the script's order.
 
@@ -66,7 +70,7 @@ class OwnCode:
         for module in filter(None, [self.script, *filter(_is_being_imported, self.by_value)]):
             tree = self.tree if module is self.script else tree_of(module)
             nodes = top_level(tree, {frame.f_code.co_name for frame in running_frames(module)})
-            names += [module.__package__ or "", *_imported(nodes, module), *_homes(module)]
+            names += [_package_of(module), *_imported(nodes, module), *_homes(module)]
         importable = self.modules.keys() - {each.__name__ for each in self.by_value}
         return [name for name in dict.fromkeys(names) if name in importable]
 
@@ -96,14 +100,14 @@ class OwnCode:
     def _is_own(self, name: str, module: object) -> bool:
         # Through `vars`, since a lazy module imports much on any attribute.
         file = vars(module).get("__file__") if type(module) is ModuleType else None
-        if not isinstance(file, str) or name.partition(".")[0] in ("__main__", "__mp_main__", "trialyard"):
+        if not isinstance(file, str) or name.partition(".")[0] in (*SCRIPT_NAMES, "trialyard"):
             return False
         return not self.libraries.hold(file) and Path(file).is_file()
 
 
 def root_of(module: ModuleType) -> Path | None:
     """The folder from which its name leads to its file."""
-    file, spec = getattr(module, "__file__", None), module.__spec__
+    file, spec = vars(module).get("__file__"), vars(module).get("__spec__")
     if not file or not spec:
         return None
     path, names = Path(file).absolute(), spec.name.split(".")
@@ -125,7 +129,7 @@ def top_level(node: ast.AST, called: Container[str] = ()) -> Iterator[ast.AST]:
 
 def running_frames(module: ModuleType) -> list[FrameType]:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return [frame for frame in frames if frame.f_globals is vars(module)]
+    return [frame for frame in frames if frame.f_globals.get("__name__") == module.__name__]
 
 
 def is_mutable(value: object) -> bool:
@@ -140,7 +144,7 @@ def _module_name(code: object) -> str:
 
 
 def _is_being_imported(module: ModuleType) -> bool:
-    return bool(getattr(module.__spec__, "_initializing", False))
+    return bool(getattr(vars(module).get("__spec__"), "_initializing", False))
 
 
 def tree_of(module: ModuleType) -> ast.AST:
@@ -150,11 +154,10 @@ def tree_of(module: ModuleType) -> ast.AST:
     return ast.Module([], [])
 
 
-def _running_tree(main: ModuleType) -> ast.AST:
-    files = [frame.f_code.co_filename for frame in running_frames(main) if frame.f_code.co_name == "<module>"]
-    tree = ast.Module([], [])
+def _script_tree(main: ModuleType) -> ast.AST:
+    tree, file = ast.Module([], []), str(vars(main).get("__file__") or "")
     # IPython keeps the source of its cells under this name.
-    for source in vars(main).get("_ih") or ["".join(linecache.getlines(file)) for file in files[-1:]]:
+    for source in vars(main).get("_ih") or ["".join(linecache.getlines(file))]:
         with suppress(SyntaxError, ValueError):
             tree.body += ast.parse(source).body
     return tree
@@ -167,8 +170,18 @@ def _imported(nodes: Iterable[ast.AST], module: ModuleType) -> Iterator[str]:
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             with suppress(ImportError):
-                name = importlib.util.resolve_name("." * node.level + (node.module or ""), module.__package__)
+                name = source_of_import(node, module)
                 yield from (name, *(f"{name}.{alias.name}" for alias in node.names))
+
+
+def source_of_import(node: ast.ImportFrom, module: ModuleType) -> str:
+    """The full name of what `module` imports from. It raises `ImportError` for a wrong relative one."""
+    return importlib.util.resolve_name("." * node.level + (node.module or ""), _package_of(module))
+
+
+def _package_of(module: ModuleType) -> str:
+    """Under pdb, the script has no such attribute."""
+    return str(vars(module).get("__package__") or "")
 
 
 def _homes(module: ModuleType) -> Iterator[str]:

@@ -41,7 +41,7 @@ def steps_of_script(own: OwnCode) -> list[Step]:
     frames = running_frames(own.script)
     nodes = list(top_level(own.tree, {frame.f_code.co_name for frame in frames}))
     names = vars(own.script) | _imported_modules(nodes)
-    return list(_follow(own, nodes, "__main__", names, {frame.f_code for frame in frames}))
+    return list(_follow(own, nodes, own.script.__name__, names, {frame.f_code for frame in frames}))
 
 
 def steps_of_function(own: OwnCode, function: object) -> list[Step]:
@@ -70,7 +70,7 @@ def _enter(own: OwnCode, called: object, seen: set[CodeType], line: int) -> Iter
     if type(called) is not FunctionType or (code := called.__code__) in seen:
         return
     seen.add(code)
-    if (module := str(called.__globals__.get("__name__"))) != "__main__" and module not in own.modules:
+    if not own.holds(module := str(called.__globals__.get("__name__"))):
         return
     try:
         nodes = list(ast.walk(ast.parse(textwrap.dedent(inspect.getsource(code)))))

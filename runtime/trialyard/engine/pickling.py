@@ -18,6 +18,7 @@ import ray
 
 from trialyard import pickles
 from trialyard.model.errors import InvalidRequestError
+from trialyard.model.script import SCRIPT_NAMES
 
 _GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
 """As after `from random import random`, a script may hold one of these without knowing. A copy of it would
@@ -112,7 +113,9 @@ def _pickled(
 ) -> Pickled:
     """It fills `found` in as it goes, so that this tells how far a failure had come."""
     kinds = tuple(_loaded(_GENERATOR_TYPES).values())
-    included = {"__main__", *(each.__name__ for each in by_value)}
+    # In a spawned child the script has another name, which cloudpickle would take for an importable module.
+    by_value = [*by_value, main] if (main := sys.modules["__main__"]).__name__ != "__main__" else by_value
+    included = {*SCRIPT_NAMES, *(each.__name__ for each in by_value)}
     # A trial takes these from its own import of their module, so a generator among them needs no warning.
     replaced = {
         id(each.arguments[-1]) for each in stand_ins.values() if each.function is pickles.modules_value
@@ -143,7 +146,7 @@ def _pickled(
             if type(each) is FunctionType and reduced is not NotImplemented:
                 # cloudpickle has made this dict of the globals that the function refers to.
                 found.globals.update(names := reduced[2][1]["__globals__"])
-                if each.__globals__.get("__name__") == "__main__":
+                if each.__globals__.get("__name__") in SCRIPT_NAMES:
                     names.update({name: stand_ins[name] for name in names.keys() & stand_ins.keys()})
             return reduced
 

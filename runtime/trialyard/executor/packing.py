@@ -20,7 +20,7 @@ from trialyard.executor.code import Code, Plan
 from trialyard.libraries import installed_versions
 from trialyard.model.param_space import ParamSpace
 from trialyard.model.runtime_env import RuntimeEnv
-from trialyard.model.script import DEFINITIONS, WORKING_DIR, Folders, Script
+from trialyard.model.script import DEFINITIONS, SCRIPT_NAMES, WORKING_DIR, Folders, Script
 
 _DEFINITION_BYTES = 2**20
 
@@ -57,8 +57,8 @@ def pack(
     by_value = [each.__name__ for each in own.by_value]
     # One that is not shipped is on the nodes already, as a library is.
     shipped = {name for name in reached if name in own.modules and shipment.holds(name)}
-    libraries = [name for name in reached if name not in {*shipped, *by_value, "__main__"}]
-    loaded = {name.partition(".")[0] for name in sys.modules.copy()} - own.modules.keys() - {"__main__"}
+    libraries = [name for name in reached if name not in {*shipped, *by_value, *SCRIPT_NAMES}]
+    loaded = {name.partition(".")[0] for name in sys.modules.copy()} - own.modules.keys() - {*SCRIPT_NAMES}
     script = Script(
         argv=list(map(str, sys.argv)) if own.script and own.file else [],
         file=own.file and os.path.abspath(own.file) if own.script else "",
@@ -107,7 +107,7 @@ def _definitions(own: OwnCode, with_functions: bool) -> dict[str, Path | bytes]:
     kinds = (type, FunctionType) if with_functions else (type,)
     found: dict[str, Path | bytes] = {}
     for name, value in list(vars(own.script).items()) if own.script else ():
-        is_defined_here = issubclass(type(value), kinds) and value.__module__ == "__main__"
+        is_defined_here = issubclass(type(value), kinds) and value.__module__ in SCRIPT_NAMES
         if is_defined_here and (data := pickled_if_small(value, own.by_value, _DEFINITION_BYTES)):
             found[f"{DEFINITIONS}/{name}"] = data
     return found

@@ -16,6 +16,9 @@ WORKING_DIR = "job-folder"
 DEFINITIONS = "script-definitions"
 """A pickle for each class of the script, so that a trial can unpickle objects of classes it never names."""
 
+SCRIPT_NAMES = ("__main__", "__mp_main__")
+"""Of the script's module. It has the second in a child process that multiprocessing has spawned."""
+
 
 @dataclass(frozen=True)
 class Manifest:

@@ -21,7 +21,7 @@ from typing import Any
 from trialyard import interpreter_settings, pickles
 from trialyard.libraries import Libraries
 from trialyard.model.param_space import ParamSpace
-from trialyard.model.script import DEFINITIONS
+from trialyard.model.script import DEFINITIONS, SCRIPT_NAMES
 from trialyard.trial.scratch import ScratchFolder
 from trialyard.worker.package import Package
 
@@ -175,7 +175,7 @@ class ScriptLoader:
             # To look a name up, pickle imports the top package too.
             if (top := name.partition(".")[0]) not in sys.modules and not importlib.util.find_spec(top):
                 sys.modules[top] = ModuleType(top)
-        return self.modules.get(str(name))
+        return self.modules.get("__main__" if name in SCRIPT_NAMES else str(name))
 
     def _follow_moved_script(self) -> None:
         """On a node without the script's folder, `__file__` and paths made from it lead to the copy."""

@@ -152,6 +152,12 @@ def test_other_functions_of_the_script_go_only_with_a_trainable_that_may_look_th
     assert ("script-definitions/plot" in packed(tmp_path, source)["entries"]) == is_needed
 
 
+def test_a_script_that_runs_under_pdb_is_packed(tmp_path):
+    write(tmp_path, {"helper.py": "RATE = 1", "sweep.py": f"from helper import RATE\ntrain = dict{_PACK}"})
+    command = [sys.executable, "-m", "pdb", "-c", "continue", "-c", "quit", "sweep.py"]
+    assert "helper.py" in subprocess.check_output(command, cwd=tmp_path, stdin=subprocess.DEVNULL, text=True)
+
+
 def test_the_versions_the_command_line_and_the_commit_are_recorded(tmp_path):
     def git(*arguments):
         identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
