@@ -5,12 +5,16 @@ import os
 import subprocess
 import sys
 import textwrap
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 import trialyard as ty
 from differential.scripts import SCRIPTS
+from support.cluster import wait_until
+
+WAYS = ["forked", "reused", "actor"]
 
 FOOTER = """
 if __name__ == "__main__" and "AS_TRIAL" not in __import__("os").environ:
@@ -52,7 +56,7 @@ def python(script, arguments, folder, env):
     )
 
 
-def compare(script, ways, cluster, folder):
+def run_both(script, ways, env, folder):
     for name, text in {"train.py": textwrap.dedent(script.source) + FOOTER, **script.beside}.items():
         (path := Path(os.path.normpath(folder / "project/code" / name))).parent.mkdir(
             parents=True, exist_ok=True
@@ -60,7 +64,11 @@ def compare(script, ways, cluster, folder):
         path.write_text(text)
     train = folder / "project/code/train.py"
     plain = python(train, script.arguments, folder / "plain", {})
-    driver = python(train, script.arguments, folder / "driver", cluster.env | {"AS_TRIAL": json.dumps(ways)})
+    driver = python(train, script.arguments, folder / "driver", env | {"AS_TRIAL": json.dumps(ways)})
+    return plain, driver, folder
+
+
+def compare(script, ways, plain, driver, folder):
     assert driver.returncode == 0, driver.stdout
     assert plain.stdout or files_in(folder / "plain")
 
@@ -82,10 +90,27 @@ def compare(script, ways, cluster, folder):
 
 @pytest.mark.parametrize("name", [name for name, script in SCRIPTS.items() if script.is_quick])
 def test_a_forked_trial_does_what_the_plain_script_does(name, cluster, tmp_path):
-    compare(SCRIPTS[name], ["forked"], cluster, tmp_path)
+    compare(SCRIPTS[name], ["forked"], *run_both(SCRIPTS[name], ["forked"], cluster.env, tmp_path))
+
+
+@pytest.fixture(scope="module")
+def runs(request, _shared_cluster, tmp_path_factory):
+    """The runs of the selected scripts, by name. They go two at a time, since each keeps one core busy."""
+    names = [
+        item.callspec.params["name"]
+        for item in request.session.items
+        if "runs" in item.fixturenames and item.module is request.module
+    ]
+    pool, env = ThreadPoolExecutor(2), _shared_cluster.env
+    yield {
+        name: pool.submit(run_both, SCRIPTS[name], WAYS, env, tmp_path_factory.mktemp("run"))
+        for name in names
+    }
+    pool.shutdown(cancel_futures=True)
+    wait_until(lambda: ty.available_resources() == ty.cluster_resources(), "everything to be free again")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_every_kind_of_trial_does_what_the_plain_script_does(name, cluster, tmp_path):
-    compare(SCRIPTS[name], ["forked", "reused", "actor"], cluster, tmp_path)
+def test_every_kind_of_trial_does_what_the_plain_script_does(name, runs):
+    compare(SCRIPTS[name], WAYS, *runs[name].result())
