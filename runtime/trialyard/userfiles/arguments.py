@@ -23,6 +23,8 @@ _QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _CONTINUATION = re.compile(rf"(?<=\s)\\ (?=\S)|(?P<quoted>{_QUOTED.pattern})", re.DOTALL)
 """A backslash that ended a line, which YAML has folded into one with the next."""
 _OPERATOR = re.compile(r"(?<!\S)(?:&&?|\|\|?|\d?>[>&]?\S*|<)(?!\S)|;(?!\S)")
+_NO_BREAK_SPACE = re.compile(r"^\S*\xa0|\xa0-| -[\w-]+\xa0")
+"""Where it stands for a plain one, as when pasted from a page: after the program, or next to an option."""
 _PLAIN_NEGATIVE = re.compile(r"-\d*\.?\d+")
 _SHELLS = {"sh", "bash", "dash", "zsh", "ksh"}
 
@@ -38,6 +40,8 @@ def split(line: str) -> list[str]:
         raise InvalidRequestError(
             f"{operator[0]!r} needs a shell, and the command runs without one. Put the steps in a script."
         )
+    if _NO_BREAK_SPACE.search(_QUOTED.sub("_", line)):
+        raise InvalidRequestError("it has a no-break space, which separates no arguments. Type a plain one.")
     if arguments and re.match(r"[A-Za-z_]\w*=", arguments[0]):
         raise InvalidRequestError(f"to set a variable, start the command with `env {arguments[0]}`.")
     return arguments

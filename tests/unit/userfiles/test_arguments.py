@@ -41,6 +41,8 @@ def test_a_value_that_a_shell_would_run_is_refused(shell):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("python\xa0train.py", "no-break space"),
+        ("python train.py --lr\xa0{lr}", "no-break space"),
         ("cd src && python train.py", "'&&' needs a shell"),
         ("python train.py | tee log", r"'\|' needs a shell"),
         ("python train.py >log", "'>log' needs a shell"),
