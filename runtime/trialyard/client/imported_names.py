@@ -15,7 +15,14 @@ from pathlib import PurePath
 from types import ModuleType
 
 from trialyard import pickles
-from trialyard.client.own_code import CODE, OwnCode, is_mutable, source_of_import, top_level, tree_of
+from trialyard.client.own_code import (
+    PICKLED_BY_NAME,
+    OwnCode,
+    is_mutable,
+    source_of_import,
+    top_level,
+    tree_of,
+)
 from trialyard.client.steps import Step
 from trialyard.engine.pickling import Call, is_generator
 
@@ -51,13 +58,13 @@ def stand_ins(own: OwnCode, steps: list[Step]) -> dict[str, Call]:
     (used_names, used_objects), source_of = _used(steps), functools.cache(_Source)
     for alias, value in list(vars(own.script).items()):
         module, name = imported.get(alias, ("", ""))
-        if (module and module not in own.modules) or issubclass(type(value), CODE):
+        if (module and module not in own.modules) or issubclass(type(value), PICKLED_BY_NAME):
             continue
         # The driver may have changed a value that it uses, or may count on its trials having the same.
         is_used = {(own.script.__name__, alias), (module, name)} & used_names or id(value) in used_objects
         if module and not is_used and source_of(own.modules[module]).is_for_each_trial(name, value):
             found[alias] = Call(pickles.modules_value, (module, name, value))
-        elif places := own.variables.get(id(value)):
+        elif places := own.mutable_globals.get(id(value)):
             found[alias] = Call(pickles.drivers_value, (places, value))
     return found
 

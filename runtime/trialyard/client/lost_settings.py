@@ -28,7 +28,7 @@ def lost_settings(own: OwnCode, steps: list[Step], trainable: object, carried: C
     """`steps` are the script's, and `carried` the ids of the objects that trials get a copy of."""
     if not own.script:
         return []
-    shared = {key for key in own.variables if key not in carried}
+    shared = {key for key in own.mutable_globals if key not in carried}
     # What the trainable does too is not lost.
     named = {name for step in steps_of_function(own, trainable) for name in _settings(step, own, shared)}
     ahead, lost = _lines_ahead(own.script) if own.file else [], []

@@ -17,8 +17,7 @@ from types import BuiltinFunctionType, FrameType, FunctionType, ModuleType
 from trialyard.libraries import Libraries
 from trialyard.model.script import SCRIPT_NAMES
 
-CODE = (ModuleType, type, FunctionType, BuiltinFunctionType)
-"""A pickle names these, and makes no copy."""
+PICKLED_BY_NAME = (ModuleType, type, FunctionType, BuiltinFunctionType)
 _CONSTANT = (type(None), str, bytes, Number, tuple, frozenset, PurePath, Enum)
 
 
@@ -48,7 +47,7 @@ class OwnCode:
         """The script, or the cells that a notebook has run."""
 
     @cached_property
-    def variables(self) -> dict[int, list[tuple[str, str]]]:
+    def mutable_globals(self) -> dict[int, list[tuple[str, str]]]:
         """By id, the objects that are globals of modules which a trial imports, with each module and name."""
         found: dict[int, list[tuple[str, str]]] = {}
         for name, module in self.modules.items():
@@ -69,8 +68,8 @@ class OwnCode:
         names: list[str] = []
         for module in filter(None, [self.script, *filter(_is_being_imported, self.by_value)]):
             tree = self.tree if module is self.script else tree_of(module)
-            nodes = top_level(tree, {frame.f_code.co_name for frame in running_frames(module)})
-            names += [_package_of(module), *_imported(nodes, module), *_homes(module)]
+            nodes = running_code(tree, module)
+            names += [_package_of(module), *_imported(nodes, module), *_modules_of_globals(module)]
         importable = self.modules.keys() - {each.__name__ for each in self.by_value}
         return [name for name in dict.fromkeys(names) if name in importable]
 
@@ -93,7 +92,7 @@ class OwnCode:
             if (name := waiting.pop()) not in reached and name in sys.modules:
                 reached[name] = None
                 if (module := self.modules.get(name)) and module not in self.by_value:
-                    inner = [*_imported(top_level(tree_of(module)), module), *_homes(module)]
+                    inner = [*_imported(top_level(tree_of(module)), module), *_modules_of_globals(module)]
                     waiting += [*inner[::-1], name.rpartition(".")[0]]
         return list(reached)
 
@@ -127,14 +126,19 @@ def top_level(node: ast.AST, called: Container[str] = ()) -> Iterator[ast.AST]:
             yield from top_level(ast.Tuple(getattr(child, "decorator_list", [])), called)
 
 
+def running_code(tree: ast.AST, module: ModuleType) -> Iterator[ast.AST]:
+    """The module's top level, and the bodies of those of its functions that have led to this call."""
+    return top_level(tree, {frame.f_code.co_name for frame in running_frames(module)})
+
+
 def running_frames(module: ModuleType) -> list[FrameType]:
     frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
     return [frame for frame in frames if frame.f_globals.get("__name__") == module.__name__]
 
 
 def is_mutable(value: object) -> bool:
-    """Code does not count."""
-    return not issubclass(type(value), (*_CONSTANT, *CODE))
+    """Whether a copy of it could come to differ from it. Modules, classes and functions are not copied."""
+    return not issubclass(type(value), (*_CONSTANT, *PICKLED_BY_NAME))
 
 
 def _module_name(code: object) -> str:
@@ -184,7 +188,7 @@ def _package_of(module: ModuleType) -> str:
     return str(vars(module).get("__package__") or "")
 
 
-def _homes(module: ModuleType) -> Iterator[str]:
+def _modules_of_globals(module: ModuleType) -> Iterator[str]:
     """Where its globals come from, which also finds what a lazy library or `importlib` has imported."""
     for value in list(vars(module).values()):
         if issubclass(type(value), ModuleType):

@@ -13,7 +13,7 @@ from tokenize import TokenError
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from trialyard.client.own_code import OwnCode, running_frames, top_level
+from trialyard.client.own_code import OwnCode, running_code, running_frames
 
 
 class Step(NamedTuple):
@@ -39,7 +39,7 @@ def steps_of_script(own: OwnCode) -> list[Step]:
     if not own.script:
         return []
     frames = running_frames(own.script)
-    nodes = list(top_level(own.tree, {frame.f_code.co_name for frame in frames}))
+    nodes = list(running_code(own.tree, own.script))
     names = vars(own.script) | _imported_modules(nodes)
     return list(_follow(own, nodes, own.script.__name__, names, {frame.f_code for frame in frames}))
 

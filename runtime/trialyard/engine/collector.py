@@ -9,11 +9,11 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from trialyard import processes
-from trialyard.model.messages import Message, Piece
+from trialyard.model.messages import Message
 from trialyard.model.script import Folders
 from trialyard.trial.folder import lease_of, left_behind
 from trialyard.trial.scratch import remove_tree
-from trialyard.worker.pieces import CHUNK_BYTES, size_of
+from trialyard.worker.pieces import next_chunk
 from trialyard.worker.trial_files import kept_files
 
 _ANSWER_SECONDS, _CHECK_SECONDS = 20, 0.2
@@ -34,15 +34,13 @@ class _Collector:
 
     def next_chunk(self) -> list[Message]:
         """Empty at the end. Only then, when the driver has stored all, are the folders removed."""
-        chunk, size = list[Message](), 0
-        while size < CHUNK_BYTES and (message := next(self._messages, None)):
-            chunk.append(message)
-            size += size_of(message) if isinstance(message, Piece) else 0
-        for path in () if chunk else self._found:
+        if chunk := next_chunk(self._messages):
+            return chunk
+        for path in self._found:
             remove_tree(path.parent)
             with suppress(OSError):
                 path.parents[1].rmdir()
-        return chunk
+        return []
 
     def _read(self, folders: Folders) -> Iterator[Message]:
         for path, (trial, attempt, rank) in self._found.items():

@@ -50,7 +50,7 @@ def finish(
             # Code stays, since a `__del__` may call it.
             if not name.startswith("__") and not issubclass(type(value), _KEPT_AT_EXIT):
                 names.pop(name, None)
-        value = None
+        value = None  # The loop's variable would keep the last object alive.
     # Held here, the files stay open for the finalizers that write to them. And the collector could close a
     # file before the buffer on top of it.
     files = _open_files()

@@ -3,11 +3,14 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
-from trialyard.model.messages import Piece
+from trialyard.model.messages import Message, Piece
 
 CHUNK_BYTES = 4 * 2**20
 _PIECE_OVERHEAD = 256
+
+_M = TypeVar("_M", bound=Message)
 
 
 def pieces_of(trial: int, folder: Path) -> Iterator[Piece]:
@@ -33,16 +36,17 @@ def pieces_of_file(trial: int, folder: Path, path: Path) -> Iterator[Piece]:
             yield Piece(trial, relative, mode, data)
 
 
-def size_of(piece: Piece) -> int:
-    return len(piece.data or b"") + _PIECE_OVERHEAD
+def size_of(message: Message) -> int:
+    """The few other messages that travel among a folder's pieces do not count."""
+    return len(message.data or b"") + _PIECE_OVERHEAD if isinstance(message, Piece) else 0
 
 
-def next_chunk(pieces: Iterator[Piece]) -> list[Piece]:
+def next_chunk(messages: Iterator[_M]) -> list[_M]:
     """Empty at the end."""
     chunk, size = [], 0
-    while size < CHUNK_BYTES and (piece := next(pieces, None)):
-        chunk.append(piece)
-        size += size_of(piece)
+    while size < CHUNK_BYTES and (message := next(messages, None)):
+        chunk.append(message)
+        size += size_of(message)
     return chunk
 
 

@@ -52,8 +52,10 @@ class Reuse:
     def _thread_left(self) -> str:
         for thread in threading.enumerate():
             if not thread.daemon and thread not in self._threads:
-                home = getattr(getattr(thread, "_target", None), "__module__", "") or type(thread).__module__
-                if home.partition(".")[0] not in _POOLS:
+                module = (
+                    getattr(getattr(thread, "_target", None), "__module__", "") or type(thread).__module__
+                )
+                if module.partition(".")[0] not in _POOLS:
                     return "leaves a thread running"
         return ""
 
@@ -61,8 +63,8 @@ class Reuse:
 def _is_for_this_trial() -> bool:
     """Whether the handler that is being registered is neither a pool's, nor a module's at its import."""
     frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    homes = [str(frame.f_globals.get("__name__")) for frame in frames[2:]]
-    return homes[0].partition(".")[0] not in _POOLS and "importlib._bootstrap" not in homes
+    callers = [str(frame.f_globals.get("__name__")) for frame in frames[2:]]
+    return callers[0].partition(".")[0] not in _POOLS and "importlib._bootstrap" not in callers
 
 
 def _open_for_writing() -> set[int]:

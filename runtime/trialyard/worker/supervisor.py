@@ -177,7 +177,7 @@ class Supervisor:
             return
         has_sent = False
         for message in kept_files(Path(folder), task.trial, task.attempt, setup.rank, setup.folders):
-            self.outbox.put(message, size_of(message) if isinstance(message, m.Piece) else 0)
+            self.outbox.put(message, size_of(message))
             has_sent = True
         # If the lease is killed before the driver has the files, it fetches them from the folder. So the
         # folder stays until then, but the next trial does not wait for a driver that is slow or suspended.
