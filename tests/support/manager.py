@@ -66,7 +66,7 @@ class LiveManager:
     async def _serve(self):
         store = Store(self._path)
         self._loop, self.manager = asyncio.get_running_loop(), Manager(store, self._queues)
-        server, port = await bound_server(Service(self.manager), TOKEN, "127.0.0.1", 0)
+        server, port = await bound_server([Service(self.manager)], TOKEN, "127.0.0.1", 0)
         self.manager.dashboard.listen("127.0.0.1", 0, TOKEN)
         self.address, self.url = f"127.0.0.1:{port}", self.manager.dashboard.url("127.0.0.1")
         self.root = self.url.partition("?")[0]

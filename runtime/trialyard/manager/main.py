@@ -25,7 +25,7 @@ async def serve(parent: Parent) -> None:
     manager = Manager(Store(Path(settings["store"])), parse_queues(settings["queues"]))
     service = Service(manager)
     # First, so that of two ports that are both taken, the user hears of the one that they chose.
-    server, port = await bound_server(service, settings["token"], settings["host"], settings["port"])
+    server, port = await bound_server([service], settings["token"], settings["host"], settings["port"])
     dashboard_port = _open_dashboard(manager.dashboard, settings)
     service.dashboard_url = manager.dashboard.url(settings["host"])
     await server.start()

@@ -1,6 +1,6 @@
 """The gRPC server around the service: token, limits, health checks and reflection."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import grpc
@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from trialyard.manager.service import Context, Service
+from trialyard.manager.service import Context
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.rpc import manager_pb2 as pb
@@ -32,13 +32,28 @@ _OPTIONS = [
     ("grpc.server.max_pending_requests_hard_limit", limits.NODES + limits.ACTIVE_JOBS),
 ]
 
+_HANDLER_KINDS: dict[tuple[bool, bool], Any] = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, False): grpc.stream_unary_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
+"""By whether the client streams, and whether the server does."""
+
 Handler = Callable[[Any, Context], Awaitable[Any]]
 
 
-async def bound_server(service: Service, token: str, host: str, port: int) -> tuple[grpc.aio.Server, int]:
-    """Returns the server, yet to be started, and its port."""
+async def bound_server(
+    parts: Sequence[object], token: str, host: str, port: int
+) -> tuple[grpc.aio.Server, int]:
+    """Returns the server, yet to be started, and its port. Each of `parts` has some of the service's methods."""
     server = grpc.aio.server(interceptors=[_TokenCheck(token)], options=_OPTIONS)
-    handlers = {method.name: _handler(getattr(service, method.name), method) for method in _SERVICE.methods}
+    handlers = {
+        method.name: _handler(getattr(part, method.name), method)
+        for method in _SERVICE.methods
+        for part in parts
+        if hasattr(part, method.name)
+    }
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)])
     checks = health.aio.HealthServicer()
     await checks.set(_SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
@@ -89,12 +104,9 @@ def _handler(method: Handler, declared: Any) -> Any:
         except TrialyardError as refusal:
             await context.abort(code_of(refusal), str(refusal)[:_LONGEST_MESSAGE])
 
-    make = (
-        grpc.stream_stream_rpc_method_handler
-        if declared.client_streaming
-        else grpc.unary_unary_rpc_method_handler
+    return _HANDLER_KINDS[declared.client_streaming, declared.server_streaming](
+        call, response_serializer=_encoded
     )
-    return make(call, response_serializer=_encoded)
 
 
 def _encoded(answer: Message | bytes) -> bytes:

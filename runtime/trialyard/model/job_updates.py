@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from trialyard.model.options import Options
 from trialyard.model.request import Request
 from trialyard.model.slots import Ending, Order, SlotActivity
 
@@ -42,6 +43,28 @@ class JobState:
     running: int = 0
     pending: int = 0
     progress: Progress = field(default_factory=Progress)
+    applied: int = 0
+    """The revision of the `Controls` that the driver has stored and acted on."""
+    ended_unstopped: tuple[int, ...] = ()
+    """Those of the controls' `stopped` trials that had ended by themselves."""
+
+
+@dataclass(frozen=True)
+class Controls:
+    """All that users have changed of a job. Each field says what should be true and not what to add, so a
+    driver that gets it twice, or a later driver of the same job, does nothing twice.
+    """
+
+    revision: int = 0
+    """Rises with each change."""
+    paused: bool = False
+    """The manager recalls a paused job's leases and grants it none."""
+    max_concurrent_trials: int | None = None
+    """None leaves the sweep's own, and 0 lifts it."""
+    num_samples: int = 0
+    """It counts only if it is above the sweep's own."""
+    stopped: tuple[int, ...] = ()
+    """The trials that are to end as stopped. Some may not have been drawn yet."""
 
 
 @dataclass(frozen=True)
@@ -82,10 +105,18 @@ class ShapeRefused:
 
 
 @dataclass(frozen=True)
+class Steered:
+    """Comes once for each revision that the driver sees, before the orders for leases that follow from it."""
+
+    controls: Controls
+    options: Options
+
+
+@dataclass(frozen=True)
 class JobEnded:
     job_id: str
     outcome: str
     reason: str
 
 
-JobUpdate = JobAccepted | LeaseGranted | LeaseOrdered | LeaseEnded | ShapeRefused | JobEnded
+JobUpdate = JobAccepted | LeaseGranted | LeaseOrdered | LeaseEnded | ShapeRefused | Steered | JobEnded

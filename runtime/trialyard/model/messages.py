@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from trialyard.model.metrics import ITERATION, number_at
 from trialyard.model.script import Folders, Script
 
-WORKER_PROTOCOL = 1
+WORKER_PROTOCOL = 2
 """Raise it when a driver can no longer use the workers of the last release. The first release sent none."""
 _LEAST_CLEANUP_SECONDS = 2
 """Even with no grace period, a process must get to flush its files."""

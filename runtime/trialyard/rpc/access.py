@@ -49,6 +49,11 @@ def error_of(failure: grpc.RpcError, address: str) -> TrialyardError:
             return kind(details)
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
         return InvalidRequestError(f"The manager refused a message as too large: {details}")
+    if code == grpc.StatusCode.UNIMPLEMENTED:
+        return TrialyardError(
+            f"The head at {address} runs an older trialyard, which lacks this call. Upgrade trialyard there "
+            "and on the nodes, and start them again."
+        )
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return AccessError(
             f"The cluster at {address} refused the token. Set TRIALYARD_TOKEN to the content of the file "
