@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from trialyard.client.connection import available_resources, cluster_resources, init, nodes, shutdown
+    from trialyard.client.jobs import Job, get_job
     from trialyard.client.local import LocalCluster
     from trialyard.client.reserve import reserve
     from trialyard.client.validation import validate
     from trialyard.engine.roles import start_env_runners, start_learners
-    from trialyard.executor.api import resume, run
+    from trialyard.executor.api import resume, run, submit
     from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
     from trialyard.model.resources import Bundles, Learners, Replicas, Resources
     from trialyard.model.spaces import choice, grid_search, loguniform, randint, uniform
@@ -20,11 +21,11 @@ if TYPE_CHECKING:
     from trialyard.trial.api import get_checkpoint, get_context, report, should_checkpoint
 
 __all__ = [
-    "Bundles", "InfeasibleError", "InvalidRequestError", "Learners", "LocalCluster", "Replicas", "Resources",
-    "Results", "Trial", "TrialyardError", "available_resources", "choice", "cluster_resources",
-    "get_checkpoint", "get_context", "grid_search", "init", "load", "loguniform", "nodes", "randint",
-    "report", "reserve", "resume", "run", "should_checkpoint", "shutdown", "start_env_runners",
-    "start_learners", "uniform", "validate",
+    "Bundles", "InfeasibleError", "InvalidRequestError", "Job", "Learners", "LocalCluster", "Replicas",
+    "Resources", "Results", "Trial", "TrialyardError", "available_resources", "choice", "cluster_resources",
+    "get_checkpoint", "get_context", "get_job", "grid_search", "init", "load", "loguniform", "nodes",
+    "randint", "report", "reserve", "resume", "run", "should_checkpoint", "shutdown", "start_env_runners",
+    "start_learners", "submit", "uniform", "validate",
 ]  # fmt: skip
 
 # Each is imported on first use, so that neither a trial nor `--help` pays for Ray, gRPC or Optuna.
@@ -32,7 +33,8 @@ _HOMES = {
     "client.connection": "available_resources cluster_resources init nodes shutdown",
     "client.local": "LocalCluster",
     "engine.roles": "start_env_runners start_learners",
-    "executor.api": "resume run",
+    "executor.api": "resume run submit",
+    "client.jobs": "Job get_job",
     "client.reserve": "reserve",
     "storage.results": "Results Trial load",
     "client.validation": "validate",

@@ -32,6 +32,10 @@ class DamageError(Exception):
     """What was read is not what was written. `Format.reading` turns it into an error for users."""
 
 
+class DamagedFileError(InvalidRequestError):
+    """The file is damaged for certain, and not just out of reach."""
+
+
 class Format(NamedTuple):
     migrations: Sequence[Migration]
     remedy: str
@@ -90,9 +94,7 @@ class Format(NamedTuple):
                     f"If they are fine, it is damaged. {self.remedy}"
                 ) from None
             cause = ascii(str(error))[1:-1][:200]
-            raise InvalidRequestError(
-                f"{path} cannot be read: it is damaged ({cause}). {self.remedy}"
-            ) from None
+            raise DamagedFileError(f"{path} cannot be read: it is damaged ({cause}). {self.remedy}") from None
 
     def _version_of(self, db: sqlite3.Connection, path: Path) -> int:
         found: int = db.execute("PRAGMA user_version").fetchone()[0]

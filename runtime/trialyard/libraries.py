@@ -9,6 +9,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+PYTHON_VERSION = sysconfig.get_python_version()
+"""Such as 3.11. A function that was pickled by value loads only under the same."""
 _METADATA = re.compile(r"(?P<name>[^-]+)-(?P<version>[^-]+)(-py[\d.]+)?\.(dist|egg)-info")
 
 

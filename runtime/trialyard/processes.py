@@ -66,11 +66,16 @@ def join_lease(lease: int, part: int = 0) -> Mark:
     return mark
 
 
+def marked_processes() -> list[tuple[int, Mark]]:
+    pids = map(int, filter(str.isdigit, os.listdir("/proc")))
+    return [(pid, mark) for pid in pids if (mark := mark_of(pid))]
+
+
 def kill_marked(matches: Callable[[Mark], bool], spare_trackers: bool = False) -> set[Mark]:
     """One kill pass, which spares the caller. Returns the marks of the processes that were not yet gone."""
     found = set()
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-        if (mark := mark_of(pid)) and matches(mark) and pid != os.getpid() and is_running(pid):
+    for pid, mark in marked_processes():
+        if matches(mark) and pid != os.getpid() and is_running(pid):
             found.add(mark)
             with suppress(ProcessLookupError, PermissionError):
                 if not (spare_trackers and _is_tracker(pid)):

@@ -20,7 +20,10 @@ _HEAD_ONLY = ("port", "ray_port", "dashboard_port", "dashboard_host", "config")
 @click.option("--dashboard-port", type=_PORT, help="The dashboard's port.  [default: the manager's + 2]")
 @click.option("--dashboard-host", metavar="IP", help="Where the dashboard listens.  [default: 127.0.0.1]")
 @click.option(
-    "--config", type=click.Path(path_type=Path), metavar="FILE", help="A YAML file with the queues."
+    "--config",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="The cluster's YAML file: queues and storage.",
 )
 @click.option("--num-cpus", type=float, metavar="N", help="CPUs to offer.  [default: detected]")
 @click.option("--num-gpus", type=float, metavar="N", help="GPUs to offer.  [default: detected]")
@@ -59,7 +62,7 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
         for offset, name in enumerate(("ray_port", "dashboard_port"), 1):
             given.setdefault(name, port + offset if 0 < port < 2**16 - 2 else 0)
     if config := given.pop("config", None):
-        given["queues"] = starting.read_queues(config)
+        given |= starting.read_config(config)
     node = NodeSettings(
         resources=starting.read_pairs(resources, "--resources", numbers=True),
         labels=starting.read_pairs(labels, "--labels", numbers=False),
@@ -142,21 +145,29 @@ def stop(node_name: str | None) -> None:
     names = stop_nodes(home, node_name)
     click.echo(f"Stopped {', '.join(names)}." if names else "No node is running on this machine.")
     if active and not home.address():
-        click.echo(f"That ended {', '.join(active)}. `trialyard resume` carries a sweep on.")
+        if ended := [name for name, is_submitted in active if not is_submitted]:
+            click.echo(f"That ended {', '.join(ended)}. `trialyard resume` carries a sweep on.")
+        if kept := len(active) - len(ended):
+            click.echo(
+                f"When the head is started again, {kept:,} submitted job{'s' * (kept != 1)} will go on."
+            )
 
 
-def _active_jobs(home: Any) -> list[str]:
-    """Of the cluster whose head is on this machine. `stop` must work even if that does not answer."""
+def _active_jobs(home: Any) -> list[tuple[str, bool]]:
+    """The name of each, and whether it outlives its head. `stop` must work even if that does not answer."""
     from contextlib import suppress
 
     from trialyard.model.errors import TrialyardError
     from trialyard.rpc.client import Client
+    from trialyard.rpc.records import ACTIVE, SCRIPT, SWEEP
     from trialyard.text import brief
 
     if address := home.address():
         with suppress(TrialyardError), Client(address, home.token(), timeout=2) as client:
             return [
-                brief(job.spec.name) for job in client.status().jobs if job.state in ("waiting", "running")
+                (brief(job.spec.name), job.kind == SWEEP or (job.kind == SCRIPT and job.state != "running"))
+                for job in client.status().jobs
+                if job.state in ACTIVE
             ]
     return []
 

@@ -1,8 +1,30 @@
-"""Commands for jobs on a cluster: `why`, `cancel`, `logs` and `options`."""
+"""Commands that look at the jobs of a cluster: `jobs`, `why`, `wait`, `logs` and `options`."""
 
 import click
 
-from trialyard.cli.shared import address_option
+from trialyard.cli.shared import address_option, trial_option
+
+
+@click.command()
+@address_option
+@click.option("--all", "with_all", is_flag=True, help="List every ended job too, and not only the last ones.")
+@click.option("--json", "as_json", is_flag=True, help="Print the `jobs` of `status --json`.")
+def jobs(address: str | None, with_all: bool, as_json: bool) -> None:
+    """List the jobs.
+
+    \b
+    Example:
+      trialyard jobs --all
+    """
+    import json
+
+    from trialyard.cli.status_text import job_lines
+    from trialyard.client.finding import require_client
+    from trialyard.rpc.records import job_record
+
+    with require_client(address) as client:
+        records = [job_record(each) for each in client.status(all_jobs=with_all).jobs]
+    click.echo(json.dumps(records, indent=2) if as_json else "\n".join(job_lines(records, with_all)))
 
 
 @click.command()
@@ -17,58 +39,68 @@ def why(address: str | None, job: str) -> None:
     """
     from trialyard.cli.status_text import wrapped
     from trialyard.client.finding import require_client
+    from trialyard.rpc.records import ACTIVE
 
     with require_client(address) as client:
         found = client.job(job)
-    title = f"{found.spec.name} ({found.id})"
-    if found.state in ("waiting", "running"):
-        click.echo(wrapped(found.waiting_reason or f"{title} waits for nothing: {found.running} running."))
-    else:
-        click.echo(wrapped(f"{title} has ended: {found.state}. {found.reason}"))
+        running = [each for each in map(client.job, found.sweeps) if each.state in ACTIVE]
+    for each in running or [found]:
+        title = f"{each.spec.name} ({each.id})"
+        if each.state in ACTIVE:
+            click.echo(wrapped(each.waiting_reason or f"{title} waits for nothing: {each.running} running."))
+        else:
+            click.echo(wrapped(f"{title} has ended: {each.state}. {each.reason}"))
 
 
 @click.command()
 @address_option
 @click.argument("job")
-def cancel(address: str | None, job: str) -> None:
-    """End JOB, an id or a name, and its trials. What it has stored stays, and can be resumed.
+def wait(address: str | None, job: str) -> None:
+    """Wait until JOB, an id or a name, has ended, and exit as `run` would have, or as its script did.
 
     \b
     Example:
-      trialyard cancel job-7
+      trialyard wait job-7 && trialyard pull job-7 mnist
     """
     from trialyard.client.finding import require_client
-    from trialyard.text import printable
+    from trialyard.client.following import title_of, until_over
+    from trialyard.text import printable_lines
 
     with require_client(address) as client:
-        found = client.cancel(job)
-    ending = "is cancelled" if found.state == "cancelled" else f"had ended already: {found.state}"
-    click.echo(printable(f"{found.spec.name} ({found.id}) {ending}."))
+        found = until_over(client, client.job(job))
+    ending = f"{title_of(found)} has ended: {found.state}. {printable_lines(found.reason)}"
+    click.echo(ending.strip(), err=bool(found.exit_status))
+    raise SystemExit(found.exit_status)
 
 
 @click.command()
 @address_option
 @click.argument("job")
+@trial_option("Print only that trial's log.")
 @click.option("--follow", "-f", is_flag=True, help="Keep printing until the job ends.")
-def logs(address: str | None, job: str, follow: bool) -> None:
-    """Print what JOB, an id or a name, and its trials have printed. Run it on the driver's machine.
+def logs(address: str | None, job: str, trial: int | None, follow: bool) -> None:
+    """Print what JOB, an id or a name, and its trials have printed.
 
     \b
-    Example:
+    Examples:
       trialyard logs job-7 --follow
+      trialyard logs job-7 --trial trial-00003
     """
     from trialyard.client.finding import require_client
-    from trialyard.storage.output_log import log_of
+    from trialyard.client.following import log_of, title_of
+    from trialyard.client.pulling import sweep_of
     from trialyard.text import printable_lines
 
     with require_client(address) as client:
         found = client.job(job)
-        for data in log_of(found, follow):
+        if trial is not None:
+            found = sweep_of(client, found) or found
+        for data in log_of(client, found, trial, follow):
             click.echo(data, nl=False)
         found = client.job(found.id)
     if found.state in ("failed", "cancelled"):
-        ending = f"{found.spec.name} ({found.id}) has ended: {found.state}. {found.reason}"
-        click.echo(printable_lines(ending.strip()), err=True)
+        ending = f"{title_of(found)} has ended: {found.state}. {printable_lines(found.reason)}"
+        click.echo(ending.strip(), err=True)
 
 
 @click.command()
@@ -85,4 +117,4 @@ def options() -> None:
     click.echo("\n".join(table_lines(rows)))
 
 
-COMMANDS = (why, cancel, logs, options)
+COMMANDS = (jobs, why, wait, logs, options)

@@ -11,7 +11,7 @@ from trialyard.cli import cluster, experiments, jobs
 from trialyard.cli.release import release
 from trialyard.cli.run import run
 from trialyard.cli.simulate import simulate
-from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
+from trialyard.model.errors import TrialyardError, exit_status_of
 
 
 class _Group(click.Group):
@@ -22,7 +22,7 @@ class _Group(click.Group):
             return super().invoke(ctx)
         except TrialyardError as error:
             click.echo(f"Error: {error}", err=True)
-            ctx.exit(2 if isinstance(error, InvalidRequestError | InfeasibleError) else 1)
+            ctx.exit(exit_status_of(error))
 
 
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

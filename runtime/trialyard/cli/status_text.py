@@ -5,10 +5,10 @@ import textwrap
 from collections.abc import Mapping
 
 from trialyard.model.quantities import CPU, GPU, MEMORY, format_amount, format_bytes
-from trialyard.rpc.records import Record
+from trialyard.rpc.records import ACTIVE, Record
 from trialyard.text import brief, printable_lines, table_lines
 
-_ENDED_JOBS = 5
+_ENDED_JOBS, _REASONS = 5, 20
 
 
 def status_text(status: Record) -> str:
@@ -22,12 +22,8 @@ def status_text(status: Record) -> str:
         amounts = [_amounts(queue[key]) for key in ("used", "guarantee", "limit")]
         top = "-" if queue["max_priority"] is None else str(queue["max_priority"])
         queues.append([queue["name"], f"{queue['weight']:g}", *amounts, top])
-    active = [job for job in status["jobs"] if job["state"] in ("waiting", "running")]
-    ended = [job for job in status["jobs"] if job["state"] not in ("waiting", "running")]
-    jobs = [["JOB", "NAME", "STATE", "QUEUE", "PRIO", "RUNNING", "PENDING"]]
-    for job in active + ended[-_ENDED_JOBS:]:
-        counts = [str(job[key]) for key in ("priority", "running", "pending")]
-        jobs.append([job["id"], brief(job["name"], 26), job["state"], job["queue"], *counts])
+    reasons = [job["waiting_reason"] for job in status["jobs"] if job["waiting_reason"]]
+    more = len(reasons) - _REASONS
     problems = [
         wrapped(f"Node {node['name']} gets no work: {node['problem']}")
         for node in status["nodes"]
@@ -38,10 +34,24 @@ def status_text(status: Record) -> str:
         table_lines(nodes),
         *([problems] if problems else []),
         table_lines(queues),
-        table_lines(jobs) if status["jobs"] else ["No jobs."],
-        *([wrapped(job["waiting_reason"])] for job in active if job["waiting_reason"]),
+        job_lines(status["jobs"]),
+        *([wrapped(reason)] for reason in reasons[:_REASONS]),
+        *[[f"{more:,} more wait. `trialyard why JOB` says for what."]] * (more > 0),
     ]
     return "\n\n".join("\n".join(section) for section in sections)
+
+
+def job_lines(jobs: list[Record], with_all: bool = False) -> list[str]:
+    ended = [job for job in jobs if job["state"] not in ACTIVE]
+    rows = [["JOB", "NAME", "STATE", "QUEUE", "PRIO", "RUNNING", "PENDING", "KIND"]]
+    for job in [
+        *(job for job in jobs if job["state"] in ACTIVE),
+        *(ended if with_all else ended[-_ENDED_JOBS:]),
+    ]:
+        counts = [str(job[key]) for key in ("priority", "running", "pending")]
+        kind = f"sweep of {job['script']}" if job["script"] else job["kind"]
+        rows.append([job["id"], brief(job["name"], 26), job["state"], job["queue"], *counts, kind])
+    return table_lines(rows) if jobs else ["No jobs."]
 
 
 def wrapped(reason: str) -> str:

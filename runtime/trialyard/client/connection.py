@@ -18,6 +18,7 @@ from trialyard.model.quantities import plain
 from trialyard.node.home import Home
 from trialyard.node.local_nodes import LocalNodes
 from trialyard.node.settings import is_local, is_loopback
+from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.client import Client
 from trialyard.rpc.records import node_record, summed
 from trialyard.trial.api import CONTEXT_VARIABLE
@@ -37,7 +38,14 @@ class Connection:
         self.runtime_env = runtime_env
         self.lasting = False
         """It belongs to a `with` block, which `shutdown` does not end."""
+        self.is_embedded = False
         self._attached_head: str | None = None
+
+    @property
+    def has_node(self) -> bool:
+        """Whether this process could be a driver. If not, its sweeps are submitted."""
+        self.client.headed_cluster()
+        return bool(self._attached_head or self._nodes_here()[1])
 
     def attach(self) -> str:
         """Makes this process a driver of the cluster's Ray, and returns the id of its node."""
@@ -93,18 +101,32 @@ class Connection:
 
     def _own_node(self) -> tuple[str, str | None]:
         """The address of the node to go through, and its folder if Ray could mistake another for it."""
-        here = [node.spec for node in self.snapshots.living() if is_local(node.spec.ip)]
-        mine = [spec for spec in here if not _is_another_users(spec.agent_pid)]
+        here, mine = self._nodes_here()
         if not mine:
             which = "only those of other users" if here else "none"
             raise TrialyardError(
-                f"A driver needs a node of its own user on its own machine, and {socket.gethostname()} has "
-                f"{which}. Join it with `trialyard start --address {self.client.address} --num-cpus 0 "
-                f"--num-gpus 0 --node-ip-address {here[0].ip if here else 'IP'}`."
+                f"This needs a node of its own user on its own machine, and {socket.gethostname()} has "
+                f"{which}. Run the script on the head with `trialyard submit`, or join this machine with "
+                f"`trialyard start --address {self.client.address} --num-cpus 0 --num-gpus 0 "
+                f"--node-ip-address {here[0].ip if here else 'IP'}`."
             )
         spec = max(mine, key=lambda each: each.ray_id == each.head_id)
         record = Home().record(spec.name) if mine != here else None
         return spec.ip, record.ray_folder if record else None
+
+    def _nodes_here(self) -> tuple[list[pb.NodeSpec], list[pb.NodeSpec]]:
+        """Those of this machine, and those of them that this user can attach to."""
+        here = [node.spec for node in self.snapshots.living() if _is_here(node.spec)]
+        return here, [spec for spec in here if not _is_another_users(spec.agent_pid)]
+
+
+def _is_here(node: pb.NodeSpec) -> bool:
+    """Every machine has 127.0.0.1, as does one that reaches a head on loopback through an SSH tunnel. So for
+    such a node it also asks whether Ray's port is taken.
+    """
+    host, _, port = node.ray_address.rpartition(":")
+    is_tunnelled = is_loopback(host) and port.isdecimal() and is_local(host, int(port))
+    return is_local(node.ip) and not is_tunnelled
 
 
 def _is_another_users(pid: int) -> bool:
@@ -145,6 +167,16 @@ def existing() -> Connection | None:
         return current()
 
 
+def started() -> Connection:
+    """For what needs a cluster that outlives this process."""
+    if not (found := existing()) or found.is_embedded:
+        raise TrialyardError(
+            "No cluster has been started, and an embedded one would end with this process. Start one with "
+            "`trialyard start --head`, or name one with TRIALYARD_ADDRESS and TRIALYARD_TOKEN."
+        )
+    return found
+
+
 def _connect(address: str | None, node: dict[str, Any], runtime_env: Mapping[str, Any] | None) -> Connection:
     if CONTEXT_VARIABLE in os.environ:
         raise TrialyardError(
@@ -160,7 +192,7 @@ def _connect(address: str | None, node: dict[str, Any], runtime_env: Mapping[str
             head = {"num_gpus": None, "object_store_memory": None} | node
             local = cleanup.enter_context(LocalNodes([head]))
             connection = Connection(local.new_client(), runtime_env)
-            connection.cleanup = cleanup.pop_all()
+            connection.cleanup, connection.is_embedded = cleanup.pop_all(), True
     try:
         _greet(connection.client)
     except BaseException:
@@ -217,6 +249,8 @@ def init(
 
     The cluster is the one at `address`, or at TRIALYARD_ADDRESS, or the one that was started on this machine.
     Failing those it is an embedded one with the given resources, which ends with this process.
+
+    On a machine with no node it only chooses the cluster, and plain Ray is not attached.
     """
     if not isinstance(runtime_env, Mapping | None):
         raise InvalidRequestError(f"runtime_env must be a dict, as for ray.init, but is {runtime_env!r}.")
@@ -236,7 +270,13 @@ def init(
             if runtime_env is not None and runtime_env != connection.runtime_env:
                 connection.detach()
                 connection.runtime_env = runtime_env
-        connection.attach()
+        if connection.has_node:
+            connection.attach()
+        elif connection.runtime_env:
+            raise InvalidRequestError(
+                f"{socket.gethostname()} has no node of the cluster, so its sweeps run on the head, where the "
+                "runtime_env of ty.init would not apply. Give it to ty.run."
+            )
 
 
 def shutdown() -> None:

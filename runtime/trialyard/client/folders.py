@@ -1,8 +1,11 @@
 """Walks the user's folders for what to ship, within the limits and by the ignore patterns."""
 
 import os
+from collections import Counter
 from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
+from heapq import nlargest
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +17,7 @@ from trialyard.model.runtime_env import RuntimeEnv
 
 IGNORE_FILE = ".trialyardignore"
 _LEFT_OUT_BY_DEFAULT = [".*", "__pycache__/"]
-_LARGEST_NAMED = 3
+_LARGEST_NAMED, _NOTABLE_SHARE, _LOOKED_AT = 3, 0.01, 10_000
 
 
 class WorkingDir(NamedTuple):
@@ -64,12 +67,12 @@ def working_dir(env: RuntimeEnv, storage: Path) -> WorkingDir:
     links, files, subfolders = named_links(folder, env.links), dict[str, Path](), set[str]()
     ignored, size = left_out(ignore_patterns(folder, env.excludes)), 0
     skip = {storage.resolve(), *(folder / name for name in links)}
-    for path in walk(folder, folder, ignored, skip, with_folders=True):
+    for path in (paths := walk(folder, folder, ignored, skip, with_folders=True)):
         name = str(path.relative_to(folder))
         if path.is_file():
             files[name], size = path, size + size_of(path)
             if len(files) > limits.SHIPPED_FILES or size > limits.SHIPPED_BYTES:
-                raise too_large(folder, files.values())
+                raise too_large(folder, files.values(), filter(Path.is_file, paths))
         elif not path.is_symlink():
             subfolders.add(name)
         else:
@@ -109,13 +112,30 @@ def size_of(path: Path) -> int:
     return 0
 
 
-def too_large(folder: Path, files: Iterable[Path]) -> InvalidRequestError:
-    """`files` are those that were found until the limit was passed."""
+def _largest_folders(folder: Path, files: Iterable[Path]) -> str:
+    """By their share of whichever limit they take more of."""
+    sizes, counts = Counter[str](), Counter[str]()
+    for path in files:
+        if path.is_relative_to(folder) and len(parts := path.relative_to(folder).parts) > 1:
+            sizes[parts[0]] += size_of(path)
+            counts[parts[0]] += 1
+
+    def share(name: str) -> float:
+        return max(sizes[name] / limits.SHIPPED_BYTES, counts[name] / limits.SHIPPED_FILES)
+
+    largest = [name for name in nlargest(_LARGEST_NAMED, sizes, key=share) if share(name) > _NOTABLE_SHARE]
+    return ", ".join(f"{name}/ ({format_bytes(sizes[name])}, {counts[name]:,} files)" for name in largest)
+
+
+def too_large(folder: Path, files: Iterable[Path], rest: Iterable[Path] = ()) -> InvalidRequestError:
+    """`files` are those that were found until the limit was passed. Some of the `rest` are looked at too."""
     found = list(files)
     cause = f"{found[-1]} passes it"
     if len(found) <= limits.SHIPPED_FILES:
         largest = sorted(found, key=size_of, reverse=True)[:_LARGEST_NAMED]
         cause = "it holds " + ", ".join(f"{path} ({format_bytes(size_of(path))})" for path in largest)
+    if subfolders := _largest_folders(folder, chain(found, islice(rest, _LOOKED_AT))):
+        cause += f". Its largest folders are {subfolders}"
     return InvalidRequestError(
         f"{folder} is too large to send to the nodes: the limit is {limits.SHIPPED_FILES:,} files and "
         f"{format_bytes(limits.SHIPPED_BYTES)}, and {cause}. In runtime_env, name what trials do not need "

@@ -35,11 +35,14 @@ class JobProtocol:
         """Of the leases that the job holds."""
         self._released: set[int] = set()
         """Named in every message until the manager has confirmed their end."""
-        self._newest_lease = 0
+        self._newest_lease = self._newest_controls = 0
+        self._exit_status: int | None = None
 
     def open(self) -> pb.JobReport:
         """The first message of each stream."""
-        report = self._report(JobState())
+        # A driver that has not worked its demand out yet must not replace that of its submitted job
+        # with none.
+        report = self._report(JobState()) if self._revision else pb.JobReport()
         report.spec.CopyFrom(convert.job_spec_to(self._spec))
         report.heartbeats = True
         return report
@@ -61,9 +64,9 @@ class JobProtocol:
         report.faults.add(ray_id=ray_id, problem=_bounded(problem))
         return report
 
-    def finish(self, outcome: str, reason: str = "") -> pb.JobReport:
-        self._outcome, self._reason = outcome, _bounded(reason)
-        self._state = replace(JobState(), progress=self._state.progress)
+    def finish(self, outcome: str, reason: str = "", exit_status: int | None = None) -> pb.JobReport:
+        self._outcome, self._reason, self._exit_status = outcome, _bounded(reason), exit_status
+        self._state = replace(self._state, demands={}, slots={}, running=0, pending=0)
         return self._report(self._state)
 
     def receive(self, news: pb.JobNews) -> list[JobUpdate]:
@@ -75,6 +78,11 @@ class JobProtocol:
         if news.outcome:
             self.is_over = news.released
             return [*found, updates.JobEnded(self._job_id, news.outcome, news.reason)]
+        if news.controls.revision > self._newest_controls:
+            self._newest_controls = news.controls.revision
+            found.append(
+                updates.Steered(convert.controls_from(news.controls), convert.options_from(news.options))
+            )
         for lease in sorted(news.leases, key=lambda each: each.id):
             found += self._lease_updates(lease)
         if news.complete:
@@ -121,6 +129,9 @@ class JobProtocol:
             progress=pb.Progress(**state.progress._asdict()),
             outcome=self._outcome,
             reason=self._reason,
+            exit_status=self._exit_status,
+            applied=state.applied,
+            ended_unstopped=state.ended_unstopped,
         )
 
 

@@ -52,10 +52,10 @@ class JobStream:
         with self._lock:
             self._send(self._protocol.report_fault(ray_id, problem))
 
-    def finish(self, outcome: str, reason: str = "") -> None:
+    def finish(self, outcome: str, reason: str = "", exit_status: int | None = None) -> None:
         """Ends the job, and waits until the cluster has its resources back."""
         with self._lock:
-            self._send(self._protocol.finish(outcome, reason))
+            self._send(self._protocol.finish(outcome, reason, exit_status))
         try:
             self._over.wait(_RELEASE_SECONDS)
         finally:

@@ -25,7 +25,7 @@ _WORTH_A_WARNING = {
 
 
 def drivers_variables(env_vars: Mapping[str, str]) -> Variables:
-    changed = _set_by_script()
+    changed = _changed_names()
     passed = {
         name: value
         for name, value in os.environ.items()
@@ -35,9 +35,22 @@ def drivers_variables(env_vars: Mapping[str, str]) -> Variables:
     return Variables(passed, {name: passed[name] for name in changed & passed.keys()}, dict(env_vars))
 
 
+def set_by_script() -> dict[str, str]:
+    """For a sweep that the head may have to resume without its script, and so must store them."""
+    changed = drivers_variables({}).set_by_script
+    return {name: value for name, value in changed.items() if not _SET_BY_LIBRARIES.match(name)}
+
+
+def adopt(env_vars: Mapping[str, str]) -> None:
+    """In a driver that the head has started, whose sampler or `resources` function may read them."""
+    os.environ.update(
+        {name: value for name, value in env_vars.items() if not _OF_THIS_MACHINE.fullmatch(name)}
+    )
+
+
 def withheld(env_vars: Mapping[str, str]) -> list[str]:
     """Warnings for what the script has set in vain."""
-    names = sorted(_set_by_script() & _WORTH_A_WARNING.keys() - env_vars.keys())
+    names = sorted(_changed_names() & _WORTH_A_WARNING.keys() - env_vars.keys())
     return [
         f"The script has set {name}, but trials do not get it. {_WORTH_A_WARNING[name]}" for name in names
     ]
@@ -52,7 +65,7 @@ def unset_since(names: Iterable[str]) -> Iterator[str]:
         )
 
 
-def _set_by_script() -> set[str]:
+def _changed_names() -> set[str]:
     """Linux keeps the variables that a process was started with, whatever it sets later."""
     at_start = set(Path("/proc/self/environ").read_bytes().split(b"\0"))
     return {os.fsdecode(name) for name, value in os.environb.items() if name + b"=" + value not in at_start}

@@ -14,7 +14,6 @@ from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
-import ray
 
 from trialyard import pickles
 from trialyard.model.errors import InvalidRequestError
@@ -24,6 +23,7 @@ _GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:defaul
 """As after `from random import random`, a script may hold one of these without knowing. A copy of it would
 give every trial the same numbers, so the pickle names the trial's own."""
 _GENERATOR_TYPES = ("random:Random", "numpy.random:Generator", "numpy.random:RandomState", "torch:Generator")
+_REFERENCE_TYPES = ("ray:ObjectRef", "ray.actor:ActorHandle")
 _LOOKUPS = frozenset(["globals", "eval"])
 
 
@@ -78,7 +78,7 @@ def pickled(
     with suppress(Exception):
         return _pickled(cloudpickle, value, by_value, stand_ins, io.BytesIO(), Pickled())
     try:
-        return _pickled(ray.cloudpickle, value, by_value, stand_ins, io.BytesIO(), found)
+        return _pickled(_most_able_library(), value, by_value, stand_ins, io.BytesIO(), found)
     except Exception as error:
         name = next((name for name, each in reversed(found.globals.items()) if not _can_pickle(each)), None)
         advice = (
@@ -90,9 +90,14 @@ def pickled(
         raise InvalidRequestError(f"{what} cannot be sent to the nodes: {error}. {advice}") from None
 
 
+def _most_able_library() -> Any:
+    """A process that has not imported Ray holds nothing of Ray's, and one that only submits must not."""
+    return getattr(sys.modules.get("ray"), "cloudpickle", cloudpickle)
+
+
 def _can_pickle(value: object) -> bool:
     with suppress(Exception):
-        return bool(ray.cloudpickle.dumps(value))
+        return bool(_most_able_library().dumps(value))
     return False
 
 
@@ -112,7 +117,7 @@ def _pickled(
     found: Pickled,
 ) -> Pickled:
     """It fills `found` in as it goes, so that this tells how far a failure had come."""
-    kinds = tuple(_loaded(_GENERATOR_TYPES).values())
+    kinds, references = (tuple(_loaded(each).values()) for each in (_GENERATOR_TYPES, _REFERENCE_TYPES))
     # In a spawned child the script has another name, which cloudpickle would take for an importable module.
     by_value = [*by_value, main] if (main := sys.modules["__main__"]).__name__ != "__main__" else by_value
     included = {*SCRIPT_NAMES, *(each.__name__ for each in by_value)}
@@ -124,7 +129,7 @@ def _pickled(
 
     class Pickler(library.CloudPickler):  # type: ignore[misc]
         def reducer_override(self, each: object) -> Any:
-            found.holds_references |= isinstance(each, ray.ObjectRef | ray.actor.ActorHandle)
+            found.holds_references |= isinstance(each, references)
             if found.holds_references and library is cloudpickle:
                 raise TypeError("Only Ray's own pickler keeps its objects alive.")
             if isinstance(each, CodeType):

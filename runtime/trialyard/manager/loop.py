@@ -6,7 +6,7 @@ A tick runs without yielding, so whatever else reads the core sees committed sta
 import asyncio
 import logging
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from trialyard.manager.peers import AgentPeer, JobPeer
@@ -33,6 +33,7 @@ _SILENCE_CHECK_SECONDS = 0.5
 _IDLE_TICK = 0.25
 _LULL = 0.004
 """Events that are further apart than this are not worth waiting for in order to share a tick."""
+_LONGEST_LOOK = 0.1
 _LONGEST_STEP = 1.0
 """The most that the manager's clock advances in one tick. While the manager is stalled it reads nobody's
 messages, so that time must not count as their silence."""
@@ -69,7 +70,11 @@ class Manager:
         """By `ray_id`."""
         self.drivers: dict[Job, JobPeer] = {}
         self.progress: dict[Job, pb.Progress] = {}
+        self.ended_unstopped: dict[Job, frozenset[int]] = {}
+        """As in `JobState`."""
         self.dashboard = Dashboard(self)
+        self.after_commit: Callable[[Decisions], None] = lambda _: None
+        """Starts and kills the drivers of submitted jobs."""
         self._first_version = time.time_ns()
         self._inbox: list[tuple[Input, asyncio.Future[None] | None]] = []
         self._arrived = asyncio.Event()
@@ -93,6 +98,15 @@ class Manager:
         done = asyncio.get_running_loop().create_future()
         self.post(event, done)
         await done
+
+    async def until(self, condition: Callable[[], object], seconds: float) -> bool:
+        """Waits at most `seconds` for something to hold of the committed state, and returns
+        whether it does.
+        """
+        deadline, pause = time.monotonic() + seconds, _LULL
+        while not condition() and time.monotonic() < deadline:
+            await asyncio.sleep(pause := min(pause * 1.5, _LONGEST_LOOK))
+        return bool(condition())
 
     async def run(self) -> None:
         """Ends only by raising, when the store cannot be written; a restart then reads the last commit."""
@@ -127,6 +141,7 @@ class Manager:
         if decisions:
             self._store.commit(rows_for(self.core, decisions, self.now))
             self._send_updates(decisions)
+            self.after_commit(decisions)
         for (_, done), refusal in zip(inbox, refusals, strict=True):
             if done and not done.done():
                 done.set_exception(refusal) if refusal else done.set_result(None)
@@ -172,7 +187,7 @@ class Manager:
                 self.core.handle(events.NodeAbsent(peer.spec.ray_id, _AGENT_RECONNECT_SECONDS), self.now)
         elif self.drivers.get(peer.job) is peer:
             del self.drivers[peer.job]
-            self.core.handle(events.JobAbsent(peer.job.number), self.now)
+            self.core.handle(events.JobAbsent(peer.job.number, peer.spec.driver), self.now)
 
     def _check_silence(self) -> None:
         if self.now < self._next_silence_check:
@@ -211,5 +226,6 @@ class Manager:
         for node in [*decisions.nodes, *decisions.forgotten]:
             if isinstance(node, Job):
                 self.progress.pop(node, None)
+                self.ended_unstopped.pop(node, None)
             elif node.state == NodeState.DEAD and (agent := self.agents.pop(node.spec.ray_id, None)):
                 agent.close(SupersededError(f"Node {node.spec.name} was declared dead."))

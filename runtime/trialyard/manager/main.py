@@ -11,10 +11,14 @@ from pathlib import Path
 from trialyard import processes
 from trialyard.children import Message, Parent
 from trialyard.logs import log_to
+from trialyard.manager.downloads import Downloads
+from trialyard.manager.drivers import Drivers
+from trialyard.manager.job_folders import JobFolders
 from trialyard.manager.loop import Manager
 from trialyard.manager.server import bound_server
 from trialyard.manager.service import Service
 from trialyard.manager.store import Store
+from trialyard.manager.submissions import Submissions
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.queues import parse_queues
 from trialyard.web.dashboard import Dashboard
@@ -23,11 +27,15 @@ from trialyard.web.dashboard import Dashboard
 async def serve(parent: Parent) -> None:
     settings = parent.settings
     manager = Manager(Store(Path(settings["store"])), parse_queues(settings["queues"]))
-    service = Service(manager)
+    manager.core.ledger.max_drivers = settings["max_drivers"]
+    service, folders = Service(manager), JobFolders(Path(settings["jobs"]), Path(settings["doubts"]))
+    parts = [service, Submissions(manager, folders), Downloads(manager)]
     # First, so that of two ports that are both taken, the user hears of the one that they chose.
-    server, port = await bound_server([service], settings["token"], settings["host"], settings["port"])
+    server, port = await bound_server(parts, settings["token"], settings["host"], settings["port"])
     dashboard_port = _open_dashboard(manager.dashboard, settings)
     service.dashboard_url = manager.dashboard.url(settings["host"])
+    for_drivers = {"address": f"{settings['host']}:{port}", "token": settings["token"]}
+    Drivers(manager, settings["family"], for_drivers | {"packages": settings["packages"]})
     await server.start()
     parent.send({"port": port, "dashboard_port": dashboard_port, "has_run": True})
     logging.info("the manager listens on port %d, and its dashboard on %d", port, dashboard_port)

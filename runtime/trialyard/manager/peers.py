@@ -9,7 +9,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from trialyard.model.errors import TrialyardError
+from trialyard.model.job_updates import DISMISSED
 from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler.core import Core
 from trialyard.scheduler.state import Job, Lease, Node
@@ -114,6 +116,7 @@ class JobPeer(Peer):
         """The driver sends something every few seconds, so its silence means that it is stopped."""
         self.suspended = False
         self.last_reason: WaitReason | None = None
+        self._sent_controls = 0
         self._changed: dict[Lease, None] | None = None
         """The leases to send next. None means all of them, as on a new stream."""
 
@@ -127,15 +130,20 @@ class JobPeer(Peer):
     def next_update(self, core: Core, version: int) -> pb.JobNews:
         job, changed = self.job, self._changed
         self._changed = {}
+        is_dismissed = not job.has_driver(self.spec.driver) or bool(job.hosting and job.hosting.is_dismissed)
         update = pb.JobNews(
             job_id=job.id,
             complete=changed is None,
             refusals={ask.shape: ask.refusal for ask in job.asks.values() if ask.refusal},
-            outcome=job.outcome,
+            outcome=job.outcome or DISMISSED * is_dismissed,
             reason=job.outcome_reason,
             released=not job.leases,
             version=version,
         )
+        if job.controls.revision > self._sent_controls:
+            self._sent_controls = job.controls.revision
+            update.controls.CopyFrom(pb.Controls(**vars(job.controls)))
+            update.options.CopyFrom(convert.options_to(job.spec.options))
         for lease in job.leases.values() if changed is None else changed:
             _add_lease(update, core, lease)
         return update

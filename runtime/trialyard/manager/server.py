@@ -46,7 +46,9 @@ Handler = Callable[[Any, Context], Awaitable[Any]]
 async def bound_server(
     parts: Sequence[object], token: str, host: str, port: int
 ) -> tuple[grpc.aio.Server, int]:
-    """Returns the server, yet to be started, and its port. Each of `parts` has some of the service's methods."""
+    """Returns the server, yet to be started, and its port. Each of `parts` has some of the
+    service's methods.
+    """
     server = grpc.aio.server(interceptors=[_TokenCheck(token)], options=_OPTIONS)
     handlers = {
         method.name: _handler(getattr(part, method.name), method)

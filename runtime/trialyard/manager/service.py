@@ -9,20 +9,27 @@ from typing import Any, TypeVar
 
 import grpc
 
+from trialyard.libraries import PYTHON_VERSION
 from trialyard.manager import views
 from trialyard.manager.loop import Manager, StreamClosed, StreamOpened
 from trialyard.manager.peers import AgentPeer, JobPeer, Peer
 from trialyard.model import limits
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
 from trialyard.model.messages import WORKER_PROTOCOL
+from trialyard.model.options import Options
+from trialyard.model.request import Request
 from trialyard.model.slots import SlotActivity
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler import events
-from trialyard.scheduler.validation import dry_run
+from trialyard.scheduler.core import Core
+from trialyard.scheduler.state import Job
+from trialyard.scheduler.validation import DryRun, dry_run
 
 _SLOT_STATES = {state.value: state for state in SlotActivity}
 _OUTCOMES = ("finished", "failed", "cancelled")
+_WAIT_SECONDS, _STEER_SECONDS = 5, 10
+"""Both are below the 15 s for which a client waits."""
 
 log = logging.getLogger(__name__)
 
@@ -39,16 +46,16 @@ class Service:
         self._snapshots, self._reasons = views.Snapshots(manager), views.Reasons(manager)
 
     async def GetCluster(self, _: pb.GetClusterRequest, context: Context) -> pb.Cluster:
-        cluster = pb.Cluster(dashboard_url=self.dashboard_url, worker_protocol=WORKER_PROTOCOL)
+        cluster = pb.Cluster(
+            dashboard_url=self.dashboard_url, worker_protocol=WORKER_PROTOCOL, python_version=PYTHON_VERSION
+        )
         if head := self._manager.head_agent:
             cluster.ray_address, cluster.head_id = head.node.spec.ray_address, head.node.spec.ray_id
         return cluster
 
     async def Validate(self, message: pb.ValidateRequest, context: Context) -> pb.DryRun:
         request = convert.request_from(message.request) if message.HasField("request") else None
-        result = dry_run(self._core.ledger, request, message.adaptive, convert.options_from(message.options))
-        if result.missing and not message.options.node_wait_timeout:
-            raise InfeasibleError(result.missing)
+        result = checked_dry_run(self._core, request, message.adaptive, convert.options_from(message.options))
         return pb.DryRun(max_concurrent=result.max_concurrent, nodes=result.nodes, missing=result.missing)
 
     async def GetSnapshot(self, message: pb.GetSnapshotRequest, context: Context) -> pb.Snapshot | bytes:
@@ -62,15 +69,47 @@ class Service:
             dashboard_url=self.dashboard_url,
             nodes=views.measured_nodes(self._manager),
             queues=views.queue_views(self._manager),
-            jobs=[] if message.without_jobs else views.job_views(self._manager),
+            jobs=[] if message.without_jobs else views.job_views(self._manager, message.all_jobs),
         )
 
     async def GetJob(self, message: pb.JobName, context: Context) -> pb.Job:
-        job = self._core.find_job(limits.check_name(message.job, "A job's name"))
-        return views.job_view(self._manager, job, self._reasons.of(job))
+        job = self._core.find_job(message.job)
+        return views.full_job_view(self._manager, job, self._reasons.of(job))
+
+    async def Wait(self, message: pb.JobName, context: Context) -> pb.Job:
+        job = self._core.find_job(message.job)
+        await self._manager.until(lambda: job.is_over, _WAIT_SECONDS)
+        return views.full_job_view(self._manager, job, self._reasons.of(job))
+
+    async def Steer(self, message: pb.SteerRequest, context: Context) -> pb.Steered:
+        manager, job, change = self._manager, self._core.find_job(message.job), convert.change_from(message)
+        await manager.apply(events.JobSteered(job.number, change))
+        changed = [each for each in (job, *self._core.sweeps_of(job)) if not each.outcome or each is job]
+        # Nothing but a stopped trial needs a driver that is not running yet.
+        awaited = {
+            each: each.controls.revision
+            for each in changed
+            if each.spec.grid_size and (each in manager.drivers or change.stop_trial is not None)
+        }
+
+        def behind() -> list[Job]:
+            return [each for each, revision in awaited.items() if each.applied < revision]
+
+        await manager.until(lambda: all(each.outcome for each in behind()), _STEER_SECONDS)
+        if ended := [each for each in behind() if each.outcome]:
+            raise InvalidRequestError(
+                f"{ended[0].title} has ended before it could be changed: {ended[0].outcome}."
+            )
+        return pb.Steered(
+            job=views.full_job_view(manager, job),
+            applied=not behind(),
+            trial_had_ended=any(
+                change.stop_trial in manager.ended_unstopped.get(each, ()) for each in awaited
+            ),
+        )
 
     async def Cancel(self, message: pb.JobName, context: Context) -> pb.Job:
-        job = self._core.find_job(limits.check_name(message.job, "A job's name"))
+        job = self._core.find_job(message.job)
         await self._manager.apply(events.JobEnded(job.number, "cancelled", "Someone ran `trialyard cancel`."))
         return views.job_view(self._manager, job)
 
@@ -125,6 +164,8 @@ class Service:
             peer.suspended = False
             log.info("the driver of %s (%s) carries on", job.id, job.spec.name)
             self._manager.post(events.JobResumed(job.number))
+        if report.ended_unstopped:
+            self._manager.ended_unstopped[job] = frozenset(report.ended_unstopped)
         if report.HasField("progress") and not job.outcome:
             best = progress.best if progress.HasField("best") and math.isfinite(progress.best) else None
             self._manager.progress[job] = pb.Progress(
@@ -137,12 +178,9 @@ class Service:
             if best is not None:
                 self._manager.dashboard.history.note_best(job, best)
         if report.outcome:
-            if report.outcome not in _OUTCOMES:
-                raise InvalidRequestError(f"A job's outcome is one of {', '.join(_OUTCOMES)}.")
-            reason = convert.text_from(report.reason, "a job's reason")
-            await self._manager.apply(events.JobEnded(job.number, report.outcome, reason))
+            await self._manager.apply(_end_from(peer, report))
         elif report.revision:
-            await self._pass_on(peer, _update_from(job.number, report), report.ByteSize())
+            await self._pass_on(peer, _update_from(peer, report), report.ByteSize())
 
     async def _serve_stream(
         self,
@@ -191,12 +229,29 @@ class Service:
             await self._manager.apply(event)
 
 
-def _update_from(job: int, report: pb.JobReport) -> events.JobUpdated:
+def checked_dry_run(core: Core, request: Request | None, adaptive: bool, options: Options) -> DryRun:
+    result = dry_run(core.ledger, request, adaptive, options)
+    if result.missing and not options.node_wait_timeout:
+        raise InfeasibleError(result.missing)
+    return result
+
+
+def _end_from(peer: JobPeer, report: pb.JobReport) -> events.JobEnded:
+    if report.outcome not in _OUTCOMES:
+        raise InvalidRequestError(f"A job's outcome is one of {', '.join(_OUTCOMES)}.")
+    reason, progress = convert.text_from(report.reason, "a job's reason"), report.progress
+    status = report.exit_status if report.HasField("exit_status") else None
+    if report.outcome == "finished" and progress.failed:
+        reason, status = f"{reason} {progress.failed:,} of {progress.done:,} trials failed.".strip(), 1
+    return events.JobEnded(peer.job.number, report.outcome, reason, status, peer.spec.driver, report.applied)
+
+
+def _update_from(peer: JobPeer, report: pb.JobReport) -> events.JobUpdated:
     limits.check_count(len(report.demands), limits.SHAPES_PER_JOB, "request shapes in one job")
     if any(slot.state not in _SLOT_STATES for slot in report.slots):
         raise InvalidRequestError("A slot has a state that does not exist.")
     return events.JobUpdated(
-        job,
+        peer.job.number,
         report.revision,
         tuple(events.Demand(d.shape, convert.request_from(d.request), d.wanted) for d in report.demands),
         tuple(
@@ -208,4 +263,6 @@ def _update_from(job: int, report: pb.JobReport) -> events.JobUpdated:
         tuple(report.returned),
         report.running,
         report.pending,
+        report.applied,
+        peer.spec.driver,
     )

@@ -3,10 +3,12 @@
 import json
 import sqlite3
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 
-from trialyard.database import DamageError, Format, checked_rows, put_rows
-from trialyard.scheduler.records import Record, Row
+from trialyard.database import DamagedFileError, DamageError, Format, checked_rows, put_rows
+from trialyard.model.errors import InvalidRequestError
+from trialyard.scheduler.records import Record, Row, is_kept
 
 _encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
@@ -27,10 +29,14 @@ def _format_2(db: sqlite3.Connection) -> None:
     db.execute("INSERT INTO record_count VALUES (?)", [len(rows)])
 
 
+def _format_3(db: sqlite3.Connection) -> None:
+    """Jobs may be submitted and steered. Older records lack those keys, and `records.py` fills them in."""
+
+
 _FORMAT = Format(
-    [_format_1, _format_2],
-    "Run `trialyard stop` on the head, which removes it, and start the head again. That forgets the list of "
-    "jobs; experiments are not in this file, and can be resumed.",
+    [_format_1, _format_2, _format_3],
+    "Run `trialyard stop` on the head, which sets it aside, and start the head again. That forgets the list "
+    "of jobs; experiments are not in this file, and can be resumed from their folders.",
 )
 FORMAT = _FORMAT.version
 
@@ -38,29 +44,48 @@ FORMAT = _FORMAT.version
 class Store:
     def __init__(self, path: Path) -> None:
         self._path, self._db = path, _FORMAT.open_for_writing(path)
-        self._keys: set[tuple[str, str]] = set()
+        self.keys: set[tuple[str, str]] = set()
 
     def records(self) -> list[tuple[str, Record]]:
         """Call it before the first commit."""
         with _FORMAT.reading(self._path):
             rows = list(checked_rows(self._db, "records"))
-            self._keys = {(kind, key) for kind, key, _ in rows}
-            if self._db.execute("SELECT count FROM record_count").fetchall() != [(len(self._keys),)]:
+            self.keys = {(kind, key) for kind, key, _ in rows}
+            if self._db.execute("SELECT count FROM record_count").fetchall() != [(len(self.keys),)]:
                 raise DamageError("records are missing")
             return [(kind, json.loads(text)) for kind, _, text in rows]
 
     def commit(self, rows: Iterable[Row]) -> None:
         last = {(kind, key): record for kind, key, record in rows}
         removed = [key for key, record in last.items() if record is None]
-        count = len(self._keys)
-        self._keys.update(last)
-        self._keys.difference_update(removed)
+        count = len(self.keys)
+        self.keys.update(last)
+        self.keys.difference_update(removed)
         with self._db:
             self._db.executemany("DELETE FROM records WHERE kind = ? AND key = ?", removed)
             written = [(*key, _encode(record)) for key, record in last.items() if record is not None]
             put_rows(self._db, "records", written, replace=True)
-            if len(self._keys) != count:
-                self._db.execute("UPDATE record_count SET count = ?", [len(self._keys)])
+            if len(self.keys) != count:
+                self._db.execute("UPDATE record_count SET count = ?", [len(self.keys)])
 
     def close(self) -> None:
         self._db.close()
+
+
+def forget_cluster(path: Path) -> None:
+    """For a cluster that has stopped. Only the jobs that are kept until they are deleted stay
+    in its store.
+    """
+    try:
+        with closing(Store(path)) as store:
+            records = store.records()
+            kept = {("job", str(job["number"])) for kind, job in records if kind == "job" and is_kept(job)}
+            if kept:
+                return store.commit((*key, None) for key in store.keys - kept - {("counters", "")})
+    except DamagedFileError:
+        path.replace(path.with_name(f"damaged-{path.name}"))
+    except (InvalidRequestError, sqlite3.Error):
+        # It is of a newer format, or its disk is full. It may hold submitted jobs, so it is left as it is.
+        return
+    for each in path.parent.glob(f"{path.name}*"):
+        each.unlink(missing_ok=True)

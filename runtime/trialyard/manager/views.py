@@ -3,10 +3,12 @@
 import time
 from dataclasses import replace
 
+from trialyard.manager.job_folders import uid_of
 from trialyard.manager.loop import Manager
 from trialyard.manager.peers import WaitReason
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.records import ATTACHED, SCRIPT, SWEEP
 from trialyard.rpc.waits import wait_causes, wait_text
 from trialyard.scheduler.state import Job, Node, NodeState
 
@@ -46,9 +48,13 @@ def queue_views(manager: Manager) -> list[pb.Queue]:
 
 
 def job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -> pb.Job:
+    cap = job.controls.max_concurrent_trials
+    cap = job.spec.max_concurrent_trials if cap is None else cap
     return pb.Job(
         id=job.id,
-        spec=convert.job_spec_to(replace(job.spec, key="")),
+        spec=convert.job_spec_to(
+            replace(job.spec, key="", num_samples=job.num_samples, max_concurrent_trials=cap)
+        ),
         state=job.state,
         reason=job.outcome_reason,
         running=job.running,
@@ -57,13 +63,24 @@ def job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -> pb.
         wait_causes=reason.causes,
         held=job.charged,
         progress=manager.progress.get(job),
+        kind=SCRIPT if job.is_script else SWEEP if job.hosting else ATTACHED,
+        over=job.is_over,
+        exit_status=job.exit_status if job.outcome else 0,
+        uid=uid_of(job.spec.key),
+        on_head=job.on_head or job.is_kept,
     )
 
 
-def job_views(manager: Manager) -> list[pb.Job]:
+def full_job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -> pb.Job:
+    view = job_view(manager, job, reason)
+    view.sweeps.extend(each.id for each in manager.core.sweeps_of(job))
+    return view
+
+
+def job_views(manager: Manager, all_jobs: bool = False) -> list[pb.Job]:
     ledger, explainer = manager.core.ledger, manager.core.explainer()
     views, budget = [], _NODES_WALKED
-    for job in ledger.jobs.values():
+    for job in ledger.jobs.values() if all_jobs else manager.core.recent_jobs():
         text = wait_text(job.spec, explainer.explain(job, detailed=budget > 0))
         views.append(job_view(manager, job, WaitReason(text)))
         budget -= (len(ledger.nodes) + 20) * bool(views[-1].waiting_reason)

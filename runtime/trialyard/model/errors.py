@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+BAD_INPUT_STATUS = 2
+
 
 class TrialyardError(Exception):
     """The base of every error that trialyard raises on purpose."""
@@ -14,6 +16,11 @@ class InvalidRequestError(TrialyardError):
 
 class InfeasibleError(TrialyardError):
     """A well-formed request that this cluster could never grant."""
+
+
+def exit_status_of(error: BaseException) -> int:
+    """Of a command that ends with this error."""
+    return BAD_INPUT_STATUS if isinstance(error, InvalidRequestError | InfeasibleError) else 1
 
 
 def nearest(name: str, known: Iterable[str]) -> str | None:

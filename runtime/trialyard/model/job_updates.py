@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from trialyard.model.options import Options
 from trialyard.model.request import Request
 from trialyard.model.slots import Ending, Order, SlotActivity
+
+DISMISSED = "dismissed"
+"""The outcome that a submitted job's driver is told when it should exit although its job goes on."""
 
 
 class Place(NamedTuple):
@@ -65,6 +68,17 @@ class Controls:
     """It counts only if it is above the sweep's own."""
     stopped: tuple[int, ...] = ()
     """The trials that are to end as stopped. Some may not have been drawn yet."""
+
+
+@dataclass(frozen=True)
+class Change:
+    """What one command changes of a job. Each default leaves it as it is."""
+
+    paused: bool | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    max_concurrent_trials: int | None = None
+    add_samples: int = 0
+    stop_trial: int | None = None
 
 
 @dataclass(frozen=True)

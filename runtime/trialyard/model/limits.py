@@ -20,7 +20,10 @@ SHIPPED_FILES = 10_000
 KEPT_BYTES = 10 * 2**30
 """Of one attempt's folder, unless the sweep sets `keep_limit`."""
 KEPT_FILES = 100_000
+UPLOAD_BYTES = 512 * 2**20
+"""Of all that one submit sends: the shipped files, and the pickles of the trainable and the search space."""
 TRIALS = 10**9
+STOPPED_TRIALS = 10_000
 AMOUNT = 9 * 10**14  # Its units still fit the wire's 64 bits.
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from trialyard.model.options import Options
 from trialyard.model.quantities import Amounts
+from trialyard.model.request import Request
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,24 @@ class JobSpec:
     driver_node: str = ""
     """The `ray_id` of the node that the driver is attached to. Ray ends a driver with its node."""
     path: str = ""
+    num_samples: int = 0
+    grid_size: int = 0
+    """Both are 0 unless the job is a sweep whose driver follows `Controls`."""
+    max_concurrent_trials: int = 0
+    given_options: tuple[str, ...] = ()
+    """The options that were set by `-cfg`. A submitted script's beat those that it gives its sweeps."""
+    script: str = ""
+    """The id of the submitted script that began this sweep."""
+    driver: int = 0
+    """Which of its job's drivers this is, from 1, if the head has started it."""
+
+
+@dataclass(frozen=True)
+class Submission:
+    """What the head knows of a submitted job beside its `JobSpec`."""
+
+    folder: str
+    """The job's own, on the head."""
+    is_script: bool = False
+    request: Request | None = None
+    """What each trial needs. None if only a driver can tell."""

@@ -29,9 +29,13 @@ from trialyard.node.temp_folder import TempFolder
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import UnreachableError
 from trialyard.rpc.client import Client
+from trialyard.scheduler.ledger import DEFAULT_MAX_DRIVERS
 
 _MEMORY_SHARE, _OBJECT_STORE_SHARE = 0.7, 0.3
 _LARGEST_OBJECT_STORE = 200 * 10**9
+_DRIVER_BYTES = 2 * 2**30
+"""Of the head's memory, for each of `max_drivers` by default. A sweep's driver takes about 150 MB, but a
+script takes whatever its imports and its data do."""
 _HEAD_SECONDS = 60
 _RETRY_SECONDS = 2
 
@@ -119,6 +123,11 @@ class Daemon:
                 "dashboard_port": node.dashboard_port,
                 "queues": node.queues,
                 "store": str(self._home.manager_store),
+                "jobs": node.storage_path or str(self._home.jobs),
+                "doubts": str(self._home.path / "jobs-in-doubt"),
+                "packages": self._record.folders[0],
+                "max_drivers": node.max_drivers
+                or max(DEFAULT_MAX_DRIVERS, self._machine.memory // _DRIVER_BYTES),
                 "log": str(self._home.logs / "manager.log"),
             }
         )

@@ -42,6 +42,10 @@ class Home:
         self.token_file = self.path / "token"
         self.manager_store = self.path / "manager.db"
         self.logs = self.path / "logs"
+        self.jobs = self.path / "jobs"
+        """On the head, where submitted jobs are kept unless the cluster's file names another folder."""
+        self.fetched = self.path / "fetched"
+        """What this machine has fetched of jobs' results."""
         self._nodes = self.path / "nodes"
 
     def create(self) -> None:
@@ -114,11 +118,12 @@ class Home:
         return False
 
     def forget_cluster(self) -> None:
-        """Removes the manager's store unless a head runs, so that the next cluster starts empty."""
+        """Unless a head runs. The next cluster then starts with nothing but the submitted jobs."""
         if self.manager_store.exists() and self._nodes.exists() and (claim := self.claim(HEAD_CLAIM)):
+            from trialyard.manager.store import forget_cluster  # Only `stop` should pay for loading it.
+
             with claim:
-                for path in self.path.glob(f"{self.manager_store.name}*"):
-                    path.unlink(missing_ok=True)
+                forget_cluster(self.manager_store)
 
 
 def new_token() -> str:

@@ -38,6 +38,9 @@ class NodeSettings:
     dashboard_port: int = 0
     dashboard_host: str = LOOPBACK
     queues: dict[str, Any] | None = None
+    storage_path: str | None = None
+    max_drivers: int | None = None
+    """The last three come from the cluster's file."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):

@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import os
 import re
 import secrets
 import socket
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -12,6 +14,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
+from trialyard.model.checks import whole_number
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.limits import check_name
 from trialyard.model.queues import parse_queue, parse_queues
@@ -47,16 +50,36 @@ class _Queue(BaseModel):
 _QueueName = Annotated[str, AfterValidator(lambda name: check_name(name, "A queue's name"))]
 
 
+def _checked_folder(path: str) -> str:
+    if not path.strip() or "://" in path or "\0" in path:
+        raise InvalidRequestError(f"expected a folder of the head, but it is {path!r}.")
+    return path
+
+
 class _Config(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     queues: dict[_QueueName, Annotated[_Queue | None, AfterValidator(_checked_queue)]] | None = None
+    storage_path: Annotated[str, AfterValidator(_checked_folder)] | None = None
+    max_drivers: Annotated[Any, AfterValidator(lambda n: n if n is None else whole_number(n, "it", 1))] = None
 
 
-def read_queues(path: Path) -> dict[str, Any] | None:
-    queues = load_model(path, _Config).queues
-    parse_queues(queues)
-    return queues
+def read_config(path: Path) -> dict[str, Any]:
+    """The cluster's file, as fields of `NodeSettings`."""
+    config = load_model(path, _Config)
+    parse_queues(config.queues)
+    storage = config.storage_path and os.path.abspath(path.parent / os.path.expanduser(config.storage_path))
+    return {"queues": config.queues, "storage_path": storage, "max_drivers": config.max_drivers}
+
+
+def _check_storage(storage: str) -> None:
+    try:
+        os.makedirs(storage, exist_ok=True)
+        tempfile.TemporaryFile(dir=storage).close()
+    except OSError as error:
+        raise InvalidRequestError(
+            f"storage_path, in the cluster's file, cannot be {storage}: {error.strerror}."
+        ) from None
 
 
 def read_pairs(text: str, flag: str, numbers: bool) -> dict[str, Any]:
@@ -121,6 +144,8 @@ def start_node(node: NodeSettings, home: Home, tied: bool) -> tuple[StartingNode
                 f"A cluster is running here already, at {running}. End it with `trialyard stop`."
             )
         _check_ports(node)
+        if node.storage_path:
+            _check_storage(node.storage_path)
         token = token or new_token()
     home.create()
     if not node.address:

@@ -3,11 +3,13 @@
 import queue
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, Generic, Self, TypeVar
 
 import grpc
 
 from trialyard.model.errors import TrialyardError
+from trialyard.model.job_updates import Change
 from trialyard.model.options import Options
 from trialyard.model.request import Request
 from trialyard.rpc import convert
@@ -108,8 +110,9 @@ class Client:
         message = pb.GetSnapshotRequest(known_version=known_version)
         return self._call(self._stub.GetSnapshot, message, pb.Snapshot)
 
-    def status(self, without_jobs: bool = False) -> pb.Status:
-        return self._call(self._stub.GetStatus, pb.GetStatusRequest(without_jobs=without_jobs), pb.Status)
+    def status(self, without_jobs: bool = False, all_jobs: bool = False) -> pb.Status:
+        message = pb.GetStatusRequest(without_jobs=without_jobs, all_jobs=all_jobs)
+        return self._call(self._stub.GetStatus, message, pb.Status)
 
     def job(self, id_or_name: str) -> pb.Job:
         return self._call(self._stub.GetJob, pb.JobName(job=id_or_name), pb.Job)
@@ -120,6 +123,34 @@ class Client:
     def drain(self, node: str, undo: bool = False) -> pb.Node:
         return self._call(self._stub.Drain, pb.DrainRequest(node=node, undo=undo), pb.Node)
 
+    def submit(self, uploads: Iterator[pb.Upload]) -> pb.Job:
+        """It has no time limit, since the link may be slow. Keepalive pings end it if the head
+        goes silent.
+        """
+        with self._raising_ours():
+            job: pb.Job = self._stub.Submit(uploads, metadata=self.metadata)
+        return job
+
+    def steer(self, id_or_name: str, change: Change) -> pb.Steered:
+        return self._call(self._stub.Steer, convert.change_to(id_or_name, change), pb.Steered)
+
+    def wait(self, id_or_name: str, timeout: float) -> pb.Job:
+        with self._raising_ours():
+            job: pb.Job = self._stub.Wait(pb.JobName(job=id_or_name), metadata=self.metadata, timeout=timeout)
+        return job
+
+    def delete(self, id_or_name: str) -> pb.Job:
+        """It has no time limit, since a job may have very many files."""
+        with self._raising_ours():
+            job: pb.Job = self._stub.Delete(pb.JobName(job=id_or_name), metadata=self.metadata)
+        return job
+
+    def read_log(self, request: pb.LogRequest) -> Iterator[pb.LogData]:
+        return self._answers(self._stub.ReadLog, request)
+
+    def download(self, request: pb.DownloadRequest) -> Iterator[pb.Files]:
+        return self._answers(self._stub.Download, request)
+
     def run_agent(self, first: pb.AgentReport) -> Stream[pb.AgentReport, pb.AgentOrders]:
         return Stream(self, self._stub.RunAgent, first)
 
@@ -127,10 +158,23 @@ class Client:
         return Stream(self, self._stub.RunJob, first)
 
     def _call(self, method: Any, message: object, _: type[Received]) -> Received:
-        try:
+        with self._raising_ours():
             answer: Received = method(
                 message, metadata=self.metadata, timeout=self._timeout, wait_for_ready=self.patient
             )
+        return answer
+
+    def _answers(self, method: Any, message: object) -> Iterator[Any]:
+        call = method(message, metadata=self.metadata)
+        try:
+            with self._raising_ours():
+                yield from call
+        finally:
+            call.cancel()
+
+    @contextmanager
+    def _raising_ours(self) -> Iterator[None]:
+        try:
+            yield
         except grpc.RpcError as failure:
             raise error_of(failure, self.address) from None
-        return answer

@@ -1,12 +1,13 @@
 """Between the model's values and the wire's messages. What comes off the wire is checked here."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError
+from trialyard.model.job_updates import Change, Controls
 from trialyard.model.labels import parse_labels, parse_selector
-from trialyard.model.options import Options, resolve_options
+from trialyard.model.options import DECLARED, Options, resolve_options
 from trialyard.model.quantities import GPU, STEP, make_bundle, resource_name
 from trialyard.model.request import PACK, Request
 from trialyard.model.specs import JobSpec, NodeSpec
@@ -63,6 +64,7 @@ def job_spec_to(spec: JobSpec) -> pb.JobSpec:
 
 
 def job_spec_from(message: pb.JobSpec) -> JobSpec:
+    limits.check_count(message.num_samples * message.grid_size, limits.TRIALS, "trials")
     return JobSpec(
         limits.check_name(message.key, "A job's key"),
         limits.check_name(message.name, "A job's name"),
@@ -71,6 +73,39 @@ def job_spec_from(message: pb.JobSpec) -> JobSpec:
         message.pinned,
         text_from(message.driver_node, "a node's id"),
         text_from(message.path, "a job's path"),
+        message.num_samples,
+        message.grid_size,
+        message.max_concurrent_trials,
+        tuple(given_options(message.options, message.given_options)),
+        text_from(message.script, "a job's id"),
+        message.driver,
+    )
+
+
+def given_options(options: pb.Options, names: Iterable[str]) -> dict[str, Any]:
+    given = {name: getattr(options, name) if name in DECLARED else None for name in names}
+    resolve_options(given)
+    return given
+
+
+def controls_from(message: pb.Controls) -> Controls:
+    cap = message.max_concurrent_trials if message.HasField("max_concurrent_trials") else None
+    return Controls(message.revision, message.paused, cap, message.num_samples, tuple(message.stopped))
+
+
+def change_to(job: str, change: Change) -> pb.SteerRequest:
+    options = options_to(resolve_options(change.options))
+    fields: dict[str, Any] = vars(change) | {"options": options, "given_options": list(change.options)}
+    return pb.SteerRequest(job=job, **fields)
+
+
+def change_from(message: pb.SteerRequest) -> Change:
+    return Change(
+        message.paused if message.HasField("paused") else None,
+        given_options(message.options, message.given_options),
+        message.max_concurrent_trials if message.HasField("max_concurrent_trials") else None,
+        message.add_samples,
+        message.stop_trial if message.HasField("stop_trial") else None,
     )
 
 

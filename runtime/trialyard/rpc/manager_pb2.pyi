@@ -268,6 +268,7 @@ class Cluster(google.protobuf.message.Message):
     HEAD_ID_FIELD_NUMBER: builtins.int
     DASHBOARD_URL_FIELD_NUMBER: builtins.int
     WORKER_PROTOCOL_FIELD_NUMBER: builtins.int
+    PYTHON_VERSION_FIELD_NUMBER: builtins.int
     ray_address: builtins.str
     """Both are empty while the head's own node is not connected."""
     head_id: builtins.str
@@ -275,6 +276,8 @@ class Cluster(google.protobuf.message.Message):
     """Holds a key that opens the dashboard and nothing else."""
     worker_protocol: builtins.int
     """The version of the messages between a driver and its workers that the head's trialyard speaks."""
+    python_version: builtins.str
+    """The head's, such as `3.11`."""
     def __init__(
         self,
         *,
@@ -282,8 +285,9 @@ class Cluster(google.protobuf.message.Message):
         head_id: builtins.str = ...,
         dashboard_url: builtins.str = ...,
         worker_protocol: builtins.int = ...,
+        python_version: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dashboard_url", b"dashboard_url", "head_id", b"head_id", "ray_address", b"ray_address", "worker_protocol", b"worker_protocol"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dashboard_url", b"dashboard_url", "head_id", b"head_id", "python_version", b"python_version", "ray_address", b"ray_address", "worker_protocol", b"worker_protocol"]) -> None: ...
 
 global___Cluster = Cluster
 
@@ -541,6 +545,12 @@ class JobSpec(google.protobuf.message.Message):
     PINNED_FIELD_NUMBER: builtins.int
     DRIVER_NODE_FIELD_NUMBER: builtins.int
     PATH_FIELD_NUMBER: builtins.int
+    NUM_SAMPLES_FIELD_NUMBER: builtins.int
+    GRID_SIZE_FIELD_NUMBER: builtins.int
+    MAX_CONCURRENT_TRIALS_FIELD_NUMBER: builtins.int
+    GIVEN_OPTIONS_FIELD_NUMBER: builtins.int
+    SCRIPT_FIELD_NUMBER: builtins.int
+    DRIVER_FIELD_NUMBER: builtins.int
     key: builtins.str
     """Chosen by the driver, so that a repeated submit finds the same job."""
     name: builtins.str
@@ -551,8 +561,21 @@ class JobSpec(google.protobuf.message.Message):
     """The `ray_id` of the driver's node. Ray ends a driver with its node."""
     path: builtins.str
     """The experiment's folder on the driver's machine."""
+    num_samples: builtins.int
+    """Both are 0 unless the job is a sweep whose driver follows `Controls`."""
+    grid_size: builtins.int
+    max_concurrent_trials: builtins.int
+    """0 is no limit."""
+    script: builtins.str
+    """The id of the submitted script that began this sweep."""
+    driver: builtins.int
+    """Which of its job's drivers this is, from 1, if the head has started it."""
     @property
     def options(self) -> global___Options: ...
+    @property
+    def given_options(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of the options that were set by `-cfg`. A submitted script's beat those that it gives its sweeps."""
+
     def __init__(
         self,
         *,
@@ -563,9 +586,15 @@ class JobSpec(google.protobuf.message.Message):
         pinned: builtins.bool = ...,
         driver_node: builtins.str = ...,
         path: builtins.str = ...,
+        num_samples: builtins.int = ...,
+        grid_size: builtins.int = ...,
+        max_concurrent_trials: builtins.int = ...,
+        given_options: collections.abc.Iterable[builtins.str] | None = ...,
+        script: builtins.str = ...,
+        driver: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adaptive", b"adaptive", "driver_node", b"driver_node", "key", b"key", "name", b"name", "options", b"options", "path", b"path", "pinned", b"pinned"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adaptive", b"adaptive", "driver", b"driver", "driver_node", b"driver_node", "given_options", b"given_options", "grid_size", b"grid_size", "key", b"key", "max_concurrent_trials", b"max_concurrent_trials", "name", b"name", "num_samples", b"num_samples", "options", b"options", "path", b"path", "pinned", b"pinned", "script", b"script"]) -> None: ...
 
 global___JobSpec = JobSpec
 
@@ -723,6 +752,9 @@ class JobReport(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     FAULTS_FIELD_NUMBER: builtins.int
     HEARTBEATS_FIELD_NUMBER: builtins.int
+    APPLIED_FIELD_NUMBER: builtins.int
+    ENDED_UNSTOPPED_FIELD_NUMBER: builtins.int
+    EXIT_STATUS_FIELD_NUMBER: builtins.int
     revision: builtins.int
     """Rises with each report. One that is not newer than the last is ignored."""
     running: builtins.int
@@ -735,6 +767,10 @@ class JobReport(google.protobuf.message.Message):
     """In a stream's first message: the driver will send a message, if only an empty one, every 2 s. When it has
     sent none for 6 s it counts as suspended, and until its next message it keeps only the leases that run a trial.
     """
+    applied: builtins.int
+    """The revision of the `Controls` that the driver has stored and acted on."""
+    exit_status: builtins.int
+    """With `outcome`. By default it is 0 if the job finished with no failed trial, and otherwise 1."""
     @property
     def spec(self) -> global___JobSpec: ...
     @property
@@ -755,6 +791,10 @@ class JobReport(google.protobuf.message.Message):
     def faults(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeFault]:
         """Each keeps new work off its node for a short while, and for longer if faults go on coming."""
 
+    @property
+    def ended_unstopped(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Those of the controls' `stopped` trials that had ended by themselves."""
+
     def __init__(
         self,
         *,
@@ -770,9 +810,13 @@ class JobReport(google.protobuf.message.Message):
         reason: builtins.str = ...,
         faults: collections.abc.Iterable[global___NodeFault] | None = ...,
         heartbeats: builtins.bool = ...,
+        applied: builtins.int = ...,
+        ended_unstopped: collections.abc.Iterable[builtins.int] | None = ...,
+        exit_status: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["progress", b"progress", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["demands", b"demands", "faults", b"faults", "heartbeats", b"heartbeats", "outcome", b"outcome", "pending", b"pending", "progress", b"progress", "reason", b"reason", "returned", b"returned", "revision", b"revision", "running", b"running", "slots", b"slots", "spec", b"spec"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status", "progress", b"progress", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "applied", b"applied", "demands", b"demands", "ended_unstopped", b"ended_unstopped", "exit_status", b"exit_status", "faults", b"faults", "heartbeats", b"heartbeats", "outcome", b"outcome", "pending", b"pending", "progress", b"progress", "reason", b"reason", "returned", b"returned", "revision", b"revision", "running", b"running", "slots", b"slots", "spec", b"spec"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___JobReport = JobReport
 
@@ -829,6 +873,43 @@ class Lease(google.protobuf.message.Message):
 global___Lease = Lease
 
 @typing.final
+class Controls(google.protobuf.message.Message):
+    """All that users have changed of a job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REVISION_FIELD_NUMBER: builtins.int
+    PAUSED_FIELD_NUMBER: builtins.int
+    MAX_CONCURRENT_TRIALS_FIELD_NUMBER: builtins.int
+    NUM_SAMPLES_FIELD_NUMBER: builtins.int
+    STOPPED_FIELD_NUMBER: builtins.int
+    revision: builtins.int
+    """Rises with each change."""
+    paused: builtins.bool
+    max_concurrent_trials: builtins.int
+    """0 lifts the limit."""
+    num_samples: builtins.int
+    """It counts only if it is above the sweep's own."""
+    @property
+    def stopped(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The numbers of the trials that are to end as stopped."""
+
+    def __init__(
+        self,
+        *,
+        revision: builtins.int = ...,
+        paused: builtins.bool = ...,
+        max_concurrent_trials: builtins.int | None = ...,
+        num_samples: builtins.int = ...,
+        stopped: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_concurrent_trials", b"_max_concurrent_trials", "max_concurrent_trials", b"max_concurrent_trials"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_concurrent_trials", b"_max_concurrent_trials", "max_concurrent_trials", b"max_concurrent_trials", "num_samples", b"num_samples", "paused", b"paused", "revision", b"revision", "stopped", b"stopped"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_max_concurrent_trials", b"_max_concurrent_trials"]) -> typing.Literal["max_concurrent_trials"] | None: ...
+
+global___Controls = Controls
+
+@typing.final
 class JobNews(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -856,10 +937,12 @@ class JobNews(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     RELEASED_FIELD_NUMBER: builtins.int
     VERSION_FIELD_NUMBER: builtins.int
+    CONTROLS_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     complete: builtins.bool
     outcome: builtins.str
-    """Set once the job has ended."""
+    """Set once the job has ended. A driver that the head runs may also be `dismissed`, while its job goes on."""
     reason: builtins.str
     released: builtins.bool
     """The job holds nothing on any node."""
@@ -873,6 +956,12 @@ class JobNews(google.protobuf.message.Message):
     def refusals(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
         """Why a shape can never be granted."""
 
+    @property
+    def controls(self) -> global___Controls:
+        """Both only if the job has been changed since the stream last told of that."""
+
+    @property
+    def options(self) -> global___Options: ...
     def __init__(
         self,
         *,
@@ -884,8 +973,11 @@ class JobNews(google.protobuf.message.Message):
         reason: builtins.str = ...,
         released: builtins.bool = ...,
         version: builtins.int = ...,
+        controls: global___Controls | None = ...,
+        options: global___Options | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["complete", b"complete", "job_id", b"job_id", "leases", b"leases", "outcome", b"outcome", "reason", b"reason", "refusals", b"refusals", "released", b"released", "version", b"version"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["controls", b"controls", "options", b"options"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["complete", b"complete", "controls", b"controls", "job_id", b"job_id", "leases", b"leases", "options", b"options", "outcome", b"outcome", "reason", b"reason", "refusals", b"refusals", "released", b"released", "version", b"version"]) -> None: ...
 
 global___JobNews = JobNews
 
@@ -1171,15 +1263,31 @@ class Job(google.protobuf.message.Message):
     HELD_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
     WAIT_CAUSES_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    OVER_FIELD_NUMBER: builtins.int
+    EXIT_STATUS_FIELD_NUMBER: builtins.int
+    UID_FIELD_NUMBER: builtins.int
+    SWEEPS_FIELD_NUMBER: builtins.int
+    ON_HEAD_FIELD_NUMBER: builtins.int
     id: builtins.str
     state: builtins.str
-    """waiting, running, finished, failed or cancelled."""
+    """waiting, running, paused, finished, failed or cancelled."""
     reason: builtins.str
     """Why it ended as it did."""
     running: builtins.int
     pending: builtins.int
     waiting_reason: builtins.str
     """Empty if nothing of it waits."""
+    kind: builtins.str
+    """`attached`, or for a submitted job `sweep` or `script`."""
+    over: builtins.bool
+    """It has ended, and the head runs no driver that could still write its files."""
+    exit_status: builtins.int
+    """Once it has ended, what the command that ran it would have exited with."""
+    uid: builtins.str
+    """Unlike its id, it is never another cluster's too."""
+    on_head: builtins.bool
+    """Its files are on the head's machine, so ReadLog and Download serve them."""
     @property
     def spec(self) -> global___JobSpec:
         """Its `key` is left out."""
@@ -1191,6 +1299,10 @@ class Job(google.protobuf.message.Message):
     @property
     def wait_causes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___WaitCause]:
         """Only from GetJob. Empty if nothing waits, or if the manager is too busy to work them out."""
+
+    @property
+    def sweeps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Not in a list of jobs. For a script, the ids of the sweeps that it has begun."""
 
     def __init__(
         self,
@@ -1205,9 +1317,15 @@ class Job(google.protobuf.message.Message):
         held: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         progress: global___Progress | None = ...,
         wait_causes: collections.abc.Iterable[global___WaitCause] | None = ...,
+        kind: builtins.str = ...,
+        over: builtins.bool = ...,
+        exit_status: builtins.int = ...,
+        uid: builtins.str = ...,
+        sweeps: collections.abc.Iterable[builtins.str] | None = ...,
+        on_head: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["progress", b"progress", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["held", b"held", "id", b"id", "pending", b"pending", "progress", b"progress", "reason", b"reason", "running", b"running", "spec", b"spec", "state", b"state", "wait_causes", b"wait_causes", "waiting_reason", b"waiting_reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exit_status", b"exit_status", "held", b"held", "id", b"id", "kind", b"kind", "on_head", b"on_head", "over", b"over", "pending", b"pending", "progress", b"progress", "reason", b"reason", "running", b"running", "spec", b"spec", "state", b"state", "sweeps", b"sweeps", "uid", b"uid", "wait_causes", b"wait_causes", "waiting_reason", b"waiting_reason"]) -> None: ...
 
 global___Job = Job
 
@@ -1256,13 +1374,17 @@ class GetStatusRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     WITHOUT_JOBS_FIELD_NUMBER: builtins.int
+    ALL_JOBS_FIELD_NUMBER: builtins.int
     without_jobs: builtins.bool
+    all_jobs: builtins.bool
+    """Also the ended jobs before the last 200."""
     def __init__(
         self,
         *,
         without_jobs: builtins.bool = ...,
+        all_jobs: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["without_jobs", b"without_jobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_jobs", b"all_jobs", "without_jobs", b"without_jobs"]) -> None: ...
 
 global___GetStatusRequest = GetStatusRequest
 
@@ -1311,6 +1433,264 @@ class JobName(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
 
 global___JobName = JobName
+
+@typing.final
+class SteerRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    PAUSED_FIELD_NUMBER: builtins.int
+    OPTIONS_FIELD_NUMBER: builtins.int
+    GIVEN_OPTIONS_FIELD_NUMBER: builtins.int
+    MAX_CONCURRENT_TRIALS_FIELD_NUMBER: builtins.int
+    ADD_SAMPLES_FIELD_NUMBER: builtins.int
+    STOP_TRIAL_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    paused: builtins.bool
+    """What is left out stays as it is."""
+    max_concurrent_trials: builtins.int
+    add_samples: builtins.int
+    stop_trial: builtins.int
+    @property
+    def options(self) -> global___Options:
+        """Of `options`, only those that `given_options` names count."""
+
+    @property
+    def given_options(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        paused: builtins.bool | None = ...,
+        options: global___Options | None = ...,
+        given_options: collections.abc.Iterable[builtins.str] | None = ...,
+        max_concurrent_trials: builtins.int | None = ...,
+        add_samples: builtins.int = ...,
+        stop_trial: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_concurrent_trials", b"_max_concurrent_trials", "_paused", b"_paused", "_stop_trial", b"_stop_trial", "max_concurrent_trials", b"max_concurrent_trials", "options", b"options", "paused", b"paused", "stop_trial", b"stop_trial"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_concurrent_trials", b"_max_concurrent_trials", "_paused", b"_paused", "_stop_trial", b"_stop_trial", "add_samples", b"add_samples", "given_options", b"given_options", "job", b"job", "max_concurrent_trials", b"max_concurrent_trials", "options", b"options", "paused", b"paused", "stop_trial", b"stop_trial"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_concurrent_trials", b"_max_concurrent_trials"]) -> typing.Literal["max_concurrent_trials"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_paused", b"_paused"]) -> typing.Literal["paused"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_stop_trial", b"_stop_trial"]) -> typing.Literal["stop_trial"] | None: ...
+
+global___SteerRequest = SteerRequest
+
+@typing.final
+class Steered(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    APPLIED_FIELD_NUMBER: builtins.int
+    TRIAL_HAD_ENDED_FIELD_NUMBER: builtins.int
+    applied: builtins.bool
+    """False if the change is stored, but a driver has yet to act on it."""
+    trial_had_ended: builtins.bool
+    """`stop_trial` had ended by itself."""
+    @property
+    def job(self) -> global___Job: ...
+    def __init__(
+        self,
+        *,
+        job: global___Job | None = ...,
+        applied: builtins.bool = ...,
+        trial_had_ended: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["job", b"job"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["applied", b"applied", "job", b"job", "trial_had_ended", b"trial_had_ended"]) -> None: ...
+
+global___Steered = Steered
+
+@typing.final
+class FilePiece(google.protobuf.message.Message):
+    """Submitted jobs and their files
+
+    A part of a file, or a folder or a link. The parts of a file come in order, one after the other.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    MODE_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    LINK_FIELD_NUMBER: builtins.int
+    path: builtins.bytes
+    """Relative, with no `..`. Bytes, since the name of a file need not be UTF-8."""
+    mode: builtins.int
+    data: builtins.bytes
+    link: builtins.bytes
+    """The target of a symbolic link. An upload has none."""
+    def __init__(
+        self,
+        *,
+        path: builtins.bytes = ...,
+        mode: builtins.int = ...,
+        data: builtins.bytes = ...,
+        link: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["content", b"content", "data", b"data", "link", b"link"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "data", b"data", "link", b"link", "mode", b"mode", "path", b"path"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["data", "link"] | None: ...
+
+global___FilePiece = FilePiece
+
+@typing.final
+class Files(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PIECES_FIELD_NUMBER: builtins.int
+    @property
+    def pieces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FilePiece]: ...
+    def __init__(
+        self,
+        *,
+        pieces: collections.abc.Iterable[global___FilePiece] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pieces", b"pieces"]) -> None: ...
+
+global___Files = Files
+
+@typing.final
+class SubmitHeader(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: builtins.int
+    IS_SCRIPT_FIELD_NUMBER: builtins.int
+    REQUEST_FIELD_NUMBER: builtins.int
+    RESUME_FIELD_NUMBER: builtins.int
+    ADD_SAMPLES_FIELD_NUMBER: builtins.int
+    is_script: builtins.bool
+    resume: builtins.str
+    """The ended job to resume. Of the rest, only `add_samples` then counts."""
+    add_samples: builtins.int
+    @property
+    def spec(self) -> global___JobSpec: ...
+    @property
+    def request(self) -> global___Request:
+        """What each trial needs. Left out, the job waits for a driver, which then says."""
+
+    def __init__(
+        self,
+        *,
+        spec: global___JobSpec | None = ...,
+        is_script: builtins.bool = ...,
+        request: global___Request | None = ...,
+        resume: builtins.str = ...,
+        add_samples: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["add_samples", b"add_samples", "is_script", b"is_script", "request", b"request", "resume", b"resume", "spec", b"spec"]) -> None: ...
+
+global___SubmitHeader = SubmitHeader
+
+@typing.final
+class Upload(google.protobuf.message.Message):
+    """The files are those of the job's folder, whose layout is in docs/jobs.md."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    HEADER_FIELD_NUMBER: builtins.int
+    PIECES_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    last: builtins.bool
+    """An upload that ends without it was cut short, and stores nothing."""
+    @property
+    def header(self) -> global___SubmitHeader: ...
+    @property
+    def pieces(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___FilePiece]: ...
+    def __init__(
+        self,
+        *,
+        header: global___SubmitHeader | None = ...,
+        pieces: collections.abc.Iterable[global___FilePiece] | None = ...,
+        last: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["header", b"header"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["header", b"header", "last", b"last", "pieces", b"pieces"]) -> None: ...
+
+global___Upload = Upload
+
+@typing.final
+class LogRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    TRIAL_FIELD_NUMBER: builtins.int
+    FOLLOW_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    TERMINAL_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    trial: builtins.int
+    """That trial's own log."""
+    follow: builtins.bool
+    """Go on until the job is over."""
+    offset: builtins.int
+    """The bytes to skip, for a follower that has lost its connection."""
+    terminal: builtins.bool
+    """What a submitted job's driver would have shown on a terminal, in place of its whole log."""
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        trial: builtins.int | None = ...,
+        follow: builtins.bool = ...,
+        offset: builtins.int = ...,
+        terminal: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_trial", b"_trial", "trial", b"trial"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_trial", b"_trial", "follow", b"follow", "job", b"job", "offset", b"offset", "terminal", b"terminal", "trial", b"trial"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_trial", b"_trial"]) -> typing.Literal["trial"] | None: ...
+
+global___LogRequest = LogRequest
+
+@typing.final
+class LogData(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: builtins.int
+    data: builtins.bytes
+    def __init__(
+        self,
+        *,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
+
+global___LogData = LogData
+
+@typing.final
+class DownloadRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    PATHS_FIELD_NUMBER: builtins.int
+    SCRIPT_FOLDER_FIELD_NUMBER: builtins.int
+    HAVE_FIELD_NUMBER: builtins.int
+    job: builtins.str
+    script_folder: builtins.bool
+    """The files that a submitted script has written in its folder, in place of an experiment."""
+    @property
+    def paths(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Files and folders of the experiment. Empty is all of it."""
+
+    @property
+    def have(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Checkpoints that the caller has already. A checkpoint never changes, so these are not sent."""
+
+    def __init__(
+        self,
+        *,
+        job: builtins.str = ...,
+        paths: collections.abc.Iterable[builtins.str] | None = ...,
+        script_folder: builtins.bool = ...,
+        have: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["have", b"have", "job", b"job", "paths", b"paths", "script_folder", b"script_folder"]) -> None: ...
+
+global___DownloadRequest = DownloadRequest
 
 @typing.final
 class DrainRequest(google.protobuf.message.Message):

@@ -79,6 +79,36 @@ class ResourceManagerStub(object):
                 request_serializer=trialyard_dot_rpc_dot_manager__pb2.DrainRequest.SerializeToString,
                 response_deserializer=trialyard_dot_rpc_dot_manager__pb2.Node.FromString,
                 _registered_method=True)
+        self.Submit = channel.stream_unary(
+                '/trialyard.v1.ResourceManager/Submit',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.Upload.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.Job.FromString,
+                _registered_method=True)
+        self.Steer = channel.unary_unary(
+                '/trialyard.v1.ResourceManager/Steer',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.SteerRequest.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.Steered.FromString,
+                _registered_method=True)
+        self.Wait = channel.unary_unary(
+                '/trialyard.v1.ResourceManager/Wait',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.JobName.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.Job.FromString,
+                _registered_method=True)
+        self.Delete = channel.unary_unary(
+                '/trialyard.v1.ResourceManager/Delete',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.JobName.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.Job.FromString,
+                _registered_method=True)
+        self.ReadLog = channel.unary_stream(
+                '/trialyard.v1.ResourceManager/ReadLog',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.LogRequest.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.LogData.FromString,
+                _registered_method=True)
+        self.Download = channel.unary_stream(
+                '/trialyard.v1.ResourceManager/Download',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.DownloadRequest.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.Files.FromString,
+                _registered_method=True)
 
 
 class ResourceManagerServicer(object):
@@ -144,6 +174,48 @@ class ResourceManagerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Submit(self, request_iterator, context):
+        """Stores a job, whose driver the head then runs, or resumes one that has ended. The first message holds
+        `header`. For a new job, a repeat with the same key returns the same job.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Steer(self, request, context):
+        """Changes an active job. It answers once the job's driver has acted on that, or after 10 s.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Wait(self, request, context):
+        """Answers once the job is over, or after 5 s.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Delete(self, request, context):
+        """Forgets an ended job, and removes the files that the head keeps for it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadLog(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Download(self, request, context):
+        """Files of a job's experiment, as they were at one moment.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ResourceManagerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -191,6 +263,36 @@ def add_ResourceManagerServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=trialyard_dot_rpc_dot_manager__pb2.DrainRequest.FromString,
                     response_serializer=trialyard_dot_rpc_dot_manager__pb2.Node.SerializeToString,
+            ),
+            'Submit': grpc.stream_unary_rpc_method_handler(
+                    servicer.Submit,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.Upload.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.Job.SerializeToString,
+            ),
+            'Steer': grpc.unary_unary_rpc_method_handler(
+                    servicer.Steer,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.SteerRequest.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.Steered.SerializeToString,
+            ),
+            'Wait': grpc.unary_unary_rpc_method_handler(
+                    servicer.Wait,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.JobName.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.Job.SerializeToString,
+            ),
+            'Delete': grpc.unary_unary_rpc_method_handler(
+                    servicer.Delete,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.JobName.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.Job.SerializeToString,
+            ),
+            'ReadLog': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadLog,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.LogRequest.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.LogData.SerializeToString,
+            ),
+            'Download': grpc.unary_stream_rpc_method_handler(
+                    servicer.Download,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.DownloadRequest.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.Files.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -436,6 +538,168 @@ class ResourceManager(object):
             '/trialyard.v1.ResourceManager/Drain',
             trialyard_dot_rpc_dot_manager__pb2.DrainRequest.SerializeToString,
             trialyard_dot_rpc_dot_manager__pb2.Node.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Submit(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/trialyard.v1.ResourceManager/Submit',
+            trialyard_dot_rpc_dot_manager__pb2.Upload.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Steer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/Steer',
+            trialyard_dot_rpc_dot_manager__pb2.SteerRequest.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.Steered.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Wait(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/Wait',
+            trialyard_dot_rpc_dot_manager__pb2.JobName.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Delete(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/Delete',
+            trialyard_dot_rpc_dot_manager__pb2.JobName.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.Job.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadLog(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/ReadLog',
+            trialyard_dot_rpc_dot_manager__pb2.LogRequest.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.LogData.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Download(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/Download',
+            trialyard_dot_rpc_dot_manager__pb2.DownloadRequest.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.Files.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,6 +7,9 @@ from trialyard.model.quantities import add_into, plain
 from trialyard.rpc import manager_pb2 as pb
 
 Record = dict[str, Any]
+ATTACHED, SWEEP, SCRIPT = "attached", "sweep", "script"
+"""The kinds of job. The last two are submitted."""
+ACTIVE = ("waiting", "running", "paused")
 
 
 def node_record(node: pb.Node) -> Record:
@@ -57,6 +60,10 @@ def job_record(job: pb.Job) -> Record:
         "waiting_reason": job.waiting_reason or None,
         "held": plain(job.held),
         "path": job.spec.path or None,
+        "kind": job.kind or ATTACHED,
+        "script": job.spec.script or None,
+        "trials": job.spec.num_samples * job.spec.grid_size or None,
+        "max_concurrent_trials": job.spec.max_concurrent_trials or None,
     }
 
 

@@ -43,6 +43,12 @@ def wait_text(job: JobSpec, wait: waits.Wait | None) -> str:
         return ""
     if isinstance(wait, waits.Suspended):
         return f"{job.name}: its driver is suspended, as by Ctrl-Z, and gets no slots until it carries on."
+    if isinstance(wait, waits.Paused):
+        return f"{job.name}: paused. `trialyard resume {wait.job_id}` carries on."
+    if isinstance(wait, waits.NoDriver):
+        full = f"The head runs {wait.max_drivers} such jobs, which is max_drivers in the cluster's file."
+        why = full if wait.max_drivers else "The head's own node is not up."
+        return f"{job.name}: waiting for its driver to be started, {_ordinal(wait.position)} in line. {why}"
     what = "1 reservation" if job.pinned else f"{wait.trials} trial{'s' * (wait.trials != 1)}"
     lines = [f"{job.name}: {what} waiting, {_ordinal(wait.position)} in line."]
     for shape in wait.shapes:

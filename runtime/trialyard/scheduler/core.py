@@ -1,15 +1,18 @@
 """The core's entry point: `handle` applies events, and `tick` returns the decisions that they led to."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, TrialyardError, did_you_mean
+from trialyard.model.job_updates import Change
 from trialyard.model.queues import QueueConfig
 from trialyard.model.slots import Ending, Order, SlotActivity
-from trialyard.model.specs import NodeSpec
-from trialyard.scheduler import events
+from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.scheduler import events, steering
 from trialyard.scheduler.explain import Explainer
 from trialyard.scheduler.health import NodeHealth
+from trialyard.scheduler.hosting import HostedJobs
 from trialyard.scheduler.job_table import HISTORY, JobTable
 from trialyard.scheduler.ledger import Decisions, Ledger
 from trialyard.scheduler.planner import Carryover, Pass
@@ -36,10 +39,12 @@ class Core:
         """Rises with each tick that changed nodes, leases or jobs."""
         self.sampling_threshold = SAMPLING_THRESHOLD
         """Above this many leases, victims are sampled. Tests lower it to run that code on a small cluster."""
-        self.head: NodeSpec | None = None
         self._job_table = JobTable(self.ledger)
+        self._hosted = HostedJobs(self.ledger, self._job_table)
         self._health = NodeHealth(self.ledger)
         self.by_key = self._job_table.by_key
+        self.check_resumable = self._hosted.check_resumable
+        self.sweeps_of, self.recent_jobs = self._job_table.sweeps_of, self._job_table.recent
         self.by_ray_id: dict[str, Node] = {}
         self._now = 0.0
         self._carryover = Carryover()
@@ -50,6 +55,10 @@ class Core:
         self._with_outside_use: set[str] = set()
         self._dead: dict[Node, None] = {}
         self._unattended: frozenset[int] = frozenset()
+
+    @property
+    def head(self) -> NodeSpec | None:
+        return self.ledger.head
 
     def handle(self, event: events.Event, now: float) -> None:
         """Raises a `TrialyardError`, having changed nothing, if the event is refused."""
@@ -71,16 +80,27 @@ class Core:
                     for lease in filter(None, map(node.leases.get, leases)):
                         self._cleaned(lease, node)
             case events.JobConnected(spec):
-                self._job_table.connect(spec, now)
-            case events.JobAbsent(number):
-                if job := self._job_table.active(number):
-                    self._job_table.note_absent(job, now)
+                self._connect(spec)
+            case events.JobAbsent(number, driver):
+                if job := self._driven_by(number, driver):
+                    (self._hosted if job.hosting else self._job_table).note_absent(job, now)
             case events.JobUpdated():
-                if (job := self._job_table.active(event.job)) and event.revision > job.revision:
+                if (job := self._driven_by(event.job, event.driver)) and event.revision > job.revision:
                     self._update(job, event)
-            case events.JobEnded(number, outcome, reason):
-                if job := self._job_table.active(number):
-                    self._job_table.end(job, outcome, reason, now)
+            case events.JobEnded():
+                self._end(event)
+            case events.JobSubmitted(spec, submission):
+                self._hosted.submit(spec, submission, now)
+            case events.JobSteered(number, change):
+                for job in steering.steer(self.ledger, self._job_table, self._existing(number), change):
+                    self._hosted.note(job)
+            case events.JobReopened(number, folder, add_samples):
+                self._reopen(self._existing(number), folder, add_samples)
+            case events.JobDeleted(number):
+                self._job_table.delete(self._existing(number))
+            case events.DriverExited(number, driver):
+                if (job := self.ledger.jobs.get(number)) and job.has_driver(driver):
+                    self._hosted.exited(job, event, now)
             case events.NodeProblem(ray_id, problem):
                 if node := self._living(ray_id):
                     self._health.report(node, problem)
@@ -110,6 +130,7 @@ class Core:
             fresh = {lease for lease in self._successors if not lease.ending}
             self._carryover = Pass(self.ledger, self._carryover, fresh, now, self.sampling_threshold).run()
             self._successors = set()
+            self._hosted.start_drivers(now)
         self._forget()
         decisions, self.ledger.decisions = self.ledger.decisions, Decisions()
         self.version += bool(decisions or self._needs_pass)
@@ -121,7 +142,7 @@ class Core:
 
     def find_job(self, id_or_name: str) -> Job:
         """By name, an active job comes before ended ones, and then the newest."""
-        return self._job_table.find(id_or_name)
+        return self._job_table.find(limits.check_name(id_or_name, "A job's name"))
 
     def resume(self, now: float) -> None:
         """Starts from a ledger that was loaded from the store. Agents and drivers get time to reconnect."""
@@ -133,9 +154,53 @@ class Core:
             else:
                 self._absent_nodes[node] = now + NODE_RECONNECT_SECONDS
         self._job_table.resume(now)
+        self._hosted.resume(now)
         self._carryover.ordered = [lease for lease in self.ledger.leases.values() if lease.order]
         self.ledger.decisions = Decisions()
         self._needs_pass = self._capacity_changed = True
+
+    # Jobs
+
+    def _existing(self, number: int) -> Job:
+        if number not in self.ledger.jobs:
+            raise InvalidRequestError(f"Job job-{number} has just been deleted.")
+        return self.ledger.jobs[number]
+
+    def _driven_by(self, number: int, driver: int) -> Job | None:
+        """The job, if it is active and what this driver says of it still counts."""
+        job = self._job_table.active(number)
+        return (
+            job if job and job.has_driver(driver) and not (job.hosting and job.hosting.is_dismissed) else None
+        )
+
+    def _connect(self, spec: JobSpec) -> None:
+        if spec.driver or ((known := self.by_key.get(spec.key)) and known.hosting):
+            return self._hosted.connect(self.by_key.get(spec.key), spec.driver)
+        job, node = self._job_table.connect(spec, self._now), self.by_ray_id.get(spec.driver_node)
+        job.on_head |= bool(node and self.head and node.spec.ip == self.head.ip)
+
+    def _end(self, event: events.JobEnded) -> None:
+        is_by_driver = event.driver is not None
+        job = (
+            self._driven_by(event.job, event.driver or 0)
+            if is_by_driver
+            else self._job_table.active(event.job)
+        )
+        if not job:
+            return
+        job.applied = max(job.applied, event.applied)
+        if not (job.hosting and is_by_driver) or self._hosted.is_job_over(job, event.outcome):
+            self._job_table.end(job, event.outcome, event.reason, self._now, event.exit_status)
+        self._hosted.dismiss(job, self._now)
+
+    def _reopen(self, job: Job, folder: str, add_samples: int) -> None:
+        change = Change(paused=False, add_samples=add_samples)
+        steering.check_change(self.ledger, job, change)
+        self._hosted.reopen(job, folder, self._now)
+        # A trial that had failed when someone tried to stop it must be free to run again.
+        if job.applied >= job.controls.revision:
+            job.controls = replace(job.controls, stopped=())
+        steering.apply_change(self.ledger, self._job_table, job, change)
 
     # Nodes
 
@@ -146,7 +211,7 @@ class Core:
     def _index(self, node: Node) -> None:
         self.by_ray_id[node.spec.ray_id] = node
         if node.spec.is_head and node.state != NodeState.DEAD:
-            self.head = node.spec
+            self.ledger.head = node.spec
 
     def _join(self, spec: NodeSpec) -> None:
         known = self.by_ray_id.get(spec.ray_id)
@@ -184,12 +249,16 @@ class Core:
         self._health.forget(node)
         node.outside = {}
         if self.head is node.spec:
-            self.head = None
+            self.ledger.head = None
+            for job in self.ledger.with_driver:
+                # Ray would leave such a driver blocked for a minute, and then end it.
+                if not job.is_script:
+                    self._hosted.dismiss(job, self._now, kill=True)
         for lease in list(node.leases.values()):
             self.ledger.end(lease, Ending.NODE_LOST)
             self._cleaned(lease, node)
         for job in self.ledger.jobs.values():
-            if not job.outcome and job.spec.driver_node == node.spec.ray_id:
+            if not (job.outcome or job.hosting) and job.spec.driver_node == node.spec.ray_id:
                 self._job_table.end(job, "failed", f"its driver's node, {node.spec.name}, died", self._now)
         self._needs_pass = self._capacity_changed = True
 
@@ -303,6 +372,8 @@ class Core:
     def _update(self, job: Job, event: events.JobUpdated) -> None:
         limits.check_count(len(event.demands), limits.SHAPES_PER_JOB, "request shapes in one job")
         job.revision, job.running, job.pending = event.revision, event.running, event.pending
+        if event.applied != job.applied:
+            job.applied, self.ledger.decisions.jobs[job] = event.applied, None
         for lease in filter(None, map(job.leases.get, event.returned)):
             self._returned(lease)
         for report in event.slots:
@@ -319,6 +390,7 @@ class Core:
         for node in [node for node, at in self._absent_nodes.items() if at <= now]:
             self._lose(node)
         self._job_table.expire(now)
+        self._hosted.expire(now)
         self._health.expire(now)
         for lease in self._carryover.ordered:
             if lease.deadline is not None and lease.deadline <= now:

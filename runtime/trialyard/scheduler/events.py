@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from trialyard.model.job_updates import Change
 from trialyard.model.quantities import Amounts
 from trialyard.model.request import Request
 from trialyard.model.slots import SlotActivity
-from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.model.specs import JobSpec, NodeSpec, Submission
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ class JobAbsent:
     """Its driver's stream closed. Unless the driver opens another soon, the job fails."""
 
     job: int
+    driver: int = 0
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,10 @@ class JobUpdated:
     returned: tuple[int, ...] = ()
     running: int = 0
     pending: int = 0
+    applied: int = 0
+    """The revision of the job's controls that the driver has acted on."""
+    driver: int = 0
+    """As in `JobSpec`. What an earlier driver of the job says changes nothing."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +140,53 @@ class JobEnded:
     job: int
     outcome: str
     reason: str = ""
+    exit_status: int | None = None
+    """By default 0 for a job that finished, and 1 for any other."""
+    driver: int | None = None
+    """None if it is not the driver that ends the job."""
+    applied: int = 0
+
+
+@dataclass(frozen=True)
+class JobSubmitted:
+    """The head has the job's files, and is to run its driver."""
+
+    spec: JobSpec
+    submission: Submission
+
+
+@dataclass(frozen=True)
+class JobSteered:
+    """Unlike the other events it counts again if it is repeated, as does the command that it stands for."""
+
+    job: int
+    change: Change
+
+
+@dataclass(frozen=True)
+class JobReopened:
+    """A sweep that has ended on the head is to be resumed there."""
+
+    job: int
+    folder: str
+    add_samples: int = 0
+
+
+@dataclass(frozen=True)
+class JobDeleted:
+    job: int
+
+
+@dataclass(frozen=True)
+class DriverExited:
+    """The process of a submitted job's driver is gone, with all that it started."""
+
+    job: int
+    driver: int
+    cause: str = ""
+    """Such as "was killed by SIGKILL"."""
+    with_head: bool = False
+    """It ended while the manager was down, most likely with the whole head."""
 
 
 Event = (
@@ -151,4 +204,9 @@ Event = (
     | JobResumed
     | JobUpdated
     | JobEnded
+    | JobSubmitted
+    | JobSteered
+    | JobReopened
+    | JobDeleted
+    | DriverExited
 )

@@ -33,12 +33,21 @@ class Explainer:
         in_order = sorted(self._ledger.pending.waiting(), key=self._ledger.pending.rank)
         return {job: position for position, job in enumerate(dict.fromkeys(ask.job for ask in in_order), 1)}
 
+    @cached_property
+    def _driver_positions(self) -> dict[Job, int]:
+        return {job: position for position, job in enumerate(self._ledger.in_line_for_drivers(), 1)}
+
     def explain(self, job: Job, detailed: bool = True) -> waits.Wait | None:
         """None if nothing of the job waits. `detailed` adds the causes, which cost a walk over the nodes."""
         if job.outcome:
             return None
         if job.suspended:
             return waits.Suspended()
+        if job.controls.paused:
+            return waits.Paused(job.id)
+        if job.needs_driver and not self._ledger.has_room_for_driver(job):
+            position = self._positions.get(job) or self._driver_positions.get(job, 1)
+            return waits.NoDriver(position, self._ledger.max_drivers if self._ledger.head else 0)
         asks = [ask for ask in job.asks.values() if ask.unmet]
         if not asks:
             return waits.OwnSlots(job.pending) if job.pending else None

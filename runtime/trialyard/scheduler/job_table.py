@@ -1,9 +1,11 @@
 """The jobs: which there are, what they ask for, and which of that is refused."""
 
 from collections.abc import Sequence
+from itertools import islice
 
 from trialyard.model import limits
-from trialyard.model.errors import InvalidRequestError, TrialyardError, did_you_mean
+from trialyard.model.errors import BAD_INPUT_STATUS, InvalidRequestError, TrialyardError, did_you_mean
+from trialyard.model.job_updates import Controls
 from trialyard.model.slots import Ending
 from trialyard.model.specs import JobSpec
 from trialyard.scheduler.events import Demand
@@ -15,6 +17,8 @@ DRIVER_RECONNECT_SECONDS = 10.0
 """Seconds that a job outlives its driver's connection."""
 HISTORY = 200
 """Ended jobs, and dead nodes, that are still shown."""
+REJOIN_SECONDS = 60
+"""A resumed sweep waits at least this long for its nodes, which may be starting again as its driver is."""
 
 
 class JobTable:
@@ -27,18 +31,39 @@ class JobTable:
         self._absent: dict[Job, float] = {}
         self._awaiting_nodes: dict[Ask, float] = {}
         self._ended: dict[Job, None] = {}
+        self._forgettable: dict[Job, None] = {}
+        """Those of the ended jobs that are not kept until they are deleted."""
 
     def active(self, number: int) -> Job | None:
         job = self._ledger.jobs.get(number)
         return job if job and not job.outcome else None
 
+    def with_id(self, job_id: str) -> Job | None:
+        digits = job_id.removeprefix("job-")
+        job = self._ledger.jobs.get(int(digits)) if digits.isdecimal() else None
+        return job if job and job.id == job_id else None
+
+    def sweeps_of(self, script: Job) -> list[Job]:
+        jobs = self._ledger.jobs.values() if script.is_script else ()
+        return [job for job in jobs if job.spec.script == script.id]
+
+    def recent(self) -> list[Job]:
+        """The active jobs, and those that ended last."""
+        latest = set(islice(reversed(self._ended), HISTORY))
+        return [job for job in self._ledger.jobs.values() if not job.outcome or job in latest]
+
     def find(self, id_or_name: str) -> Job:
+        if job := self.with_id(id_or_name):
+            return job
         jobs = self._ledger.jobs.values()
-        found = [job for job in jobs if job.id == id_or_name]
-        found = found or [job for job in jobs if job.spec.name == id_or_name]
+        found = [job for job in jobs if job.spec.name == id_or_name]
+        # A script may well give its sweep the name that it has itself.
+        found = [job for job in found if not (job.spec.script and self.with_id(job.spec.script) in found)]
         if not found:
             hint = did_you_mean(id_or_name, {job.spec.name for job in list(jobs)[-HISTORY:]})
-            raise InvalidRequestError(f"There is no job {id_or_name!r}.{hint} `trialyard status` lists them.")
+            raise InvalidRequestError(
+                f"There is no job {id_or_name!r}.{hint} `trialyard jobs --all` lists them."
+            )
         if len(active := [job for job in found if not job.outcome]) > 1:
             ids = ", ".join(job.id for job in active[:10])
             raise InvalidRequestError(f"Several jobs are named {id_or_name!r}. Give an id: {ids}.")
@@ -48,28 +73,66 @@ class JobTable:
         for job in self._ledger.jobs.values():
             self.by_key[job.spec.key] = job
             if job.outcome:
-                self._ended[job] = None
+                self._note_ended(job)
                 continue
-            self.note_absent(job, now)
+            if not job.hosting:
+                self.note_absent(job, now)
             for ask in job.asks.values():
                 if ask.unmet and not ask.held and job.spec.options.node_wait_timeout:
                     self._check_feasible(ask, now)
-            self._ledger.pending.update(job)
+            self._place(job)
 
-    def connect(self, spec: JobSpec, now: float) -> None:
-        ledger, job = self._ledger, self.by_key.get(spec.key)
-        if job is None:
-            queue = queue_for(ledger, spec.options)
-            limits.check_count(len(ledger.jobs) - len(self._ended) + 1, limits.ACTIVE_JOBS, "active jobs")
-            job = Job(ledger.next_job, spec, queue, now)
-            self.by_key[spec.key] = ledger.jobs[job.number] = job
-            ledger.next_job += 1
-        elif job.abandoned:
-            job.outcome, job.outcome_reason, job.abandoned = "", "", False
-            del self._ended[job]
+    def add(self, spec: JobSpec, now: float) -> Job:
+        ledger = self._ledger
+        queue = queue_for(ledger, spec.options)
+        limits.check_count(len(ledger.jobs) - len(self._ended) + 1, limits.ACTIVE_JOBS, "active jobs")
+        job = self.by_key[spec.key] = ledger.jobs[ledger.next_job] = Job(ledger.next_job, spec, queue, now)
+        ledger.next_job += 1
+        return job
+
+    def connect(self, spec: JobSpec, now: float) -> Job:
+        """For an attached driver."""
+        job = self.by_key.get(spec.key) or self._add_attached(spec, now)
+        if job.abandoned:
+            self.reopen(job)
         self._absent.pop(job, None)
         self.set_suspended(job, False)
-        ledger.decisions.jobs[job] = None
+        self._ledger.decisions.jobs[job] = None
+        return job
+
+    def _add_attached(self, spec: JobSpec, now: float) -> Job:
+        script = self.with_id(spec.script)
+        if spec.script and not (script and script.is_script and not script.outcome):
+            raise InvalidRequestError(f"This sweep belongs to the script {spec.script}, which has ended.")
+        job = self.add(spec, now)
+        if script and script.controls.paused:
+            job.controls = Controls(revision=1, paused=True)
+            self._place(job)
+        return job
+
+    def reopen(self, job: Job) -> None:
+        job.outcome, job.outcome_reason, job.abandoned = "", "", False
+        del self._ended[job]
+        self._forgettable.pop(job, None)
+
+    def delete(self, job: Job) -> None:
+        """A script's sweeps go with it, since their experiments are in its folder."""
+        if job.spec.script:
+            raise InvalidRequestError(
+                f"{job.title} belongs to the script {job.spec.script}. Delete that job."
+            )
+        together = [job, *self.sweeps_of(job)]
+        for each in together:
+            if not each.outcome:
+                raise InvalidRequestError(
+                    f"{each.title} has not ended. Run `trialyard cancel {each.id}` first."
+                )
+            if each.leases or not each.is_over:
+                raise InvalidRequestError(
+                    f"The processes of {each.title} are still ending. Try again in a moment."
+                )
+        for each in together:
+            self._forget(each)
 
     def set_suspended(self, job: Job, suspended: bool) -> None:
         """What the job wants is left as it is, so that its driver need not repeat that when it is back."""
@@ -80,7 +143,7 @@ class JobTable:
             self.suspended[job] = None
         else:
             del self.suspended[job]
-        self._demand_changed(job)
+        self.demand_changed(job)
 
     def note_absent(self, job: Job, now: float) -> None:
         self._absent.setdefault(job, now + DRIVER_RECONNECT_SECONDS)
@@ -100,18 +163,27 @@ class JobTable:
                 self._check_feasible(job.asks[demand.shape], now)
         for shape, ask in job.asks.items():
             self._want(ask, wanted.get(shape, 0))
-        self._demand_changed(job)
+        self.demand_changed(job)
+        for ask in job.asks.values():
+            self._end_if_refused(ask, now)
 
-    def end(self, job: Job, outcome: str, reason: str, now: float) -> None:
+    def end(self, job: Job, outcome: str, reason: str, now: float, exit_status: int | None = None) -> None:
         job.outcome, job.outcome_reason, job.running, job.pending = outcome, reason, 0, 0
+        job.exit_status = int(outcome != "finished") if exit_status is None else exit_status
         self._absent.pop(job, None)
-        self._ended[job] = None
+        self._ledger.awaiting_driver.pop(job, None)
+        self._note_ended(job)
+        for sweep in self.sweeps_of(job):
+            if not (sweep.outcome or sweep.hosting):
+                ending = "cancelled" if outcome == "cancelled" else "failed"
+                self.end(sweep, ending, f"Its script, {job.id}, has ended: {outcome}.", now)
+            sweep.abandoned = False
         for lease in job.leases.values():
             self._ledger.end(lease, Ending.JOB_ENDED)
         for ask in job.asks.values():
             self._want(ask, 0)
         self.set_suspended(job, False)
-        self._demand_changed(job)
+        self.demand_changed(job)
 
     def expire(self, now: float) -> None:
         for job in [job for job, at in self._absent.items() if at <= now]:
@@ -120,27 +192,48 @@ class JobTable:
         for ask in [ask for ask, at in self._awaiting_nodes.items() if at <= now]:
             del self._awaiting_nodes[ask]
             ask.refusal = self._missing(ask)
-            self._demand_changed(ask.job)
+            self.demand_changed(ask.job)
+            self._end_if_refused(ask, now)
 
     def forget_old(self) -> None:
+        while len(self._forgettable) > HISTORY and not (job := next(iter(self._forgettable))).leases:
+            self._forget(job)
+
+    def _note_ended(self, job: Job) -> None:
+        self._ended[job] = None
+        if not job.is_kept:
+            self._forgettable[job] = None
+
+    def _forget(self, job: Job) -> None:
         ledger = self._ledger
-        while len(self._ended) > HISTORY and not (job := next(iter(self._ended))).leases:
-            del self._ended[job], ledger.jobs[job.number], self.by_key[job.spec.key]
-            ledger.decisions.jobs.pop(job, None)
-            ledger.decisions.forgotten.append(job)
+        del self._ended[job], ledger.jobs[job.number], self.by_key[job.spec.key]
+        self._forgettable.pop(job, None)
+        ledger.decisions.jobs.pop(job, None)
+        ledger.decisions.forgotten.append(job)
+
+    def _end_if_refused(self, ask: Ask, now: float) -> None:
+        """A driver would end its job for this, but a submitted job that waits has none."""
+        if ask.refusal and ask.wanted and ask.job.needs_driver:
+            self.end(ask.job, "failed", ask.refusal, now, BAD_INPUT_STATUS)
 
     def _want(self, ask: Ask, wanted: int) -> None:
         ask.wanted = wanted
         if not wanted:
             self._awaiting_nodes.pop(ask, None)
 
-    def _demand_changed(self, job: Job) -> None:
+    def demand_changed(self, job: Job) -> None:
         """Drops the asks that are neither wanted nor held, and updates the job's place in the queue."""
         leased = {lease.ask for lease in job.leases.values()}
         job.asks = {shape: ask for shape, ask in job.asks.items() if ask.wanted or ask in leased}
-        self._ledger.pending.update(job)
+        self._place(job)
         self._ledger.decisions.jobs[job] = None
         self.changed = True
+
+    def _place(self, job: Job) -> None:
+        job.set_aside = job.suspended or job.controls.paused or bool(job.hosting and job.hosting.is_dismissed)
+        self._ledger.pending.update(job)
+        if job.controls.revision and job.leases:
+            self._ledger.to_recall[job] = None
 
     def _check_feasible(self, ask: Ask, now: float) -> None:
         """Refuses a new ask at once if no node could help, or else after `node_wait_timeout` without one."""
@@ -153,7 +246,10 @@ class JobTable:
         for bundle in ask.request.bundles:
             self._ledger.pool.policy.observe(bundle, ask.request.selector)
         if ask.shape not in job.feasible and self._missing(ask):
-            self._awaiting_nodes[ask] = now + job.spec.options.node_wait_timeout
+            is_resumed = job.hosting is not None and (job.hosting.drivers > 1 or bool(job.spec.script))
+            self._awaiting_nodes[ask] = now + max(
+                job.spec.options.node_wait_timeout, REJOIN_SECONDS * is_resumed
+            )
 
     def _missing(self, ask: Ask) -> str:
         """Why the living nodes could never hold the ask; empty if they could, which is then remembered.

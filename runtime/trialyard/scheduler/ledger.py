@@ -16,6 +16,8 @@ from trialyard.scheduler.pool import Pool
 from trialyard.scheduler.quota import Excess, add_use, excess
 from trialyard.scheduler.state import Ask, Job, Lease, Node, NodeState, Queue, amounts_of
 
+DEFAULT_MAX_DRIVERS = 8
+
 
 @dataclass
 class Decisions:
@@ -52,6 +54,14 @@ class Ledger:
         """Slots that are between two trials, and could be asked back."""
         self.draining: dict[Node, None] = {}
         self.with_problem: dict[Node, None] = {}
+        self.to_recall: dict[Job, None] = {}
+        """Jobs that are paused, or that may have leases over quota."""
+        self.head: NodeSpec | None = None
+        self.max_drivers = DEFAULT_MAX_DRIVERS
+        self.with_driver: dict[Job, None] = {}
+        """The submitted jobs whose driver the head runs now."""
+        self.awaiting_driver: dict[Job, None] = {}
+        """Those that need one before they can hold a lease."""
         self.decisions = Decisions()
 
     def add_node(self, spec: NodeSpec) -> Node:
@@ -96,6 +106,21 @@ class Ledger:
             queue, adaptive, amounts, {q: q.charged for q in queues}, capacity
         )
 
+    def has_room_for_driver(self, job: Job, promised: Iterable[Job] = ()) -> bool:
+        """Jobs with a known request and those without are counted apart, so that scripts which wait for
+        their sweeps cannot keep other sweeps out. Nor can sweeps of a lower priority, since a job could not
+        preempt them without a driver.
+        """
+        is_known = job.has_known_request
+        rivals = (
+            other.has_known_request == is_known and not (is_known and other.priority < job.priority)
+            for other in (*self.with_driver, *promised)
+        )
+        return self.head is not None and sum(rivals) < self.max_drivers
+
+    def in_line_for_drivers(self) -> list[Job]:
+        return sorted(self.awaiting_driver, key=lambda job: (-job.priority, job.number))
+
     def fits(self, placement: Placement) -> bool:
         """Whether it could be granted on these very nodes and devices."""
         left: dict[str, FreeResources] = {}
@@ -118,14 +143,17 @@ class Ledger:
         self._allocate(lease, 1)
         self._count(lease, 1)
 
+    def take_out(self, lease: Lease) -> None:
+        """For changing what it is counted under. `enter` puts it back."""
+        self._count(lease, -1)
+        self._allocate(lease, -1)
+
     @contextmanager
     def taken_out(self, lease: Lease) -> Iterator[None]:
         """Takes a lease out of the ledger while its pieces are changed."""
-        self._count(lease, -1)
-        self._allocate(lease, -1)
+        self.take_out(lease)
         yield
-        self._allocate(lease, 1)
-        self._count(lease, 1)
+        self.enter(lease)
 
     def end(self, lease: Lease, why: Ending) -> None:
         """Its resources stay allocated until each of its nodes confirms that its processes are gone."""
@@ -149,8 +177,7 @@ class Ledger:
         self.decisions.leases[lease] = None
 
     def free(self, lease: Lease) -> None:
-        self._count(lease, -1)
-        self._allocate(lease, -1)
+        self.take_out(lease)
         del self.leases[lease.id], lease.job.leases[lease.id]
         self.decisions.leases.pop(lease, None)
         self.decisions.freed[lease] = None

@@ -20,6 +20,7 @@ class SchedulingClass(NamedTuple):
     priority: int
     adaptive: bool
     request: Request
+    needs_driver: bool
 
 
 class Rank(NamedTuple):
@@ -116,4 +117,5 @@ class PendingQueue:
 
 
 def class_of(ask: Ask) -> SchedulingClass:
-    return SchedulingClass(ask.job.queue, ask.job.priority, ask.job.spec.adaptive, ask.request)
+    job = ask.job
+    return SchedulingClass(job.queue, job.priority, job.spec.adaptive, ask.request, job.needs_driver)

@@ -25,7 +25,7 @@ from trialyard.scheduler.projection import PlannedOrder, ProjectedState, Reserva
 from trialyard.scheduler.quota import within_guarantee
 from trialyard.scheduler.rights import MIN_LEASE_SECONDS, Cost, PreemptionRight, Victim
 from trialyard.scheduler.sampler import VictimSampler
-from trialyard.scheduler.state import Ask, Lease, Queue
+from trialyard.scheduler.state import Ask, Job, Lease, Queue
 
 # Bounds on the work of one pass. Later passes take up the rest, as earlier nominations are granted.
 _NOMINATIONS = 256
@@ -77,9 +77,12 @@ class Pass:
         self._starving_tries = 0
         self._recalled: set[Ask] = set()
         self._recalling: PreemptionRight | None = None
+        self._promised_drivers: dict[Job, None] = {}
+        """The submitted jobs without a driver that this pass has granted, or nominated for, a lease."""
 
     def run(self) -> Carryover:
         self._clear_draining_nodes()
+        self._recall_from_steered_jobs()
         self._clear_nodes_with_problems()
         self._serve_pending()
         growth = Growth(self._ledger, self._projected, self._fresh, self._now)
@@ -93,11 +96,21 @@ class Pass:
     def _clear_draining_nodes(self) -> None:
         for node in self._ledger.draining:
             for lease in node.leases.values():
-                if not lease.ending and not lease.job.spec.pinned:
-                    adaptive = lease.job.spec.adaptive
-                    self._projected.plan_order(
-                        lease, PlannedOrder(Order.EVICT, True) if adaptive else PlannedOrder(Order.RETURN)
-                    )
+                self._recall(lease)
+
+    def _recall_from_steered_jobs(self) -> None:
+        for job in list(self._ledger.to_recall):
+            leases = [each for each in job.leases.values() if job.controls.paused or each.over_quota]
+            for lease in leases:
+                self._recall(lease)
+            if not leases:
+                del self._ledger.to_recall[job]
+
+    def _recall(self, lease: Lease) -> None:
+        """An adaptive trial checkpoints and leaves, and any other finishes."""
+        if not lease.ending and not lease.job.spec.pinned:
+            order = PlannedOrder(Order.EVICT, True) if lease.job.spec.adaptive else PlannedOrder(Order.RETURN)
+            self._projected.plan_order(lease, order)
 
     def _clear_nodes_with_problems(self) -> None:
         """No trial is interrupted: the problem may pass, and the node may be unable to store a checkpoint."""
@@ -166,17 +179,24 @@ class Pass:
     def _serve(self, ask: Ask, owed: bool) -> bool:
         """Grants one lease, or nominates the ask for one. Returns whether it is worth asking for another."""
         ledger, job = self._ledger, ask.job
+        if job.needs_driver and not ledger.has_room_for_driver(job, self._promised_drivers):
+            return False
         allowed = self._projected.allows(job, ask.amounts)
         if allowed and (placement := place(ledger.pool, ask.request) or self._borrow(ask)):
             lease = ledger.grant(ask, placement, self._now)
             lease.owed = owed or ask.held == 1
             self._projected.follow_ledger(placement, -1)
             self._fresh.add(lease)
+            self._promise_driver(job)
             return True
         if self._nominations >= _NOMINATIONS or self._slow_nominations[ask] >= _SLOW_NOMINATIONS_PER_ASK:
             return False
         right = PreemptionRight(ledger.pending, job, ask.amounts, self._projected.deferred(job.queue))
         return self._preempt(ask, right, allowed) or self._stop_starving(ask, right, allowed)
+
+    def _promise_driver(self, job: Job) -> None:
+        if job.needs_driver:
+            self._promised_drivers[job] = None
 
     def _borrow(self, ask: Ask) -> Placement | None:
         """Places adaptive work on resources that are reserved for slow nominations. That delays nobody,
@@ -303,6 +323,7 @@ class Pass:
         if plan.cost == Cost.WAIT:
             return
         self._projected.nominate(ask)
+        self._promise_driver(ask.job)
         self._sampler.found(ask, (victim.lease for victim in plan.victims))
         self._nominations += 1
         self._slow_nominations[ask] += plan.slow

@@ -4,16 +4,17 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
+from trialyard.model.job_updates import Controls
 from trialyard.model.options import Options
 from trialyard.model.quantities import make_bundle
 from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
 from trialyard.model.slots import Ending, Order, SlotActivity
-from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.model.specs import JobSpec, NodeSpec, Submission
 from trialyard.scheduler.core import Core
 from trialyard.scheduler.free_resources import Piece
 from trialyard.scheduler.ledger import Decisions, Ledger
-from trialyard.scheduler.state import Ask, Job, Lease, Node, NodeState, Queue
+from trialyard.scheduler.state import Ask, DriverState, Hosting, Job, Lease, Node, NodeState, Queue
 
 Record = dict[str, Any]
 Row = tuple[str, str, Record | None]
@@ -66,6 +67,9 @@ _JOB_FIELDS = (
     "running",
     "pending",
 )
+_LATER_JOB_FIELDS = ("exit_status", "applied", "on_head")
+"""Formats 1 and 2 stored none of these, nor controls or hosting."""
+_HOSTING_FIELDS = ("drivers", "crashes", "has_run", "is_due", "started_at", "trials_left")
 _LEASE_FIELDS = ("id", "granted_at", "since", "owed", "deadline")
 
 
@@ -75,23 +79,51 @@ def _job_record(job: Job) -> Record:
         for ask in job.asks.values()
     ]
     spec = vars(job.spec) | {"options": vars(job.spec.options)}
-    record = {name: getattr(job, name) for name in _JOB_FIELDS}
+    record = {name: getattr(job, name) for name in (*_JOB_FIELDS, *_LATER_JOB_FIELDS)}
+    if job.controls.revision:
+        record["controls"] = vars(job.controls)
+    if hosting := job.hosting:
+        record["hosting"] = {name: getattr(hosting, name) for name in (*_HOSTING_FIELDS, "driver")}
+        record["submission"] = asdict(hosting.submission)
     return record | {"spec": spec, "asks": asks, "feasible": sorted(job.feasible)}
 
 
+def is_kept(job: Record) -> bool:
+    """As `Job.is_kept`."""
+    return "hosting" in job or bool(job["spec"].get("script"))
+
+
 def _restore_job(ledger: Ledger, record: Record) -> None:
-    spec = JobSpec(**record["spec"] | {"options": Options(**record["spec"]["options"])})
+    stored = record["spec"]
+    given = tuple(stored.get("given_options", ()))
+    spec = JobSpec(**stored | {"options": Options(**stored["options"]), "given_options": given})
     # A queue that has left the configuration lives on for its old jobs, but takes no new ones.
     name = spec.options.queue
     queue = ledger.queues.get(name) or Queue(name, QueueConfig(), retired=True)
     ledger.queues[name] = queue
     job = Job(spec=spec, queue=queue, feasible=set(record["feasible"]), **{k: record[k] for k in _JOB_FIELDS})
+    job.exit_status = int(job.outcome != "finished")
+    for name in record.keys() & _LATER_JOB_FIELDS:
+        setattr(job, name, record[name])
+    if controls := record.get("controls"):
+        job.controls = Controls(**controls | {"stopped": tuple(controls["stopped"])})
+    if hosting := record.get("hosting"):
+        submitted = record["submission"]
+        submission = Submission(
+            **submitted | {"request": submitted["request"] and _request(submitted["request"])}
+        )
+        job.hosting = Hosting(submission, **hosting | {"driver": DriverState(hosting["driver"])})
     for each in record["asks"]:
-        bundles = tuple(make_bundle(dict(bundle)) for bundle in each["request"]["bundles"])
-        selector = tuple((key, value) for key, value in each["request"]["selector"])
-        request = Request(**each["request"] | {"bundles": bundles, "selector": selector})
+        request = _request(each["request"])
         job.asks[each["shape"]] = Ask(job, each["shape"], request, each["wanted"], refusal=each["refusal"])
     ledger.jobs[job.number] = job
+
+
+def _request(record: Record) -> Request:
+    bundles = tuple(make_bundle(dict(bundle)) for bundle in record["bundles"])
+    selector = tuple((key, value) for key, value in record["selector"])
+    fields: Record = record | {"bundles": bundles, "selector": selector}
+    return Request(**fields)
 
 
 def _lease_record(lease: Lease) -> Record:
@@ -104,6 +136,7 @@ def _lease_record(lease: Lease) -> Record:
         "keep": lease.keep,
         "ending": lease.ending,
         "lost": sorted(lease.lost),
+        "over_quota": lease.over_quota,
     }
 
 
@@ -120,6 +153,7 @@ def _restore_lease(ledger: Ledger, record: Record) -> None:
         keep=tuple(record["keep"]),
         ending=Ending(record["ending"]) if record["ending"] else None,
         lost=set(record["lost"]),
+        over_quota=record.get("over_quota", False),
         **{name: record[name] for name in _LEASE_FIELDS},
     )
     if lease.ending:

@@ -1,13 +1,15 @@
 """The records that the core keeps. Only the core changes them."""
 
+import math
 from dataclasses import dataclass, field
 from enum import StrEnum
 
+from trialyard.model.job_updates import Controls
 from trialyard.model.quantities import total_of
 from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
 from trialyard.model.slots import Ending, Order, SlotActivity
-from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.model.specs import JobSpec, NodeSpec, Submission
 from trialyard.scheduler.free_resources import Devices, FreeResources, Piece
 
 
@@ -55,6 +57,44 @@ class Queue:
     """What counts towards its share: without ending leases and, during a pass, with its nominations."""
 
 
+class DriverState(StrEnum):
+    """Of the process that the head runs for a submitted job."""
+
+    NONE = "none"
+    STARTING = "starting"
+    CONNECTED = "connected"
+    LEAVING = "leaving"
+    """It has been told to exit."""
+    KILLED = "killed"
+
+
+@dataclass(eq=False, slots=True)
+class Hosting:
+    """What is particular to a submitted job. See `hosting.py`."""
+
+    submission: Submission
+    driver: DriverState = DriverState.NONE
+    drivers: int = 0
+    """How many have been started, which numbers the latest."""
+    crashes: int = 0
+    """Of its drivers, in a row."""
+    has_run: bool = False
+    """Some driver has connected."""
+    is_due: bool = False
+    """It needs a driver for something that takes no lease, such as marking a trial as stopped."""
+    started_at: float = 0.0
+    trials_left: int = 0
+    """Both as of the latest driver's start. The fields below are not stored."""
+    busy_at: float = 0.0
+    deadline: float = math.inf
+    """When the driver is killed, unless it has connected or exited by then."""
+    is_overdue: bool = False
+
+    @property
+    def is_dismissed(self) -> bool:
+        return self.driver in (DriverState.LEAVING, DriverState.KILLED)
+
+
 @dataclass(eq=False, slots=True)
 class Job:
     number: int
@@ -68,6 +108,17 @@ class Job:
     """It ended because its driver stayed disconnected, so the same driver may take it up again."""
     suspended: bool = False
     """Its driver is stopped, so its demand is set aside. Not stored: a restart closes every stream anyway."""
+    set_aside: bool = False
+    """It is granted nothing for now: it is suspended or paused, or its driver has been dismissed."""
+    exit_status: int = 0
+    """Once it has ended, what `trialyard wait` exits with."""
+    controls: Controls = field(default_factory=Controls)
+    applied: int = 0
+    """The revision of `controls` that its driver has acted on."""
+    hosting: Hosting | None = None
+    """None if it is attached: its driver is a process of its user's."""
+    on_head: bool = False
+    """Its driver is attached on the head's machine, so the manager can reach its experiment."""
     revision: int = 0
     running: int = 0
     pending: int = 0
@@ -87,9 +138,46 @@ class Job:
         return self.spec.options.priority
 
     @property
+    def title(self) -> str:
+        return f"{self.spec.name} ({self.id})"
+
+    @property
     def state(self) -> str:
+        if self.outcome or self.controls.paused:
+            return self.outcome or "paused"
         live = any(not lease.ending for lease in self.leases.values())
-        return self.outcome or ("running" if live else "waiting")
+        return "running" if live or (self.is_script and not self.needs_driver) else "waiting"
+
+    @property
+    def num_samples(self) -> int:
+        return max(self.spec.num_samples, self.controls.num_samples)
+
+    @property
+    def is_script(self) -> bool:
+        return bool(self.hosting and self.hosting.submission.is_script)
+
+    @property
+    def is_kept(self) -> bool:
+        """It stays until it is deleted: it was submitted, or a submitted script began it."""
+        return bool(self.hosting or self.spec.script)
+
+    @property
+    def has_known_request(self) -> bool:
+        return bool(self.hosting and self.hosting.submission.request)
+
+    @property
+    def needs_driver(self) -> bool:
+        """It was submitted, and has no driver now."""
+        return self.hosting is not None and self.hosting.driver == DriverState.NONE
+
+    @property
+    def is_over(self) -> bool:
+        """It has ended, and the head runs no driver that could still write its files."""
+        return bool(self.outcome) and (not self.hosting or self.needs_driver)
+
+    def has_driver(self, driver: int) -> bool:
+        """Whether the driver with this number is the job's present one. An attached driver has 0."""
+        return driver == self.hosting.drivers and not self.needs_driver if self.hosting else not driver
 
 
 @dataclass(eq=False, slots=True)
@@ -114,7 +202,7 @@ class Ask:
     def unmet(self) -> int:
         """How many more leases it should be granted."""
         missing = self.wanted - self.held - self.nominated
-        return missing if missing > 0 and not self.refusal and not self.job.suspended else 0
+        return missing if missing > 0 and not self.refusal and not self.job.set_aside else 0
 
 
 @dataclass(eq=False, slots=True)
@@ -137,6 +225,8 @@ class Lease:
     deadline: float | None = None
     keep: tuple[int, ...] = ()
     """In a resize, the pieces that pass to the lease that follows this one."""
+    over_quota: bool = False
+    """Its job has moved to a queue that has no room for it."""
     growable_since: float | None = None
     ending: Ending | None = None
     uncleaned: set[str] = field(default_factory=set)

@@ -149,4 +149,19 @@ class Suspended:
     """The job's driver is stopped, as by Ctrl-Z."""
 
 
-Wait = InQueue | OwnSlots | Suspended
+@dataclass(frozen=True, slots=True)
+class Paused:
+    job_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class NoDriver:
+    """The job was submitted, and the head has no room for its driver."""
+
+    position: int
+    """Among the jobs that wait as it does, from 1."""
+    max_drivers: int
+    """0 while the head's own node is down."""
+
+
+Wait = InQueue | OwnSlots | Suspended | Paused | NoDriver

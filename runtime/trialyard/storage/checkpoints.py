@@ -1,7 +1,11 @@
 """Checkpoints in an experiment's folder. One is whole on disk before the store names it."""
 
+import fcntl
+import os
+import re
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from trialyard.model.errors import InvalidRequestError
@@ -22,7 +26,29 @@ def keep(experiment: Path, arrived: str, name: str) -> None:
 
 def discard(experiment: Path, names: Iterable[str]) -> None:
     for name in names:
-        shutil.rmtree(experiment / name, ignore_errors=True)
+        with _locked(experiment, fcntl.LOCK_EX):
+            shutil.rmtree(experiment / name, ignore_errors=True)
+
+
+def holding_off_removal(experiment: Path) -> AbstractContextManager[None]:
+    """Inside it no checkpoint is removed, and none is half removed."""
+    return _locked(experiment, fcntl.LOCK_SH)
+
+
+@contextmanager
+def _locked(experiment: Path, kind: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        # Some file systems have no locks, and the sweep matters more than a copy of it.
+        with suppress(OSError):
+            stack.callback(os.close, descriptor := os.open(experiment, os.O_RDONLY))
+            fcntl.flock(descriptor, kind)
+            # Closing is not enough: a child that the user's code has forked meanwhile shares the lock.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+        yield
+
+
+def is_checkpoint(name: str) -> bool:
+    return bool(re.fullmatch(r"trial-\d+/checkpoint_\d+", name))
 
 
 def discard_incoming(experiment: Path) -> None:

@@ -4,7 +4,9 @@ import fcntl
 import hashlib
 import itertools
 import os
+import re
 import sqlite3
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -18,8 +20,11 @@ if TYPE_CHECKING:
 DATABASE = "experiment.db"
 OUTPUT = "output.log"
 DECISIONS = "driver.log"
-_LOCK = "lock"
-_DEFAULT_STORAGE = "trialyard_results"
+CODE = "code"
+VARIABLES = "variables.json"
+"""Beside each generation of the code: the values of its `env_vars`, which may be secrets."""
+LOCK = "lock"
+DEFAULT_STORAGE = "trialyard_results"
 _LOCK_SECONDS = 1
 _NAME_BYTES = 255
 """Linux allows no longer name for a file or folder."""
@@ -28,13 +33,18 @@ _NAME_BYTES = 255
 def storage_folder(storage_path: object) -> Path:
     if not isinstance(storage_path, str | os.PathLike | None):
         raise InvalidRequestError(f"storage_path must be a folder's path, but is {storage_path!r}.")
-    text = os.fspath(storage_path or _DEFAULT_STORAGE)
+    text = os.fspath(storage_path or DEFAULT_STORAGE)
     if "://" in text:
         raise InvalidRequestError(
             f"storage_path must be a folder of this machine, but is {text}. Checkpoints travel to it through "
             "Ray, so the nodes need no shared disk."
         )
     return Path(text).expanduser().absolute()
+
+
+def default_name(label: str, otherwise: str) -> str:
+    """For a job that was given none: what it runs, and the time."""
+    return "-".join([re.sub(r"[^\w-]", "", label)[:64] or otherwise, time.strftime("%Y%m%d-%H%M%S")])
 
 
 def folder_name(name: str) -> str:
@@ -73,8 +83,8 @@ def existing_folder(path: object) -> Path:
     if not (folder / DATABASE).is_file():
         inside = sorted(str(each.parent) for each in folder.glob(f"*/{DATABASE}"))
         hint = f" It holds {len(inside)}, such as {inside[-1]}." if inside else ""
-        if (Path(_DEFAULT_STORAGE, path) / DATABASE).is_file():
-            hint = f" Did you mean {Path(_DEFAULT_STORAGE, path)}?"
+        if (Path(DEFAULT_STORAGE, path) / DATABASE).is_file():
+            hint = f" Did you mean {Path(DEFAULT_STORAGE, path)}?"
         raise InvalidRequestError(f"{folder} is not an experiment: it has no {DATABASE}.{hint}")
     return folder
 
@@ -83,7 +93,7 @@ def lock(folder: Path) -> "BaseFileLock":
     """Held until it is released, or this process ends."""
     import filelock  # It is slow to import, and readers do not need it.
 
-    held = filelock.FileLock(folder / _LOCK, thread_local=False)
+    held = filelock.FileLock(folder / LOCK, thread_local=False)
     try:
         # A reader holds it for an instant, to see whether a driver does.
         held.acquire(timeout=_LOCK_SECONDS)
@@ -97,7 +107,7 @@ def lock(folder: Path) -> "BaseFileLock":
 def has_driver(folder: Path) -> bool:
     """Not through filelock, which needs write access, and whose readers would take each other for drivers."""
     try:
-        with (folder / _LOCK).open("rb") as file:
+        with (folder / LOCK).open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError)

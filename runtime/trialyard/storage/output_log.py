@@ -1,34 +1,29 @@
-"""Reading the log that any job's driver keeps in its experiment's folder."""
+"""The logs that a sweep's driver keeps in its experiment's folder."""
 
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from trialyard.model.errors import TrialyardError
-from trialyard.rpc import manager_pb2 as pb
 from trialyard.storage import folder
-from trialyard.text import printable
+from trialyard.storage.trial_files import files_folder
 
 _POLL_SECONDS = 0.1
 
 
-def log_of(job: pb.Job, follow: bool) -> Iterator[bytes]:
+def log_path(experiment: Path, trial: int | None) -> Path:
+    """Of the whole sweep, or of one trial. A trial has none until it has printed."""
+    return (experiment if trial is None else files_folder(experiment, trial)) / folder.OUTPUT
+
+
+def read_log(experiment: Path, trial: int | None, follow: bool) -> Iterator[bytes]:
     """With `follow` it ends when the driver does."""
-    title = printable(f"{job.spec.name} ({job.id})")
-    if not job.spec.path:
-        raise TrialyardError(f"{title} is a reservation, and has no log. Its actors print to its driver.")
-    path = Path(job.spec.path, folder.OUTPUT)
-    try:
-        log = path.open("rb")
-    except OSError as error:
-        raise TrialyardError(
-            f"The log of {title} is {printable(str(path))} on its driver's machine, and cannot be read "
-            f"here: {error.strerror}."
-        ) from None
-    with log:
-        more_to_come = True
-        while more_to_come:
-            # Asked before reading, so that the driver's last words are not missed.
-            more_to_come = follow and folder.has_driver(path.parent)
-            yield from iter(lambda: log.read(2**16), b"")
-            time.sleep(_POLL_SECONDS * more_to_come)
+    path, offset, more_to_come = log_path(experiment, trial), 0, True
+    while more_to_come:
+        # Asked before reading, so that the driver's last words are not missed.
+        more_to_come = follow and folder.has_driver(experiment)
+        if path.exists():
+            with path.open("rb") as log:
+                log.seek(offset)
+                yield from iter(lambda: log.read(2**16), b"")
+                offset = log.tell()
+        time.sleep(_POLL_SECONDS * more_to_come)

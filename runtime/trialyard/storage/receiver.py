@@ -59,7 +59,7 @@ class Receiver:
             write_pieces(folder, [piece])
         elif piece.path not in self._unwritten:
             try:
-                _check_room(folder, size_of(piece))
+                check_room(folder, size_of(piece))
                 write_pieces(folder, [piece])
             except OSError as error:
                 self._unwritten[piece.path] = str(error.strerror)
@@ -94,7 +94,7 @@ class Receiver:
         return folder
 
 
-def _check_room(folder: Path, size: int) -> None:
+def check_room(folder: Path, size: int) -> None:
     disk = shutil.disk_usage(folder)
     # A file system that does not know its size says that it has none.
     if disk.total and disk.free - size < min(_SPARE_BYTES, disk.total * _SPARE_SHARE):

@@ -96,7 +96,7 @@ class Metrics(Collector):
         def by(counts: Mapping[tuple[str, str], int], *kinds: str) -> Samples:
             return (((queue, kind), counts[queue, kind]) for queue in ledger.queues for kind in kinds)
 
-        yield _gauge("jobs", "Active jobs.", ["queue", "state"], by(jobs, "running", "waiting"))
+        yield _gauge("jobs", "Active jobs.", ["queue", "state"], by(jobs, "running", "waiting", "paused"))
         yield _gauge("trials", "Their trials.", ["queue", "state"], by(trials, "running", "pending"))
         waits = (([queue], seconds) for queue, seconds in longest.items())
         yield _gauge("longest_wait_seconds", "Of the jobs that want a lease and hold none.", ["queue"], waits)

@@ -3,11 +3,14 @@
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 from trialyard.model.messages import Message, Piece
 
 CHUNK_BYTES = 4 * 2**20
+WIRE_BYTES = 2**18
+"""For pieces that pass through the manager, which handles each between two of its ticks."""
+NO_TRIAL = -1
 _PIECE_OVERHEAD = 256
 
 _M = TypeVar("_M", bound=Message)
@@ -31,9 +34,13 @@ def pieces_of_file(trial: int, folder: Path, path: Path) -> Iterator[Piece]:
         yield Piece(trial, relative, mode, os.readlink(path))
         return
     with path.open("rb") as file:
-        yield Piece(trial, relative, mode, file.read(CHUNK_BYTES))
-        while data := file.read(CHUNK_BYTES):
-            yield Piece(trial, relative, mode, data)
+        yield from pieces_of_open_file(trial, relative, mode, file, CHUNK_BYTES)
+
+
+def pieces_of_open_file(trial: int, name: str, mode: int, file: BinaryIO, size: int) -> Iterator[Piece]:
+    yield Piece(trial, name, mode, file.read(size))
+    while data := file.read(size):
+        yield Piece(trial, name, mode, data)
 
 
 def size_of(message: Message) -> int:
@@ -41,10 +48,10 @@ def size_of(message: Message) -> int:
     return len(message.data or b"") + _PIECE_OVERHEAD if isinstance(message, Piece) else 0
 
 
-def next_chunk(messages: Iterator[_M]) -> list[_M]:
+def next_chunk(messages: Iterator[_M], enough: int = CHUNK_BYTES) -> list[_M]:
     """Empty at the end."""
     chunk, size = [], 0
-    while size < CHUNK_BYTES and (message := next(messages, None)):
+    while size < enough and (message := next(messages, None)):
         chunk.append(message)
         size += size_of(message)
     return chunk

@@ -8,7 +8,7 @@ from trialyard.model.errors import InvalidRequestError
 from trialyard.node.home import HEAD_CLAIM, Home
 from trialyard.node.lifecycle import stop_nodes
 from trialyard.node.settings import parse_address
-from trialyard.node.starting import read_pairs, read_queues
+from trialyard.node.starting import read_config, read_pairs
 
 
 @pytest.fixture
@@ -59,10 +59,10 @@ def test_an_address_gets_the_default_port_and_takes_no_scheme():
 def test_a_config_saved_on_windows_reads_as_any_other_and_a_misspelt_key_names_its_line(tmp_path):
     path = tmp_path / "cluster.yaml"
     path.write_bytes(b"\xef\xbb\xbfqueues:\r\n  research: {guarantee: {GPU: 4}}\r\n")
-    assert read_queues(path) == {"research": {"guarantee": {"GPU": 4}}}
+    assert read_config(path)["queues"] == {"research": {"guarantee": {"GPU": 4}}}
     path.write_text("queues:\n  research:\n    wieght: 2\n")
     with pytest.raises(InvalidRequestError, match=r"(?s)3.*wieght.*weight"):
-        read_queues(path)
+        read_config(path)
 
 
 def test_a_token_file_may_have_been_saved_by_an_editor(home):
@@ -90,4 +90,4 @@ def test_stop_removes_the_managers_store_unless_a_head_is_using_it(home):
 def test_a_bad_queue_setting_is_named_with_its_own_line(tmp_path):
     (config := tmp_path / "cluster.yaml").write_text("queues:\n  a:\n    weight: 2\n  b:\n    weight: -1\n")
     with pytest.raises(InvalidRequestError, match=r"cluster\.yaml:5: queues\.b\.weight"):
-        read_queues(config)
+        read_config(config)

@@ -1,0 +1,136 @@
+"""Commands that change a job on a cluster: `pause`, `update`, `cancel` and `delete`."""
+
+from typing import TYPE_CHECKING
+
+import click
+
+from trialyard.cli.shared import COUNT, address_option, cfg_option, trial_option
+
+if TYPE_CHECKING:
+    from trialyard.model.job_updates import Change
+    from trialyard.rpc.client import Client
+
+
+def steer(client: "Client", job: str, change: "Change", done: str) -> None:
+    """`done` says what has become of the job, after its name."""
+    from trialyard.client.following import title_of
+    from trialyard.model.messages import trial_id
+
+    answer = client.steer(job, change)
+    title = title_of(answer.job)
+    if answer.trial_had_ended and change.stop_trial is not None:
+        click.echo(f"{title}: {trial_id(change.stop_trial)} had ended already.")
+    elif answer.applied:
+        click.echo(f"{title}{done}.")
+    else:
+        click.echo(
+            f"{title}: the change is stored, and its driver has yet to act on it. See `trialyard why`."
+        )
+
+
+@click.command()
+@address_option
+@click.argument("job")
+def pause(address: str | None, job: str) -> None:
+    """Start no further trial of JOB until `resume`. Adaptive trials checkpoint and stop; others finish.
+
+    \b
+    Example:
+      trialyard pause job-7
+    """
+    from trialyard.client.finding import require_client
+    from trialyard.model.job_updates import Change
+
+    with require_client(address) as client:
+        steer(client, job, Change(paused=True), " is paused")
+
+
+@click.command()
+@address_option
+@click.argument("job")
+@cfg_option("Scheduler options, such as its priority or its queue.")
+@click.option(
+    "--max-concurrent-trials", "cap", type=COUNT, metavar="N", help="The most trials that run at once."
+)
+@click.option("--no-max-concurrent-trials", "lifts", is_flag=True, help="Lift that limit.")
+@click.option("--add-samples", type=COUNT, metavar="N", help="Raise num_samples by N.")
+def update(
+    address: str | None,
+    job: str,
+    overrides: tuple[str, ...],
+    cap: int | None,
+    lifts: bool,
+    add_samples: int | None,
+) -> None:
+    """Change JOB, an id or a name, while it waits or runs.
+
+    \b
+    Examples:
+      trialyard update job-7 -cfg priority=5,queue=research
+      trialyard update job-7 --max-concurrent-trials 2 --add-samples 20
+    """
+    from trialyard.client.finding import require_client
+    from trialyard.model.job_updates import Change
+    from trialyard.model.options import cast_options
+
+    if lifts and cap:
+        raise click.UsageError("Give --max-concurrent-trials or --no-max-concurrent-trials, not both.")
+    change = Change(None, cast_options(",".join(overrides)), 0 if lifts else cap, add_samples or 0)
+    if change == Change():
+        raise click.UsageError("Say what to change: -cfg, --max-concurrent-trials or --add-samples.")
+    with require_client(address) as client:
+        steer(client, job, change, " is updated")
+
+
+@click.command()
+@address_option
+@click.argument("job")
+@trial_option("Stop only that trial. The rest go on.")
+def cancel(address: str | None, job: str, trial: int | None) -> None:
+    """End JOB, an id or a name, and its trials. What it has stored stays, and can be resumed.
+
+    \b
+    Examples:
+      trialyard cancel job-7
+      trialyard cancel job-7 --trial trial-00003
+    """
+    from trialyard.client.finding import require_client
+    from trialyard.client.following import title_of
+    from trialyard.model.job_updates import Change
+    from trialyard.model.messages import trial_id
+
+    with require_client(address) as client:
+        if trial is not None:
+            return steer(client, job, Change(stop_trial=trial), f": {trial_id(trial)} is stopped")
+        found = client.cancel(job)
+    ending = "is cancelled" if found.state == "cancelled" else f"had ended already: {found.state}"
+    click.echo(f"{title_of(found)} {ending}.")
+
+
+@click.command()
+@address_option
+@click.argument("job")
+def delete(address: str | None, job: str) -> None:
+    """Remove JOB, which has ended, from the head, with its results and files. `pull` them first.
+
+    \b
+    Example:
+      trialyard delete job-7
+    """
+    from trialyard.client.finding import require_client
+    from trialyard.client.following import title_of
+    from trialyard.client.pulling import forget_fetched
+    from trialyard.rpc.records import ATTACHED
+    from trialyard.text import printable
+
+    with require_client(address) as client:
+        found = client.job(job)
+        sweeps = [client.job(each) for each in found.sweeps]
+        client.delete(found.id)
+    for each in (found, *sweeps):
+        forget_fetched(each)
+    stays = f" It was not submitted, so {printable(found.spec.path)} stays."
+    click.echo(f"{title_of(found)} is deleted.{stays * bool(found.kind == ATTACHED and found.spec.path)}")
+
+
+COMMANDS = (pause, update, cancel, delete)

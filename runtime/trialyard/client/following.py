@@ -1,0 +1,108 @@
+"""Waits for a job, and reads its log, from any machine. Both outlast a head that is away for a while."""
+
+import math
+import socket
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from trialyard.model.errors import BAD_INPUT_STATUS, InfeasibleError, TrialyardError
+from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.access import UnreachableError
+from trialyard.rpc.client import Client
+from trialyard.rpc.records import SCRIPT
+from trialyard.storage import folder
+from trialyard.storage.output_log import read_log
+from trialyard.text import printable, printable_lines
+
+_CALL_SECONDS, _RETRY_SECONDS, _QUIET_SECONDS = 15, 0.25, 5
+
+
+class WaitTimeoutError(TrialyardError, TimeoutError):
+    pass
+
+
+def title_of(job: pb.Job) -> str:
+    return printable(f"{job.spec.name} ({job.id})")
+
+
+def until_over(client: Client, job: pb.Job, timeout: float | None = None) -> pb.Job:
+    deadline, absence = time.monotonic() + (math.inf if timeout is None else timeout), _Absence(client)
+    while not job.over:
+        if (left := deadline - time.monotonic()) <= 0:
+            raise WaitTimeoutError(f"{title_of(job)} is still {job.state} after {timeout:g} s. It goes on.")
+        try:
+            latest = client.wait(job.id, min(left, _CALL_SECONDS))
+        except UnreachableError:
+            if time.monotonic() < deadline:
+                absence.wait()
+            continue
+        if latest.uid != job.uid:
+            raise TrialyardError(f"The cluster was started anew, and no longer knows {title_of(job)}.")
+        job, absence = latest, _Absence(client)
+    return job
+
+
+def error_of_job(job: pb.Job) -> TrialyardError | None:
+    """What `ty.run` would have raised. A sweep that finished has none, even if some of its trials failed."""
+    if job.state not in ("failed", "cancelled"):
+        return None
+    kind = InfeasibleError if job.exit_status == BAD_INPUT_STATUS and job.kind != SCRIPT else TrialyardError
+    verb = "was cancelled" if job.state == "cancelled" else "failed"
+    return kind(f"{title_of(job)} {verb}. {printable_lines(job.reason)}".strip())
+
+
+def local_experiment(job: pb.Job) -> Path:
+    """For a job whose files the head cannot serve, since its driver is attached on another machine."""
+    if not job.spec.path:
+        raise TrialyardError(f"{title_of(job)} is not a sweep, so it has no log or results of its own.")
+    if not (Path(job.spec.path) / folder.DATABASE).is_file():
+        raise TrialyardError(
+            f"{title_of(job)} keeps its log and results in {printable(job.spec.path)} on its driver's machine, "
+            f"and they cannot be read on {socket.gethostname()}. Those of a submitted job can be, from anywhere."
+        )
+    return Path(job.spec.path)
+
+
+def log_of(
+    client: Client,
+    job: pb.Job,
+    trial: int | None = None,
+    follow: bool = False,
+    terminal: bool = False,
+    offset: int = 0,
+) -> Iterator[bytes]:
+    """With `follow` it ends when the job is over. The other arguments are those of `LogRequest`."""
+    if not job.on_head:
+        yield from read_log(local_experiment(job), trial, follow)
+        return
+    request = pb.LogRequest(job=job.id, trial=trial, follow=follow, terminal=terminal, offset=offset)
+    absence = _Absence(client)
+    while True:
+        try:
+            for message in client.read_log(request):
+                request.offset, absence = request.offset + len(message.data), _Absence(client)
+                yield message.data
+            return
+        except UnreachableError:
+            if not follow:
+                raise
+            absence.wait()
+
+
+class _Absence:
+    """Says once that the head is away, unless it is back as soon as a restarted manager is."""
+
+    def __init__(self, client: Client) -> None:
+        self._address, self._say_at = client.address, -math.inf
+
+    def wait(self) -> None:
+        if self._say_at == -math.inf:
+            self._say_at = time.monotonic() + _QUIET_SECONDS
+        elif time.monotonic() > self._say_at:
+            self._say_at = math.inf
+            print(
+                f"The head at {self._address} does not answer. Waiting for it.", file=sys.stderr, flush=True
+            )
+        time.sleep(_RETRY_SECONDS)

@@ -1,0 +1,36 @@
+"""Submits a driver script with its folder, for the head to run once."""
+
+import json
+import uuid
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trialyard.client import folders
+from trialyard.client.uploading import upload
+from trialyard.model.limits import check_name
+from trialyard.model.options import resolve_options
+from trialyard.model.runtime_env import RuntimeEnv
+from trialyard.model.specs import JobSpec
+from trialyard.rpc import convert
+from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.client import Client
+from trialyard.storage import folder, job_folder
+
+
+def submit_script(
+    client: Client, script: Path, arguments: Sequence[str], options: Mapping[str, Any], name: str | None
+) -> pb.Job:
+    base = script.absolute().parent.resolve()
+    name = check_name(folder.default_name(script.stem, "script") if name is None else name, "--name")
+    spec = JobSpec(uuid.uuid4().hex, name, resolve_options(options), given_options=tuple(options))
+    found = folders.working_dir(RuntimeEnv(working_dir=str(base)), base / folder.DEFAULT_STORAGE)
+    # Trials must not be shipped what the script was not, so the patterns travel although their file is
+    # hidden.
+    always = {each.name: each for each in (script, base / folders.IGNORE_FILE) if each.is_file()}
+    files: dict[str, Path | bytes] = {f"{job_folder.WORK}/{k}": v for k, v in (found.files | always).items()}
+    start = {"arguments": [script.name, *arguments], "links": found.links, "empty": found.empty}
+    # It is written last, so that its time tells the files that the script writes from those that were sent.
+    files[job_folder.SCRIPT] = json.dumps(start).encode()
+    client.cluster()  # A wrong address should fail at once, and not be tried again as a broken upload is.
+    return upload(client, pb.SubmitHeader(spec=convert.job_spec_to(spec), is_script=True), files)

@@ -1,0 +1,116 @@
+"""The gRPC methods that send a job's logs and files. None of their waiting for the disk is in the manager's
+own thread, and a client that reads slowly holds up nothing but its own call.
+"""
+
+import asyncio
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from trialyard.manager import file_sender
+from trialyard.manager.loop import Manager
+from trialyard.manager.service import Context
+from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.model.messages import trial_id
+from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.files import inner_path
+from trialyard.scheduler.state import Job
+from trialyard.storage import folder, job_folder
+from trialyard.storage.output_log import log_path
+from trialyard.worker.pieces import WIRE_BYTES
+
+_DOWNLOADS = 32
+"""At once. Each has a process, and the others wait their turn."""
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 0.5
+
+
+class Downloads:
+    def __init__(self, manager: Manager) -> None:
+        self._core = manager.core
+        self._turns = asyncio.Semaphore(_DOWNLOADS)
+
+    async def ReadLog(self, message: pb.LogRequest, context: Context) -> None:
+        job = self._core.find_job(message.job)
+        top, path = await self._log_of(job, message)
+        offset, pause, is_last = message.offset, _FIRST_PAUSE_SECONDS, False
+        while not is_last:
+            # Asked before reading, so that the driver's last words are not missed.
+            is_last = not message.follow or (job.is_over and not await _has_attached_driver(job))
+            while data := await asyncio.to_thread(_read, top, path, offset):
+                await context.write(pb.LogData(data=data))
+                offset, pause = offset + len(data), _FIRST_PAUSE_SECONDS
+                if len(data) < WIRE_BYTES:
+                    break
+            await asyncio.sleep(0 if is_last else pause)
+            pause = min(pause * 1.2, _LONGEST_PAUSE_SECONDS)
+
+    async def Download(self, message: pb.DownloadRequest, context: Context) -> None:
+        job = self._core.find_job(message.job)
+        if message.script_folder != job.is_script:
+            what = "a script, and has no experiment of its own" if job.is_script else "not a script"
+            raise InvalidRequestError(f"{job.title} is {what}.")
+        for path in message.paths:
+            inner_path(path)
+        top = Path(job.spec.path) if job.is_script else await _experiment_of(job)
+        async with self._turns:
+            await _relay(top, message, context)
+
+    async def _log_of(self, job: Job, message: pb.LogRequest) -> tuple[Path, Path]:
+        """The log, and the folder that it must be inside."""
+        trial, total = (
+            message.trial if message.HasField("trial") else None,
+            job.num_samples * job.spec.grid_size,
+        )
+        if trial is None and job.hosting and (job.is_script or message.terminal):
+            return (own := Path(job.hosting.submission.folder)), own / job_folder.TERMINAL
+        if trial is not None and (job.is_script or 0 < total <= trial):
+            raise InvalidRequestError(f"{job.title} has no {trial_id(trial)}.")
+        return (experiment := await _experiment_of(job)), log_path(experiment, trial)
+
+
+async def _experiment_of(job: Job) -> Path:
+    """An attached job's path is whatever its driver said, so it is served only if it is an experiment."""
+    path = Path(job.spec.path)
+    is_here = (job.on_head or job.is_kept) and path.is_absolute()
+    if not (is_here and await asyncio.to_thread(os.path.isfile, path / folder.DATABASE)):
+        raise TrialyardError(f"The head has no experiment of {job.title}, or may not read it: {path}.")
+    return path
+
+
+async def _has_attached_driver(job: Job) -> bool:
+    return not job.hosting and await asyncio.to_thread(folder.has_driver, Path(job.spec.path))
+
+
+def _read(top: Path, path: Path, offset: int) -> bytes:
+    try:
+        if not path.resolve().is_relative_to(top.resolve()):
+            raise TrialyardError(f"{path} is a link that leads out of its job's folder.")
+        with suppress(FileNotFoundError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return os.pread(file.fileno(), WIRE_BYTES, offset)
+    except (OSError, OverflowError, RuntimeError) as error:
+        raise TrialyardError(f"The head cannot read {path}: {error}.") from None
+    return b""
+
+
+async def _relay(top: Path, message: pb.DownloadRequest, context: Context) -> None:
+    pipe = asyncio.subprocess.PIPE
+    command = [sys.executable, "-P", "-m", file_sender.__name__, str(top)]
+    sender = await asyncio.create_subprocess_exec(
+        *command, stdin=pipe, stdout=pipe, stderr=pipe, limit=WIRE_BYTES
+    )
+    assert sender.stdin and sender.stdout and sender.stderr
+    try:
+        sender.stdin.write(message.SerializeToString())
+        sender.stdin.close()
+        with suppress(asyncio.IncompleteReadError):
+            while True:
+                (size,) = file_sender.LENGTH.unpack(await sender.stdout.readexactly(file_sender.LENGTH.size))
+                await context.write(await sender.stdout.readexactly(size))
+        error = (await sender.stderr.read()).decode(errors="replace").strip().rpartition("\n")[2]
+        if status := await sender.wait():
+            raise TrialyardError(error or f"The head's process for this download ended with status {status}.")
+    finally:
+        with suppress(ProcessLookupError):
+            sender.terminate()
+        await sender.stdout.read()

@@ -1,0 +1,114 @@
+"""The folders of submitted jobs. Every method waits for the disk, so the manager calls them on threads."""
+
+import hashlib
+import tempfile
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trialyard.model import limits
+from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.model.quantities import format_bytes
+from trialyard.model.specs import JobSpec
+from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.files import piece_from
+from trialyard.storage import folder
+from trialyard.storage.receiver import check_room
+from trialyard.trial.scratch import remove_tree
+from trialyard.worker.pieces import size_of, write_pieces
+
+_NAME_CHARACTERS = 40
+_MOST_PIECES = 10 * limits.SHIPPED_FILES
+
+
+def uid_of(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()[:16]
+
+
+class JobFolders:
+    """A job's folder and its record cannot be made, or removed, in one step. So for that moment the folder
+    is noted as in doubt, and a manager that starts removes each such folder that no job names.
+    """
+
+    def __init__(self, root: Path, doubts: Path) -> None:
+        self.root, self._drafts, self._doubts = root, root / ".incoming", doubts
+
+    def clear_leftovers(self, in_use: Collection[str]) -> None:
+        remove_tree(self._drafts)
+        for note in self._doubts.glob("*"):
+            if (path := str(note.readlink())) not in in_use:
+                remove_tree(path)
+            note.unlink()
+
+    def path_for(self, spec: JobSpec) -> Path:
+        return (
+            self.root / f"{folder.folder_name(spec.name[:_NAME_CHARACTERS]).lstrip('.')}-{uid_of(spec.key)}"
+        )
+
+    def new_draft(self, names: Collection[str]) -> "Draft":
+        with _storing(self.root):
+            self._drafts.mkdir(0o700, parents=True, exist_ok=True)
+            return Draft(Path(tempfile.mkdtemp(dir=self._drafts)), names)
+
+    def doubt(self, path: Path) -> None:
+        """The note is a short link, which takes no block of the disk. So a full one can still be emptied."""
+        with _storing(self._doubts):
+            self._doubts.mkdir(exist_ok=True)
+            self._note_of(path).unlink(missing_ok=True)
+            self._note_of(path).symlink_to(path)
+            folder.sync(self._doubts)
+
+    def settle(self, path: Path, is_in_use: bool) -> None:
+        if not is_in_use:
+            remove_tree(path)
+        self._note_of(path).unlink(missing_ok=True)
+
+    def _note_of(self, path: Path) -> Path:
+        return self._doubts / uid_of(str(path))
+
+
+class Draft:
+    """An upload as it arrives. It is private to the head's user, since it may hold a job's variables."""
+
+    def __init__(self, path: Path, names: Collection[str]) -> None:
+        self._path, self._names = path, names
+        self._bytes = self._pieces = 0
+
+    def write(self, messages: Iterable[pb.FilePiece]) -> None:
+        for piece in map(piece_from, messages):
+            # With no link among them, no path can lead out of the folder.
+            if isinstance(piece.data, str) or piece.path.partition("/")[0] not in self._names:
+                raise InvalidRequestError(f"An upload cannot hold {piece.path!r:.200}.")
+            self._bytes, self._pieces = self._bytes + len(piece.data or b""), self._pieces + 1
+            if self._bytes > limits.UPLOAD_BYTES or self._pieces > _MOST_PIECES:
+                raise InvalidRequestError(
+                    f"The upload passes the limit of {format_bytes(limits.UPLOAD_BYTES)} and "
+                    f"{_MOST_PIECES:,} files and folders."
+                )
+            with _storing(self._path.parent.parent):
+                check_room(self._path, size_of(piece))
+                write_pieces(self._path, [piece])
+
+    def sync(self) -> None:
+        with _storing(self._path.parent.parent):
+            folder.sync_tree(self._path)
+
+    def move_to(self, target: Path) -> None:
+        with _storing(target.parent):
+            target.parent.mkdir(0o700, parents=True, exist_ok=True)
+            self._path.rename(target)
+            folder.sync(target.parent)
+
+    def discard(self) -> None:
+        remove_tree(self._path)
+
+
+@contextmanager
+def _storing(place: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TrialyardError(
+            f"The head cannot write to {place}: {error.strerror}. Nothing was changed. If its disk is full, "
+            "`trialyard delete` removes an ended job and its files."
+        ) from None

@@ -1,0 +1,138 @@
+"""The gRPC methods that make, resume and delete submitted jobs, each together with its files."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Collection
+from dataclasses import replace
+from pathlib import Path
+
+from trialyard.manager import views
+from trialyard.manager.job_folders import Draft, JobFolders
+from trialyard.manager.loop import Manager
+from trialyard.manager.service import Context, checked_dry_run
+from trialyard.model.errors import InvalidRequestError
+from trialyard.model.specs import Submission
+from trialyard.rpc import convert
+from trialyard.rpc import manager_pb2 as pb
+from trialyard.scheduler import events
+from trialyard.scheduler.state import Job
+from trialyard.storage import job_folder
+from trialyard.trial.scratch import remove_tree
+
+_SILENCE_SECONDS = 60
+_ENDING_SECONDS = 10
+"""How long `Delete` waits for the processes of a job that has only just ended."""
+
+
+class Submissions:
+    def __init__(self, manager: Manager, folders: JobFolders) -> None:
+        self._manager, self._core, self._folders = manager, manager.core, folders
+        self._storing = asyncio.Lock()
+        """A client that retries may have two uploads of one job under way."""
+        jobs = self._core.ledger.jobs.values()
+        folders.clear_leftovers({job.hosting.submission.folder for job in jobs if job.hosting})
+
+    async def Submit(self, uploads: AsyncIterator[pb.Upload], context: Context) -> pb.Job:
+        first = await anext(uploads, pb.Upload())
+        job = await (self._resume if first.header.resume else self._submit)(first, uploads)
+        return views.full_job_view(self._manager, job)
+
+    async def Delete(self, message: pb.JobName, context: Context) -> pb.Job:
+        job = self._core.find_job(message.job)
+        together = [job, *self._core.sweeps_of(job)]
+        if all(each.outcome for each in together):
+            await self._manager.until(
+                lambda: all(each.is_over and not each.leases for each in together), _ENDING_SECONDS
+            )
+        view = views.job_view(self._manager, job)
+        await asyncio.shield(self._delete(together))
+        return view
+
+    async def _submit(self, first: pb.Upload, uploads: AsyncIterator[pb.Upload]) -> Job:
+        header, spec = first.header, convert.job_spec_from(first.header.spec)
+        if known := self._core.by_key.get(spec.key):
+            return known
+        request = convert.request_from(header.request) if header.HasField("request") else None
+        if header.is_script == bool(spec.num_samples * spec.grid_size) or (header.is_script and request):
+            raise InvalidRequestError(
+                "A submitted job is either a script, or a sweep with at least one trial."
+            )
+        checked_dry_run(self._core, request, spec.adaptive, spec.options)
+        names = (job_folder.WORK, job_folder.SCRIPT) if header.is_script else (job_folder.EXPERIMENT,)
+        path = self._folders.path_for(spec)
+        spec = replace(spec, path=str(path / names[0]), pinned=False, driver_node="", script="", driver=0)
+        event = events.JobSubmitted(spec, Submission(str(path), header.is_script, request))
+        # Shielded, so that a client which goes away now leaves a whole job or none.
+        return await asyncio.shield(self._store(await self._receive(first, uploads, names), event))
+
+    async def _store(self, draft: Draft, event: events.JobSubmitted) -> Job:
+        path, by_key = Path(event.submission.folder), self._core.by_key
+        async with self._storing:
+            try:
+                if event.spec.key not in by_key:
+                    await asyncio.to_thread(self._folders.doubt, path)
+                    await asyncio.to_thread(draft.move_to, path)
+                    await self._manager.apply(event)
+            finally:
+                await asyncio.to_thread(draft.discard)
+                await asyncio.to_thread(self._folders.settle, path, event.spec.key in by_key)
+        return by_key[event.spec.key]
+
+    async def _resume(self, first: pb.Upload, uploads: AsyncIterator[pb.Upload]) -> Job:
+        job = self._core.find_job(first.header.resume)
+        draft = await self._receive(first, uploads, (job_folder.RETRY_FAILED, job_folder.NEW_CODE))
+        await asyncio.shield(self._reopen(job, draft, first.header.add_samples))
+        return job
+
+    async def _reopen(self, job: Job, draft: Draft, add_samples: int) -> None:
+        async with self._storing:
+            place = None
+            try:
+                own = self._folder_to_resume_in(job)
+                place = own / job_folder.RESUMES / str(time.time_ns())
+                await asyncio.to_thread(draft.move_to, place)
+                await self._manager.apply(events.JobReopened(job.number, str(own), add_samples))
+                place = None
+            finally:
+                if place:
+                    await asyncio.to_thread(remove_tree, place)
+                await asyncio.to_thread(draft.discard)
+
+    def _folder_to_resume_in(self, job: Job) -> Path:
+        """A sweep that a script began gets one inside the script's."""
+        self._core.check_resumable(job)
+        owner = job if job.hosting else self._core.find_job(job.spec.script)
+        assert owner.hosting
+        return Path(owner.hosting.submission.folder, "" if owner is job else job.id)
+
+    async def _receive(
+        self, first: pb.Upload, rest: AsyncIterator[pb.Upload], names: Collection[str]
+    ) -> Draft:
+        draft, message = await asyncio.to_thread(self._folders.new_draft, names), first
+        writing = None
+        try:
+            while True:
+                writing = asyncio.ensure_future(asyncio.to_thread(draft.write, message.pieces))
+                await asyncio.shield(writing)
+                if message.last:
+                    await asyncio.to_thread(draft.sync)
+                    return draft
+                message = await asyncio.wait_for(anext(rest), _SILENCE_SECONDS)
+        except BaseException as error:
+            # A write that is still under way would make the folder again.
+            await asyncio.gather(*filter(None, [writing]), return_exceptions=True)
+            await asyncio.shield(asyncio.to_thread(draft.discard))
+            if isinstance(error, StopAsyncIteration | TimeoutError):
+                raise InvalidRequestError("The upload was cut short, so nothing was stored.") from None
+            raise
+
+    async def _delete(self, together: list[Job]) -> None:
+        job = together[0]
+        if not job.hosting:
+            return await self._manager.apply(events.JobDeleted(job.number))
+        path = Path(job.hosting.submission.folder)
+        await asyncio.to_thread(self._folders.doubt, path)
+        try:
+            await self._manager.apply(events.JobDeleted(job.number))
+        finally:
+            await asyncio.to_thread(self._folders.settle, path, job.spec.key in self._core.by_key)
