@@ -45,13 +45,18 @@ def check_controller(controller, settings) -> None:
     in_slots = [task.trial for slot in slots for task in slot.tasks if task.trial in trials]
     placed = [n for n, trial in trials.items() if trial.state in (TrialState.ASSIGNED, TrialState.RUNNING)]
     require(sorted(in_slots) == sorted(placed), "a trial is in no slot, or in two")
-    busy, cap = sum(bool(slot.tasks) for slot in slots), settings.max_concurrent_trials
-    require(not cap or busy <= cap, "more trials run than max_concurrent_trials")
+    busy, cap = sum(bool(slot.tasks) for slot in slots), controller.trials.settings.max_concurrent_trials
+    # After a user has lowered it, the slots above it finish their trials, and must get no more.
+    is_draining = controller.steering.applied and all(
+        slot.state != SlotState.BUSY or len(slot.tasks) == 1 < slot.world_size for slot in slots
+    )
+    require(not cap or busy <= cap or is_draining, "more trials run than max_concurrent_trials")
+    may_start = not (controller.slots.is_paused or controller.trials.sweep.ended_by or (cap and busy >= cap))
     waiting = {
         each.shape for each in trials.values() if each.state in (TrialState.PENDING, TrialState.PAUSED)
     }
     for slot in slots:
-        is_free = slot.state == SlotState.IDLE and slot.order == Order.KEEP and busy != cap
+        is_free = slot.state == SlotState.IDLE and slot.order == Order.KEEP and may_start
         require(not (is_free and slot.shape in waiting), "a slot idles while its trials wait", slot.lease)
         require(slot.tasks or slot.order < Order.RETURN, "a slot that is asked back is kept", slot.lease)
 

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import trialyard as ty
@@ -12,7 +13,7 @@ from trialyard.executor.controller import Controller, Sweep
 from trialyard.executor.policy_calls import PolicyCalls
 from trialyard.executor.shell import Shell
 from trialyard.model import messages as m
-from trialyard.model.job_updates import LeaseGranted, Place
+from trialyard.model.job_updates import Controls, LeaseGranted, Place, Steered
 from trialyard.model.param_space import ParamSpace
 from trialyard.model.quantities import STEP
 from trialyard.model.resources import layout_of
@@ -35,8 +36,10 @@ class Driven:
         policy = make_policy(space, self.settings, search, early_stopping)
         layout = None if callable(resources) else layout_of(resources)
         total = self.settings.num_samples * space.grid_size
-        self.controller = Controller(Sweep(self.settings, total, layout, policy.learns, policy.prunes))
         self.store = Store(path)
+        sweep = Sweep(self.settings, total, layout, policy.learns, policy.prunes)
+        self.controller = Controller(replace(sweep, grid_size=space.grid_size, so_far=self.store.sweep))
+        self.controls = Controls()
         self.store.set_meta(settings=self.settings.as_dict())
         self.now, self.exit, self.job, self.actions, self.faults, self.released = (
             1000.0,
@@ -75,6 +78,11 @@ class Driven:
         if ready:
             slot.ready()
         return slot
+
+    def steer(self, options=None, **changed):
+        """The next revision of the job's controls."""
+        self.controls = replace(self.controls, revision=self.controls.revision + 1, **changed)
+        self.handle(Steered(self.controls, replace(self.settings.options, **options or {})))
 
     def shown(self, kind):
         return [each for each in self.actions if isinstance(each, kind)]

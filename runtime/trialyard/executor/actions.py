@@ -1,6 +1,6 @@
 """Everything that the controller can ask of the shell."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from trialyard.executor.states import StateChanged
@@ -133,12 +133,40 @@ class ShowStopping:
 
 
 @dataclass(frozen=True, slots=True)
+class ShowPaused:
+    is_paused: bool
+
+
+@dataclass(frozen=True, slots=True)
+class ShowSteered:
+    changed: Mapping[str, object]
+    """The new value of each setting and option that a user has changed."""
+    stopped: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class ShowBound:
+    reason: str
+
+
+@dataclass(frozen=True, slots=True)
 class ShowWarning:
     text: str
 
 
 PolicyAction = Suggest | Judge | Learn
-Notice = StateChanged | Output | ShowSubmitted | ShowFailure | ShowNodeFault | ShowStopping | ShowWarning
+Notice = (
+    StateChanged
+    | Output
+    | ShowSubmitted
+    | ShowFailure
+    | ShowNodeFault
+    | ShowStopping
+    | ShowPaused
+    | ShowSteered
+    | ShowBound
+    | ShowWarning
+)
 Action = (
     Commit
     | Exit

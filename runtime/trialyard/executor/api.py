@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import replace
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from trialyard.executor.packing import pack
 from trialyard.interop.adapt import adapt
 from trialyard.interop.computed import ComputingSpace
 from trialyard.model import limits
+from trialyard.model.checks import whole_number
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.param_space import ParamSpace, warnings_about_trainable
 from trialyard.model.quantities import memory_bytes
@@ -52,6 +54,8 @@ def run(
     early_stopping: Any = None,
     stop: Mapping[str, float] | None = None,
     trial_timeout: float | None = None,
+    time_budget_s: float | timedelta | None = None,
+    max_failed_trials: int | None = None,
     seed: int | None = None,
     verbose: int = 1,
     chdir_to_trial_dir: bool = False,
@@ -87,11 +91,16 @@ def run(
     return experiment.results(path)
 
 
-def resume(path: str | os.PathLike[str], trainable: Any = None) -> Results:
+def resume(
+    path: str | os.PathLike[str], trainable: Any = None, *, retry_failed: bool = False, add_samples: int = 0
+) -> Results:
     """Finishes the experiment in the folder `path`, with the settings and the code that it stored.
 
-    `trainable` replaces the stored one from here on. Finished trials never run again, failed ones included.
+    `trainable` replaces the stored one from here on. Finished trials never run again, except the failed ones
+    with `retry_failed`. `add_samples` raises `num_samples`. Both also work on a sweep that has ended.
     """
+    checked_flag(retry_failed, "retry_failed")
+    add_samples = whole_number(add_samples, "add_samples")
     place = folder.existing_folder(path)
     # Once it is migrated, the older trialyard that such a cluster runs could not resume it either.
     if needs_migration(place) and (cluster := connection.existing()):
@@ -104,16 +113,19 @@ def resume(path: str | os.PathLike[str], trainable: Any = None) -> Results:
             code = replace(code, warnings=list(unset_since(code.set_by_script)))
         else:
             code = _with_trainable(code, trainable, space, plan, place)
+        total = settings.num_samples * space.grid_size
+        settings = replace(settings, num_samples=settings.num_samples + add_samples)
         wait = max(settings.options.node_wait_timeout, _RESUME_WAIT_SECONDS)
         experiment = Experiment(
             replace(settings, options=replace(settings.options, node_wait_timeout=wait)), code, space, plan
         )
-        if store.finished < experiment.total:
+        if store.has_work(total) or add_samples or (retry_failed and store.failed):
             _check_references(code, place, trainable)
             experiment.validate()
             if trainable is not None:
                 code.write(place, generation + 1)
                 store.set_meta(generation=generation + 1)
+            store.reopen(total, retry_failed=retry_failed, add_samples=add_samples)
             experiment.end_earlier_job(place)
             experiment.execute(store)
     return experiment.results(place)

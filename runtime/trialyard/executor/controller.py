@@ -1,17 +1,20 @@
 """The driver's core: events go in, and actions come out.
 
 It has no I/O, thread or clock, and calls none of the user's code, so tests and the fault simulation run the
-very controller that users do. `trials.py` and `slots.py` hold its two tables.
+very controller that users do. `trials.py` and `slots.py` hold its two tables, on which `steering.py` and
+`bounds.py` act too.
 """
 
 import math
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from trialyard.executor import actions as act
 from trialyard.executor import demand, events
+from trialyard.executor.bounds import Bounds
 from trialyard.executor.slots import Slot, SlotTable
 from trialyard.executor.states import SlotState
+from trialyard.executor.steering import Steering
 from trialyard.executor.trials import Shape, Trials
 from trialyard.model import job_updates as updates
 from trialyard.model.errors import InfeasibleError, TrialyardError
@@ -21,7 +24,7 @@ from trialyard.model.request import Request
 from trialyard.model.resources import Layout
 from trialyard.model.settings import Settings
 from trialyard.model.slots import Order
-from trialyard.storage.records import FAILED, AttemptOutcome, TrialRow
+from trialyard.storage.records import FAILED, PRUNED, AttemptOutcome, SweepRow, TrialRow
 
 LOOKAHEAD = 1000
 """The most trials that are drawn before a slot is free for them."""
@@ -33,7 +36,7 @@ _PROGRESS_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Sweep:
-    """What the controller needs to know of its sweep."""
+    """What the controller needs to know of its sweep at the start. Users may then change the first two."""
 
     settings: Settings
     total: int
@@ -43,14 +46,22 @@ class Sweep:
     prunes: bool = False
     """Both as in `TrialPolicy`."""
     may_fork: bool = True
+    grid_size: int = 1
+    """How many trials each further sample adds."""
+    so_far: SweepRow = field(default_factory=SweepRow)
 
 
 class Controller:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep, self._actions = sweep, list[act.Action]()
         informs_policy = sweep.learns or sweep.prunes
-        self.trials = Trials(sweep.settings, sweep.total, sweep.layout, informs_policy, self._actions)
+        self.trials = Trials(
+            sweep.settings, sweep.total, sweep.layout, informs_policy, sweep.so_far, self._actions
+        )
         self.slots = SlotTable(self.trials, sweep.may_fork, self._actions)
+        self.steering = Steering(self.trials, self.slots, sweep.grid_size, self._actions)
+        is_bounded = sweep.settings.time_budget_s or sweep.settings.max_failed_trials
+        self._bounds = Bounds(self.trials, self.slots, self._actions) if is_bounded else None
         self.cluster = events.ClusterChanged({}, 0)
         self.job_state, self._job_state_at = JobState(), -math.inf
         """As it was last sent to the manager."""
@@ -70,7 +81,8 @@ class Controller:
                     slots.receive(self._sender(event), event.rank, message)
             case events.TrialSuggested(config, layout):
                 self._awaited_suggestions -= 1
-                self.trials.add(TrialRow(config.trial), config, layout, is_new=True)
+                if not self.trials.sweep.ended_by:
+                    self.trials.add(TrialRow(config.trial), config, layout, is_new=True)
             case events.Tick():
                 self._tick(now)
             case events.Judged():
@@ -102,12 +114,18 @@ class Controller:
                 slots.lease_ended(slots.open[lease], ending)
             case updates.ShapeRefused(number, reason):
                 self._refused(number, reason)
+            case updates.Steered():
+                self.steering.apply(event)
             case updates.JobEnded(job_id, outcome, reason):
                 verb = "was cancelled" if outcome == "cancelled" else "was ended by the manager"
                 self._actions.append(act.Exit(TrialyardError(f"Job {job_id} {verb}. {reason}".strip())))
         actions = self._actions.copy()
         self._actions.clear()
         return actions
+
+    @property
+    def _is_ending(self) -> bool:
+        return self.slots.is_interrupted or bool(self.trials.sweep.ended_by)
 
     def _sender(self, event: events.SlotEvent) -> Slot | None:
         slot = self.slots.open.get(event.slot)
@@ -117,7 +135,7 @@ class Controller:
         return next((shape for shape in self.trials.shapes.values() if shape.number == number), None)
 
     def _granted(self, granted: updates.LeaseGranted) -> None:
-        if not self.slots.is_interrupted and (shape := self._shape_numbered(granted.shape)):
+        if not self._is_ending and (shape := self._shape_numbered(granted.shape)):
             self.slots.add(granted, shape)
         else:
             self._actions.append(act.ReleaseLease(granted.lease))
@@ -134,7 +152,7 @@ class Controller:
         if trial and trial.attempt and trial.attempt.number == judged.attempt:
             self._actions.append(act.Send(trial.slot, [Decision(judged.trial, judged.attempt, judged.stop)]))
             if judged.stop:
-                trial.pruned = 1
+                trial.pruned = PRUNED
                 self.trials.finish(trial, Outcome.STOPPED, now)
 
     def _interrupt(self, insists: bool, now: float) -> None:
@@ -142,7 +160,7 @@ class Controller:
         if slots.is_interrupted:
             self._stop_at = -math.inf if insists else self._stop_at
             return
-        grace = self._sweep.settings.options.grace_period
+        grace = self.trials.settings.options.grace_period
         slots.is_interrupted, self._stop_at = True, now + grace
         for slot in slots.open.values():
             slots.follow(slot, Order.EVICT, "the driver was interrupted")
@@ -155,11 +173,16 @@ class Controller:
             if slot.state in (SlotState.CRASHED, SlotState.RECOVERING) and now >= slot.deadline:
                 slots.expire(slot)
         trials.retry_due(now)
-        self._feed(now)
+        if self._bounds:
+            self._bounds.enforce(now)
+        if not (slots.is_paused or trials.sweep.ended_by):
+            self._feed(now)
         undrawn = self._ask_for_suggestions()
         demands = demand.demands(trials, slots.open.values(), self.cluster.capacity, undrawn)
         self._close_spare_slots(Counter({shape: wanted for shape, (_, wanted) in demands.items()}))
-        self._update_job({} if slots.is_interrupted else demands, now)
+        if self._bounds:
+            self._bounds.note_slots(now)
+        self._update_job({} if self._is_ending else demands, now)
         if batch := trials.take_batch():
             self._actions.append(act.Commit(batch))
         if slots.is_interrupted and (not slots.open or now > self._stop_at):
@@ -169,12 +192,13 @@ class Controller:
             self._actions.append(act.Exit())
 
     def _feed(self, now: float) -> None:
-        sweep, slots = self._sweep, self.slots.open.values()
+        sweep, settings, slots = self._sweep, self.trials.settings, self.slots.open.values()
         slots_of_shape = Counter(slot.shape for slot in slots)
-        may_start = (sweep.settings.max_concurrent_trials or len(slots)) - sum(bool(s.tasks) for s in slots)
-        # No trials are sent ahead if the policy should see results first. Nor while a trial that was lost
-        # with its node is unfinished: if that happens again, it must be clear which trial was running.
-        one_at_a_time = sweep.learns or sweep.prunes or self.trials.lost_before
+        may_start = (settings.max_concurrent_trials or len(slots)) - sum(bool(s.tasks) for s in slots)
+        # No trials are sent ahead if the policy should see results first, or if a failure may end the sweep.
+        # Nor while a trial that was lost with its node is unfinished: if that happens again, it must be clear
+        # which trial was running.
+        one_at_a_time = sweep.learns or sweep.prunes or settings.max_failed_trials or self.trials.lost_before
         for slot in sorted(slots, key=lambda each: len(each.tasks)):
             is_idle = slot.state == SlotState.IDLE
             if slot.started_at is not None and now - slot.started_at > _LONG_TRIAL_SECONDS:
@@ -194,6 +218,8 @@ class Controller:
     def _ask_for_suggestions(self) -> int:
         """Returns how many of the trials that are not drawn yet count towards the demand for slots."""
         trials, awaited = self.trials, self._awaited_suggestions
+        if trials.sweep.ended_by:
+            return 0
         # A sweep of which every trial fails for ever must not go on drawing until memory is full.
         if self.slots.is_interrupted or len(trials.backing_off) >= LOOKAHEAD:
             return awaited
@@ -215,7 +241,7 @@ class Controller:
         spare = Counter(slot.shape.number for slot in slots.values())
         spare.subtract(wanted)
         # The next suggestion may well be for the shape of a slot that has just run out of trials.
-        keeps_idle = self._awaited_suggestions and not self.trials.only_shape
+        keeps_idle = self._awaited_suggestions and not (self.trials.only_shape or self._is_ending)
         idle = [slot for slot in slots.values() if not slot.tasks]
         for slot in sorted(idle, key=lambda each: (-each.order, bool(each.ranks), -each.lease)):
             if slot.order >= Order.RETURN or (spare[slot.shape.number] > 0 and not keeps_idle):
@@ -230,12 +256,15 @@ class Controller:
         views = {lease: slot.view() for lease, slot in slots.items()}
         activities = [{lease: view.activity for lease, view in each.items()} for each in (views, sent.slots)]
         is_urgent = demands != sent.demands or activities[0] != activities[1] or self._is_shutting_down
-        if is_urgent or now >= self._job_state_at + _PROGRESS_SECONDS:
-            running = sum(bool(slot.tasks) for slot in slots.values())
+        applied, unstopped = self.steering.applied, self.steering.ended_unstopped
+        if is_urgent or applied != sent.applied or now >= self._job_state_at + _PROGRESS_SECONDS:
+            # A trial that has been stopped counts as done, though its code may still unwind in its slot.
+            running = sum(any(t.trial in trials.unfinished for t in slot.tasks) for slot in slots.values())
             best = trials.best.score if trials.best else None
             metric = trials.settings.metric or ""
             progress = Progress(trials.total, trials.done, trials.ended[FAILED], metric, best)
             pending = max(0, trials.total - trials.done - running)
-            self.job_state, self._job_state_at = JobState(demands, views, running, pending, progress), now
+            self.job_state = JobState(demands, views, running, pending, progress, applied, unstopped)
+            self._job_state_at = now
             if self.job_state != sent:
                 self._actions.append(act.UpdateJob(self.job_state))

@@ -86,6 +86,17 @@ class Display:
                         f"Stopping: waiting up to {seconds:g} s for {running:,} running "
                         f"trial{'s' * (running != 1)} to checkpoint or end. {again} to stop now."
                     )
+                case act.ShowPaused(is_paused):
+                    text = "paused; no trial starts until the job is resumed" if is_paused else "carries on"
+                    decisions.append(text)
+                    # Even with `verbose=0`, since a pause would look like a hang.
+                    self._print(f"{self._name}: {text}\n", to_stderr=not self._settings.verbose)
+                case act.ShowSteered():
+                    decisions.append(text := _steered(notice))
+                    self._say(f"{self._name}: {text}")
+                case act.ShowBound(reason):
+                    decisions.append(reason)
+                    self._print(f"{self._name}: {reason}\n", to_stderr=not self._settings.verbose)
                 case act.ShowWarning(text):
                     self.warn(text)
         if decisions:
@@ -126,7 +137,7 @@ class Display:
         self._check_names(trials)
         if trials.done == trials.total:
             counts = ", ".join(f"{count:,} {status}" for status, count in sorted(trials.ended.items()))
-            self._say(f"{self._name}: {counts} in {duration(time.monotonic() - self._began)}")
+            self._say(f"{self._name}: {counts or 'no trials'} in {duration(time.monotonic() - self._began)}")
             if best := trials.best:
                 self._say(self._best(trials, "Best: "))
                 if best.pruned:
@@ -212,7 +223,7 @@ class Display:
         for row in islice(_running(trials), _TABLE_ROWS):
             score = "" if row.score is None else brief(row.score)
             table.add_row(trial_id(row.number), str(row.reports), score, Text(_described(row.config.config)))
-        elapsed = duration(time.monotonic() - self._began)
+        elapsed = duration(time.monotonic() - self._began) + "  paused" * controller.slots.is_paused
         lines = [
             Text(self._best(trials, "Best: "), "green"),
             Text(f"In use: {describe(used)} of the cluster's {describe(whole)}" if used else ""),
@@ -243,6 +254,13 @@ def _is_in_notebook() -> bool:
     """Libraries import IPython in plain scripts too, but only a notebook's shell has a kernel."""
     get_shell = getattr(sys.modules.get("IPython"), "get_ipython", None)
     return get_shell is not None and hasattr(get_shell(), "kernel")
+
+
+def _steered(steered: act.ShowSteered) -> str:
+    parts = [
+        f"{name} is now {'unlimited' if value is None else value}" for name, value in steered.changed.items()
+    ]
+    return printable(", ".join(parts + [f"{trial_id(number)} is stopped" for number in steered.stopped]))
 
 
 def _running(trials: Trials) -> Iterator[Trial]:

@@ -70,7 +70,16 @@ class Experiment:
         policy = self._policy
         may_fork = _MAY_FORK and not self._code.holds_references
         controller = Controller(
-            Sweep(settings, self.total, self._layout, policy.learns, policy.prunes, may_fork)
+            Sweep(
+                settings,
+                self.total,
+                self._layout,
+                policy.learns,
+                policy.prunes,
+                may_fork,
+                self._space.grid_size,
+                store.sweep,
+            )
         )
         calls = PolicyCalls(policy, self._space, self._layout or self._resources, settings.adaptive)
         rules = Rules(

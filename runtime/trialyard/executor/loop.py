@@ -71,6 +71,7 @@ class Executor:
                 self._watch.start(job)
                 self._slots.fetch_leftovers(self._store.cut_short)
                 self._tick_until_exit(shell, first)
+                reason = self._controller.trials.sweep.ended_by
             except BaseException as error:
                 is_interrupt = isinstance(error, KeyboardInterrupt)
                 outcome = "cancelled" if is_interrupt else "failed"

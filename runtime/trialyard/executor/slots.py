@@ -60,6 +60,8 @@ class Slot:
     """While it is crashed: its worker's death, or the failure of a trial that spans nodes."""
     deadline: float = 0.0
     """When it stops being crashed or recovering."""
+    is_paused: bool = False
+    """If its trial gives way, that is for a pause of the job and no preemption. It may outlast the pause."""
 
     @property
     def world_size(self) -> int:
@@ -78,7 +80,7 @@ class SlotTable:
         """False once one trial has needed an actor, since the others probably will too."""
         self.now = 0.0
         self.nodes_in_cluster = 0
-        self.is_interrupted = False
+        self.is_interrupted = self.is_paused = False
         self._trials, self._actions = trials, actions
         self._starts, self._warnings = Starts(), TrialWarnings()
 
@@ -92,6 +94,7 @@ class SlotTable:
     def assign(self, slot: Slot, count: int) -> None:
         tasks = [self._trials.assign_next(slot.shape, slot.lease) for _ in range(count)]
         slot.tasks += tasks
+        slot.is_paused = False
         variables = rank_variables(slot.ranks, slot.places) if slot.layout.replicated else [{}]
         self._actions.append(act.Assign(slot.lease, tasks, variables))
         if slot.state == SlotState.IDLE:
@@ -102,6 +105,26 @@ class SlotTable:
         if slot.state == SlotState.BUSY and slot.world_size == 1:
             self._actions.append(act.Send(slot.lease, [m.Withdraw()]))
             self._change(slot, SlotState.WITHDRAWING, reason)
+
+    def withdraw_all(self, reason: str) -> None:
+        for slot in self.open.values():
+            self.withdraw(slot, reason)
+
+    def pause(self, is_paused: bool) -> None:
+        self.is_paused = is_paused
+        if is_paused:
+            self.withdraw_all("the job is paused")
+        for slot in self.open.values():
+            # A trial that has been asked to give way does so for the cause that it was asked for.
+            if slot.order != Order.EVICT:
+                slot.is_paused = is_paused
+
+    def stop(self, trial: Trial, reason: str) -> None:
+        """The trial ends at once. Its task keeps the slot busy until its code has unwound."""
+        if trial.state in (TrialState.ASSIGNED, TrialState.RUNNING):
+            task = next(each for each in self.open[trial.slot].tasks if each.trial == trial.number)
+            self._actions.append(act.Send(trial.slot, [m.Stop(task.trial, task.attempt)]))
+        self._trials.stop(trial, reason, self.now)
 
     def follow(self, slot: Slot, order: Order, reason: str) -> None:
         if order > Order.KEEP:
@@ -145,8 +168,8 @@ class SlotTable:
         if ending == Ending.NODE_LOST:
             return self._lose(slot, _nodes(slot), f"it ran on {_nodes(slot)}.")
         if ending not in (Ending.UNATTENDED, None):
-            preempted = ending in _PREEMPTIONS
-            return self.close(slot, reason, AttemptOutcome.PREEMPTED if preempted else AttemptOutcome.LOST)
+            gave_way = AttemptOutcome.INTERRUPTED if slot.is_paused else AttemptOutcome.PREEMPTED
+            return self.close(slot, reason, gave_way if ending in _PREEMPTIONS else AttemptOutcome.LOST)
         if isinstance(slot.crash, m.Ended):
             self.expire(slot)
         # One worker's last messages come before the news of its death, but other ranks' may come after.
@@ -190,7 +213,9 @@ class SlotTable:
             slot.peak_memory = max(slot.peak_memory, message.bytes)
         elif rank == 0:
             slot.started_at, slot.peak_memory, slot.runs = self.now, 0, slot.runs + 1
-            self._trials.start(self._trials.unfinished[task.trial], slot.places[0].node, message.time)
+            # It may have been stopped while the news of its start was on the way.
+            if trial := self._trials.unfinished.get(task.trial):
+                self._trials.start(trial, slot.places[0].node, message.time)
 
     def broke(self, slot: Slot, event: SlotBroke) -> None:
         breakage = event.breakage
@@ -243,11 +268,13 @@ class SlotTable:
             before = ended.seconds if slot.shape.seconds is None else slot.shape.seconds
             slot.shape.seconds = before + (ended.seconds - before) * _SMOOTHING
             if not (trial := self._remove_task(slot, task, has_run=True)):
-                pass  # Its last report has ended it already.
+                pass  # Its last report has ended it already, or it was stopped from outside.
             elif outcome == Outcome.FAILED:
                 trials.fail(trial, ended.error, ended.time, self.now)
             elif outcome == Outcome.PAUSED and self.is_interrupted:
                 trials.take_back(trial, AttemptOutcome.INTERRUPTED, "the driver was interrupted", ended.time)
+            elif outcome == Outcome.PAUSED and slot.is_paused:
+                trials.take_back(trial, AttemptOutcome.INTERRUPTED, "the job was paused", ended.time)
             elif outcome == Outcome.PAUSED:
                 trials.take_back(trial, AttemptOutcome.PREEMPTED, "it gave way", ended.time)
             else:

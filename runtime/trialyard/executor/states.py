@@ -37,11 +37,11 @@ class SlotState(StrEnum):
 
 _T, _S = TrialState, SlotState
 _LEGAL_TRIAL_CHANGES: Mapping[TrialState, Set[TrialState]] = {
-    _T.PENDING: {_T.ASSIGNED, _T.FAILED},
-    _T.PAUSED: {_T.ASSIGNED, _T.FAILED},
-    _T.ASSIGNED: {_T.RUNNING, _T.PENDING},
+    _T.PENDING: {_T.ASSIGNED, _T.STOPPED, _T.FAILED},
+    _T.PAUSED: {_T.ASSIGNED, _T.STOPPED, _T.FAILED},
+    _T.ASSIGNED: {_T.RUNNING, _T.PENDING, _T.STOPPED},
     _T.RUNNING: {_T.PENDING, _T.PAUSED, _T.BACKOFF, _T.COMPLETED, _T.STOPPED, _T.FAILED},
-    _T.BACKOFF: {_T.PENDING},
+    _T.BACKOFF: {_T.PENDING, _T.STOPPED},
     _T.COMPLETED: set(),
     _T.STOPPED: set(),
     _T.FAILED: set(),

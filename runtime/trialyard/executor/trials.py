@@ -2,8 +2,10 @@
 
 import heapq
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from operator import attrgetter
+from typing import Any
 
 from trialyard.executor import retries
 from trialyard.executor.actions import Action, Judge, Learn, ShowFailure
@@ -12,7 +14,15 @@ from trialyard.model.messages import Outcome, Reported, Task
 from trialyard.model.resources import Layout, layout_of
 from trialyard.model.settings import Settings
 from trialyard.storage import records
-from trialyard.storage.records import AttemptOutcome, AttemptRow, Batch, ConfigRow, ReportRow, TrialRow
+from trialyard.storage.records import (
+    AttemptOutcome,
+    AttemptRow,
+    Batch,
+    ConfigRow,
+    ReportRow,
+    SweepRow,
+    TrialRow,
+)
 from trialyard.text import error_line
 
 _STORED_STATUS = dict.fromkeys(TrialState, records.PENDING) | {
@@ -91,9 +101,11 @@ class Trials:
         total: int,
         layout: Layout | None,
         informs_policy: bool,
+        sweep: SweepRow,
         actions: list[Action],
     ) -> None:
-        self.settings, self.total = settings, total
+        self.settings, self.total, self.sweep = settings, total, sweep
+        self.cancelled = set(sweep.cancelled)
         self.drawn = 0
         self.unfinished: dict[int, Trial] = {}
         self.ended: Counter[str] = Counter()
@@ -132,7 +144,26 @@ class Trials:
         else:
             trial.shape = self.only_shape or self._shape(layout)
         trial.shape.unfinished += 1
-        self._enqueue(trial)
+        if trial.number in self.cancelled:
+            self._cut_short(trial, "a user stopped it before it was drawn")
+        else:
+            self._enqueue(trial)
+
+    def change_settings(self, options: dict[str, Any] | None = None, **changed: Any) -> None:
+        self._batch.settings |= changed
+        self._batch.options |= options or {}
+        self.settings = replace(
+            self.settings, options=replace(self.settings.options, **options or {}), **changed
+        )
+
+    def change_sweep(self, **changed: Any) -> None:
+        self.sweep = self._batch.sweep = self.sweep._replace(**changed)
+
+    def cancel(self, numbers: Collection[int]) -> None:
+        """Records that users have stopped these. `add` stops those that have yet to be drawn."""
+        if numbers:
+            self.cancelled.update(numbers)
+            self.change_sweep(cancelled=tuple(sorted(self.cancelled)))
 
     def refuse(self, shape: Shape, reason: str) -> None:
         """Fails the shape's waiting trials, and those that come to wait before it is forgotten."""
@@ -193,6 +224,28 @@ class Trials:
             self._close_attempt(trial, AttemptOutcome.STOPPED, time)
             self._finish(trial, TrialState.STOPPED, "stopped early" if trial.pruned else "it met `stop`")
 
+    def stop(self, trial: Trial, reason: str, now: float) -> None:
+        """Ends a trial from outside, in any state. Go through `SlotTable.stop`, which also ends its code."""
+        if trial.state == TrialState.RUNNING:
+            self._close_attempt(trial, AttemptOutcome.STOPPED, now)
+        elif trial.state == TrialState.BACKOFF:
+            entry = next(each for each in self.backing_off if each[1] == trial.number)
+            trial.shape.retrying_soon -= entry[2]
+            _remove(self.backing_off, entry)
+        elif trial.state != TrialState.ASSIGNED:
+            _remove(trial.shape.queue, trial.number)
+        self._cut_short(trial, reason)
+
+    def drop_unstarted(self) -> None:
+        """Ends the sweep after the last trial that has started or ended. The later ones leave the store."""
+        while (trial := self.unfinished.get(self.drawn - 1)) and not trial.attempts:
+            assert trial.state == TrialState.PENDING
+            _remove(trial.shape.queue, trial.number)
+            trial.shape.unfinished -= 1
+            del self.unfinished[trial.number]
+            self.drawn = self._batch.dropped_from = trial.number
+        self.total = self.drawn
+
     def fail(self, trial: Trial, error: str, time: float, now: float) -> None:
         """The attempt failed through the trial's own fault, which spends a retry."""
         trial.failures += 1
@@ -249,7 +302,8 @@ class Trials:
     def take_batch(self) -> Batch | None:
         """What has changed since the last call."""
         batch = self._batch
-        if not (self._changed or batch.outdated_checkpoints):
+        changes_sweep = batch.sweep or batch.settings or batch.options or batch.dropped_from is not None
+        if not (self._changed or batch.outdated_checkpoints or changes_sweep):
             return None
         batch.trials = [trial.row() for trial in self._changed]
         batch.attempts += self._attempts.values()
@@ -297,6 +351,10 @@ class Trials:
         self._attempts.pop(trial.number, None)
         trial.attempt = None
 
+    def _cut_short(self, trial: Trial, reason: str) -> None:
+        trial.pruned = records.CUT_SHORT
+        self._finish(trial, TrialState.STOPPED, reason)
+
     def _finish(self, trial: Trial, state: TrialState, reason: str, error: str | None = None) -> None:
         self._change(trial, state, reason)
         del self.unfinished[trial.number]
@@ -326,3 +384,8 @@ class Trials:
             self.shapes[layout] = Shape(self._next_shape, layout)
             self._next_shape += 1
         return self.shapes[layout]
+
+
+def _remove(heap: list[Any], item: object) -> None:
+    heap.remove(item)
+    heapq.heapify(heap)

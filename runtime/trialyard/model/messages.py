@@ -147,6 +147,13 @@ class GiveWay(NamedTuple):
     attempt: int
 
 
+class Stop(NamedTuple):
+    """Ends the attempt now, whether or not it reports again. Its code unwinds, as for the stop rule."""
+
+    trial: int
+    attempt: int
+
+
 class Abort(NamedTuple):
     trial: int
     attempt: int
@@ -259,7 +266,7 @@ class Ended(NamedTuple):
     """To the supervisor: the process waits for a further task."""
 
 
-Command = Task | Piece | Withdraw | GiveWay | Abort | Decision
+Command = Task | Piece | Withdraw | GiveWay | Stop | Abort | Decision
 Message = Started | Reported | Piece | Keeping | Kept | Wrote | Warned | Output | Peak | Ended
 
 

@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from typing import Any
 
 from trialyard.model import limits
@@ -31,6 +32,8 @@ class Settings:
     verbose: int
     rank_by: str = LAST
     """Which of a trial's values of `metric` is its score."""
+    time_budget_s: float | None = None
+    max_failed_trials: int | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"options": self.options.as_dict()}
@@ -81,6 +84,8 @@ def checked_settings(given: Mapping[str, Any]) -> Settings:
         seed=secrets.randbits(31) if seed is None else whole_number(seed, "seed", None),
         verbose=int(verbose) if isinstance(verbose, bool) else whole_number(verbose, "verbose", 0),
         rank_by=rank_by,
+        time_budget_s=_checked_budget(given.get("time_budget_s")),
+        max_failed_trials=_checked_failed_trials(given.get("max_failed_trials")),
     )
 
 
@@ -88,6 +93,26 @@ def checked_flag(value: object, what: str) -> bool:
     if not isinstance(value, bool):
         raise InvalidRequestError(f"{what} must be True or False, but is {value!r}.")
     return value
+
+
+def _checked_budget(budget: object) -> float | None:
+    if budget is None:
+        return None
+    seconds = budget.total_seconds() if isinstance(budget, timedelta) else budget
+    if (checked := finite_number(seconds, "time_budget_s", None)) <= 0:
+        raise InvalidRequestError(f"time_budget_s must be above 0 seconds, but is {seconds!r}.")
+    return checked
+
+
+def _checked_failed_trials(count: object) -> int | None:
+    if count is None:
+        return None
+    if (checked := whole_number(count, "max_failed_trials", None)) < 1:
+        raise InvalidRequestError(
+            f"max_failed_trials must be at least 1, but is {checked}. The sweep ends once that many trials "
+            "have failed: give 1 to end it at the first, or leave it out for no bound."
+        )
+    return checked
 
 
 def _checked_stop(stop: object) -> dict[str, float]:

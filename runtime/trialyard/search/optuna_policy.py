@@ -17,7 +17,7 @@ from trialyard.model.param_space import ParamSpace, SampledValues
 from trialyard.model.settings import Settings
 from trialyard.model.spaces import Choice, Domain, Float, Integer
 from trialyard.search.policy import RandomPolicy
-from trialyard.storage.records import FAILED, TrialRow
+from trialyard.storage.records import CUT_SHORT, FAILED, PRUNED, TrialRow
 
 _PRUNERS: dict[str, Callable[[], Any]] = {
     "asha": lambda: optuna.pruners.SuccessiveHalvingPruner(min_resource=1),
@@ -81,9 +81,10 @@ class OptunaPolicy(RandomPolicy):
         self._stopped_at.pop(row.number, None)
         # A sampler that has run out of points calls `study.stop`, which raises outside `optimize`.
         with suppress(RuntimeError):
-            if row.pruned:
+            if row.pruned == PRUNED:
                 self._study.tell(trial, state=TrialState.PRUNED)
-            elif row.status == FAILED or score is None or math.isnan(score):
+            # The score of a trial that was cut short says more of when that was than of its parameters.
+            elif row.status == FAILED or row.pruned == CUT_SHORT or score is None or math.isnan(score):
                 self._study.tell(trial, state=TrialState.FAIL)
             else:
                 self._study.tell(trial, score)

@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from trialyard.model.messages import trial_id
 
 PENDING, RUNNING, COMPLETED, STOPPED, FAILED = "pending", "running", "completed", "stopped", "failed"
+PRUNED, CUT_SHORT = 1, 2
 
 
 class AttemptOutcome(StrEnum):
@@ -19,7 +20,7 @@ class AttemptOutcome(StrEnum):
     LOST = "lost"
     """Its node died, or could no longer run it."""
     INTERRUPTED = "interrupted"
-    """Its driver was interrupted, or died."""
+    """Its driver was interrupted or died, or its job was paused."""
     RESTARTED = "restarted"
     """It turned out to use Ray, which a forked process cannot, so the next attempt runs in an actor."""
 
@@ -43,7 +44,7 @@ class TrialRow(NamedTuple):
     failures: int = 0
     preemptions: int = 0
     pruned: int = 0
-    """1 if the trial policy stopped it early."""
+    """`PRUNED` if the trial policy stopped it early, and `CUT_SHORT` if a user or a bound did."""
     attempts: int = 0
     reports: int = 0
     score: float | None = None
@@ -82,6 +83,19 @@ class ReportRow(NamedTuple):
     metrics: str
 
 
+class SweepRow(NamedTuple):
+    """What has become of the sweep as a whole."""
+
+    cancelled: tuple[int, ...] = ()
+    """The trials that users have stopped. Some may not have been drawn yet."""
+    seconds_used: float = 0.0
+    """Of `time_budget_s`."""
+    failed_before: int = 0
+    """The trials that had failed when the sweep was reopened, which `max_failed_trials` does not count."""
+    ended_by: str = ""
+    """If a bound has ended the sweep, the sentence that says so."""
+
+
 @dataclass(slots=True)
 class Batch:
     """Changes that are stored together or not at all, in the order of these fields."""
@@ -94,6 +108,12 @@ class Batch:
     rewinds: list[tuple[int, int]] = field(default_factory=list)
     """A trial, and the step after which its stored reports are dropped."""
     reports: list[ReportRow] = field(default_factory=list)
+    dropped_from: int | None = None
+    """The trials from this number on are removed. None of them has ever started."""
+    settings: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, Any] = field(default_factory=dict)
+    """Of both, only those that have changed."""
+    sweep: SweepRow | None = None
     outdated_checkpoints: list[str] = field(default_factory=list)
     """Removed only once the rows that stop naming them are durable."""
 
@@ -102,7 +122,7 @@ class Storage(Protocol):
     """An experiment has one writer. Each driver that opens it gets a higher epoch than the one before."""
 
     def commit(self, batch: Batch) -> None:
-        """When it returns, the batch survives a power cut. A finished trial is never written again.
+        """When it returns, the batch survives a power cut. Its driver never writes a finished trial again.
 
         Raises a `TrialyardError`, having stored nothing, if the disk fails or a later epoch has begun.
         """

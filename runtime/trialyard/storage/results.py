@@ -180,8 +180,8 @@ def _from_format_1(slots: dict[str, Any]) -> tuple[StoredTrial, _Source]:
 class Results:
     """A sweep's trials, in the order in which they were drawn."""
 
-    def __init__(self, path: Path, trials: list[Trial], settings: dict[str, Any]) -> None:
-        self.path, self.trials = path, trials
+    def __init__(self, path: Path, trials: list[Trial], settings: dict[str, Any], ended_by: str = "") -> None:
+        self.path, self.trials, self._ended_by = path, trials, ended_by
         self._name: str = settings["name"]
         self._metric: str | None = settings["metric"]
         self._mode: str | None = settings["mode"]
@@ -189,7 +189,7 @@ class Results:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also takes what format 1 pickled, which ranked by the last report alone."""
-        vars(self).update({"_rank_by": LAST} | state)
+        vars(self).update({"_rank_by": LAST, "_ended_by": ""} | state)
         if self._metric and "_rank_by" not in state:
             for trial in self.trials:
                 trial._row = rescored(trial._row, trial._reports, self._metric)
@@ -228,7 +228,8 @@ class Results:
         return iter(self.trials)
 
     def __repr__(self) -> str:
-        return f"Results({self._tally()}, path={str(self.path)!r})"
+        ended = f", ended={self._ended_by!r}" if self._ended_by else ""
+        return f"Results({self._tally()}{ended}, path={str(self.path)!r})"
 
     def _repr_html_(self) -> str:
         from trialyard.web.report import notebook_table
@@ -258,8 +259,9 @@ class Results:
     def _remark(self, ranked: list[Trial]) -> str:
         """What to know before trusting the best trial. Mostly empty."""
         if not (ranked and ranked[0]._row.pruned):
-            return ""
-        return stopped_early(ranked[0].id, ranked[0]._row.reports, self._rank_by == BEST)
+            return self._ended_by
+        early = stopped_early(ranked[0].id, ranked[0]._row.reports, self._rank_by == BEST)
+        return f"{self._ended_by} {early}".lstrip()
 
     def _tally(self) -> str:
         counts = Counter(each.status for each in self.trials)
@@ -299,4 +301,4 @@ def read_results(path: Path, space: ParamSpace | None) -> Results:
     with closing(Reader(path)) as reader:
         source, pack = _Source(path, space, reader.configs, has_driver), msgpack.Packer().pack
         trials = [Trial(each, source, pack) for each in reader.trials()]
-        return Results(path, trials, reader.meta("settings"))
+        return Results(path, trials, reader.meta("settings"), reader.sweep.ended_by)

@@ -16,7 +16,17 @@ from trialyard.model.metrics import last_number
 from trialyard.storage import checkpoints, folder
 from trialyard.storage.constants import Packer, Unpacker
 from trialyard.storage.formats import EXPERIMENT
-from trialyard.storage.records import AttemptOutcome, AttemptRow, Batch, ReportRow, TrialRow
+from trialyard.storage.records import (
+    CUT_SHORT,
+    FAILED,
+    PENDING,
+    AttemptOutcome,
+    AttemptRow,
+    Batch,
+    ReportRow,
+    SweepRow,
+    TrialRow,
+)
 
 FORMAT = EXPERIMENT.version
 
@@ -58,6 +68,11 @@ class Reader:
                 f"{self._file} holds no sweep: its driver ended before it had stored one, or it is damaged."
             )
         return self._meta[key]
+
+    @property
+    def sweep(self) -> SweepRow:
+        row = SweepRow(**self._meta.get("sweep", {}))
+        return row._replace(cancelled=tuple(row.cancelled))
 
     def trials(self) -> Iterator[StoredTrial]:
         """In order. A trial's row says how many attempts and reports it has, so a lost record shows too."""
@@ -117,8 +132,8 @@ class Store(Reader):
             cleanup.callback(self._close_database)
             self._failure: TrialyardError | None = None
             self._packer, self._constant_keys = Packer.continuing(self._constants), set(self._constants)
-            self.finished = self._take_over()
-            """How many trials had ended when it was opened."""
+            self.finished, self.failed = self._take_over()
+            """How many trials had ended, and how many of those had failed, before the first commit."""
             cleanup.callback(self._discard_incoming)
             # Removing a large checkpoint takes seconds, and no trial should wait for that.
             self._remover = cleanup.enter_context(ThreadPoolExecutor(1, "trialyard-remover"))
@@ -138,18 +153,53 @@ class Store(Reader):
             put_rows(db, "attempts", batch.attempts, replace=True)
             db.executemany("DELETE FROM reports WHERE trial = ? AND step > ?", batch.rewinds)
             put_rows(db, "reports", batch.reports)
+            if batch.dropped_from is not None:
+                self._drop_trials(batch.dropped_from)
+            if batch.settings or batch.options:
+                self._put_settings(batch.settings, batch.options)
+            if batch.sweep:
+                self._put_meta(sweep=batch.sweep._asdict())
         if batch.outdated_checkpoints:
             self._remover.submit(checkpoints.discard, self.path, batch.outdated_checkpoints)
+
+    def has_work(self, total: int) -> bool:
+        """Before any commit: whether a driver would find anything to do in a sweep of `total` trials."""
+        return self.finished < (self._counts["trials"] if self.sweep.ended_by else total)
+
+    def reopen(self, total: int, *, retry_failed: bool = False, add_samples: int = 0) -> None:
+        """Before any commit: gives a sweep of so far `total` trials more to do, in one transaction.
+
+        If it had ended, its bounds start afresh, and the trials that a bound kept from starting are due
+        again. With no sample to add and no trial to retry, nothing changes.
+        """
+        retried = self.failed if retry_failed else 0
+        if not (retried or add_samples):
+            return
+        sweep, due, cancelled = self.sweep, list[TrialRow](), set(self.sweep.cancelled)
+        for row in (each.row for each in self.trials()):
+            never_started = row.pruned == CUT_SHORT and not row.attempts and row.number not in cancelled
+            if never_started or (retry_failed and row.status == FAILED):
+                due.append(row._replace(status=PENDING, error=None, failures=0, pruned=0))
+        if sweep.ended_by or not self.has_work(total):
+            sweep = SweepRow(sweep.cancelled, failed_before=self.failed)
+        if retry_failed:
+            sweep = sweep._replace(failed_before=0)
+        with self._transaction() as db:
+            put_rows(db, "trials", due, replace=True)
+            self._put_settings({"num_samples": self.meta("settings")["num_samples"] + add_samples}, {})
+            self._put_meta(sweep=sweep._asdict())
+        self.finished, self.failed = self.finished - len(due), self.failed - retried
 
     def close(self) -> None:
         """Waits until the outdated checkpoints are gone."""
         self._cleanup.close()
 
-    def _take_over(self) -> int:
+    def _take_over(self) -> tuple[int, int]:
         """Checks every record, and then clears away what a driver that was killed has left half done."""
-        finished, named, cut_short = 0, set[str | None](), list[AttemptRow]()
+        finished, failed, named, cut_short = 0, 0, set[str | None](), list[AttemptRow]()
         for trial in self.trials():
             finished += trial.row.is_finished
+            failed += trial.row.status == FAILED
             if not trial.row.is_finished and trial.row.checkpoint:
                 checkpoints.check_not_superseded(self.path, trial.row.checkpoint)
             named |= {trial.row.checkpoint, trial.row.best_checkpoint}
@@ -161,7 +211,7 @@ class Store(Reader):
         self.cut_short = cut_short
         """The attempts that were running when an earlier driver was killed."""
         checkpoints.discard_unnamed(self.path, named)
-        return finished
+        return finished, failed
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
@@ -181,6 +231,16 @@ class Store(Reader):
     def _put_meta(self, **values: object) -> None:
         put_rows(self._db, "meta", [(key, json.dumps(value)) for key, value in values.items()], replace=True)
         self._meta |= values
+
+    def _put_settings(self, changed: dict[str, Any], options: dict[str, Any]) -> None:
+        stored = self.meta("settings")
+        self._put_meta(settings=stored | changed | {"options": stored["options"] | options})
+
+    def _drop_trials(self, first: int) -> None:
+        self._db.execute("DELETE FROM configs WHERE trial >= ?", [first])
+        self._db.execute("DELETE FROM trials WHERE number >= ?", [first])
+        self._counts = self._counts | {"trials": first}
+        self._put_meta(counts=self._counts)
 
     def _put_configs(self, batch: Batch) -> None:
         constants: dict[str, str] = {}

@@ -2,22 +2,31 @@
 
 import os
 import shutil
+import signal
 import threading
 import time
 from collections.abc import Mapping
+from types import FrameType
 from typing import Any, NoReturn
 
 from trialyard.model.errors import InvalidRequestError, TrialyardError
-from trialyard.model.messages import Decision, GiveWay, Leaving, Outcome, Reported, Setup, Taken, Task
+from trialyard.model.messages import Decision, GiveWay, Leaving, Outcome, Reported, Setup, Stop, Taken, Task
 from trialyard.model.metrics import ITERATION, encode, number_at, plain_metrics
 from trialyard.trial.channel import Channel
 from trialyard.trial.scratch import ScratchFolder, copy_checkpoint
 
+STOP_SIGNAL = signal.SIGURG
+"""It follows a `Stop`, for a trial that does not read its channel. Programs hardly use it, and it does no
+harm to one that has reset its handler."""
 _CHECKPOINTS_IN_SCRATCH = 2
 
 
 class AttemptOver(BaseException):
     """Unwinds the trial's code. It is no `Exception`, so that `except Exception` lets it pass."""
+
+
+class _AttemptOverInRay(AttemptOver, KeyboardInterrupt):
+    """While Ray waits, as in `ray.get`, it swallows any other exception of a signal handler."""
 
 
 class AttemptFailedError(TrialyardError):
@@ -38,6 +47,10 @@ class Session:
         self._asked_to_give_way = task.give_way
         self._in_scratch = 0
         self._decision: Decision | None = None
+        self.is_interruptible = False
+        """The main thread is in the trial's own code, where a `Stop` may unwind it at any point."""
+        self.is_stopped = self._is_signalled = False
+        """A `Stop` has come; and `STOP_SIGNAL` has, so there may be one to read."""
 
     def report(
         self, metrics: object, checkpoint: object = None, returned: bool = False, pause: bool = True
@@ -67,7 +80,7 @@ class Session:
             self._decision = None
             final = Outcome.STOPPED if stops else None
             self._channel.send(self._reported(text, score, folder, awaits_decision, final))
-            if stops or (awaits_decision and self._await_decision().stop):
+            if stops or (awaits_decision and self._is_judged_to_stop()):
                 self.leave(Outcome.STOPPED)
             if folder and pause and self.should_checkpoint():
                 self.leave(Outcome.PAUSED)
@@ -85,15 +98,28 @@ class Session:
 
     def should_checkpoint(self) -> bool:
         with self._lock:
-            while os.getpid() == self._pid and not self.outcome and self._channel.poll():
-                self._listen()
+            self._catch_up()
             return self._asked_to_give_way
+
+    def on_stop_signal(self, frame: FrameType | None) -> None:
+        """Runs in the main thread, between any two of its instructions."""
+        self._is_signalled = True
+        # An exception in the middle of one of our own calls could cut a message in two.
+        is_in_our_call = self._lock._is_owned()  # type: ignore[attr-defined]
+        if is_in_our_call or not self.is_interruptible or os.getpid() != self._pid:
+            return
+        with self._lock:
+            self._catch_up()
+            if self.outcome or not self.is_stopped:
+                return
+            self._announce(Outcome.STOPPED)
+        is_in_ray = frame and str(frame.f_globals.get("__name__")).startswith("ray.")
+        raise _AttemptOverInRay if is_in_ray else AttemptOver
 
     def leave(self, outcome: Outcome, error: str = "") -> NoReturn:
         with self._lock:
             if not self.outcome:
-                self.outcome = outcome
-                self._channel.send(Leaving(outcome, error))
+                self._announce(outcome, error)
         raise AttemptOver
 
     def send(self, message: object) -> None:
@@ -110,8 +136,17 @@ class Session:
     def _check(self) -> None:
         if os.getpid() != self._pid:
             raise TrialyardError("Only the trial's own process can report. Pass the values back to it.")
-        if self.outcome:
+        if self._is_signalled:
+            self._catch_up()
+        if self.is_stopped and threading.current_thread() is threading.main_thread():
+            self.leave(Outcome.STOPPED)
+        # Another thread leaves the outcome open, so that the next signal still unwinds the main one.
+        if self.outcome or self.is_stopped:
             raise AttemptOver
+
+    def _announce(self, outcome: Outcome, error: str = "") -> None:
+        self.outcome = outcome
+        self._channel.send(Leaving(outcome, error))
 
     def _copy(self, checkpoint: object) -> str:
         if not isinstance(checkpoint, str | os.PathLike) or not os.path.isdir(checkpoint):
@@ -142,15 +177,23 @@ class Session:
         now = time.time()
         return Reported(self.trial, self._attempt, now, metrics, score, folder, awaits_decision, final)
 
-    def _await_decision(self) -> Decision:
-        while self._decision is None:
+    def _is_judged_to_stop(self) -> bool:
+        # The driver judges no report of a trial that it has stopped.
+        while self._decision is None and not self.is_stopped:
             self._listen()
-        return self._decision
+        self._check()
+        return bool(self._decision and self._decision.stop)
+
+    def _catch_up(self) -> None:
+        while os.getpid() == self._pid and not self.outcome and self._channel.poll():
+            self._listen()
 
     def _listen(self) -> None:
         match self._channel.recv():
             case GiveWay():
                 self._asked_to_give_way = True
+            case Stop():
+                self.is_stopped = True
             case Taken():
                 self._in_scratch -= 1
             case Decision() as decision:

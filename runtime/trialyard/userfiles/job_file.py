@@ -65,6 +65,8 @@ class _Keys(BaseModel):
     early_stopping: str | None = None
     stop: dict[str, _Number] = {}
     trial_timeout: _Number | None = Field(None, gt=0)
+    time_budget_s: _Number | None = Field(None, gt=0)
+    max_failed_trials: _Whole | None = Field(None, ge=1)
     seed: _Whole | None = None
     verbose: int = Field(1, ge=0)
     chdir_to_trial_dir: bool = True

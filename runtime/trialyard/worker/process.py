@@ -10,6 +10,7 @@ from typing import Any
 
 from trialyard import processes
 from trialyard.trial.channel import Channel
+from trialyard.trial.session import STOP_SIGNAL
 from trialyard.worker.launching import Exit, Launcher
 from trialyard.worker.output import Lines
 
@@ -73,6 +74,11 @@ class RunnerProcess:
         self._read_output()
         if text := self._lines.flush():
             self._show(text)
+
+    def interrupt(self) -> None:
+        """Has it look for a `Stop` in its channel."""
+        with suppress(ProcessLookupError):
+            os.kill(self.pid, STOP_SIGNAL)
 
     def kill(self) -> None:
         self._launcher.kill(self.pid)

@@ -14,6 +14,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from multiprocessing.connection import Connection
 from numbers import Real
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from trialyard import pickles
@@ -23,7 +24,7 @@ from trialyard.trial.api import context_env
 from trialyard.trial.channel import Channel
 from trialyard.trial.folder import TRIAL_DIR_VARIABLE, trial_dir_of
 from trialyard.trial.scratch import ScratchFolder
-from trialyard.trial.session import AttemptFailedError, AttemptOver, Session
+from trialyard.trial.session import STOP_SIGNAL, AttemptFailedError, AttemptOver, Session
 from trialyard.worker import exiting, script
 from trialyard.worker.loading import reporting_progress
 from trialyard.worker.reuse import Reuse
@@ -99,7 +100,9 @@ class Runner:
         if outcome == Outcome.FAILED and self.may_need_ray:
             outcome = Outcome.NEEDS_ACTOR
         error = error if outcome == Outcome.FAILED else ""
-        reusable = bool(self._reuse and outcome in _REUSABLE_AFTER and self._reuse.tidy_up(session))
+        # A `Stop` unwinds the code from any point, which may leave its modules in any state.
+        is_intact = outcome in _REUSABLE_AFTER and not session.is_stopped
+        reusable = bool(self._reuse and is_intact and self._reuse.tidy_up(session))
         if not reusable:
             session.send(Leaving(outcome, error))
             # Until then, the threads of a trainable that has returned may still report.
@@ -110,8 +113,12 @@ class Runner:
     def _run(self, session: Session, task: Task, folder: str) -> tuple[Outcome, str]:
         try:
             self._enter(folder)
-            self._load(session)
-            self._call_with_fitting_arguments(session, task)
+            try:
+                session.is_interruptible = True
+                self._load(session)
+                self._call_with_fitting_arguments(session, task)
+            finally:
+                session.is_interruptible = False
         except BaseException as raised:
             if os.getpid() != self._pid:
                 exiting.exit_forked_child(raised, self._loader.own_modules)
@@ -177,6 +184,12 @@ def _reset_signals() -> None:
     signal.signal(signal.SIGINT, signal.default_int_handler)
     for number in (signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
         signal.signal(number, signal.SIG_DFL)
+    signal.signal(STOP_SIGNAL, _on_stop_signal)
+
+
+def _on_stop_signal(_: int, frame: FrameType | None) -> None:
+    if Session.current:
+        Session.current.on_stop_signal(frame)
 
 
 def _open_streams() -> None:

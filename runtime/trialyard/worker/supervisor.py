@@ -46,6 +46,8 @@ class _Attempt:
     leaving: m.Leaving | None = None
     deadline: float = math.inf
     """By `Supervisor._clock`."""
+    stopped_at: float | None = None
+    """When a `Stop` came for it, by `time.monotonic`."""
     peak: int = 0
     died: bool = False
     """Its process was killed or crashed."""
@@ -104,10 +106,14 @@ class Supervisor:
                     # The attempt keeps the request, since its task may not have reached a runner yet.
                     attempt.aborted |= isinstance(command, m.Abort)
                     attempt.give_way |= isinstance(command, m.GiveWay)
-                    if attempt.aborted and attempt in self._queue:
+                    if isinstance(command, m.Stop) and attempt.stopped_at is None:
+                        attempt.stopped_at = time.monotonic()
+                    if (attempt.aborted or attempt.stopped_at) and attempt in self._queue:
                         self._queue.remove(attempt)
                         unstarted.append((attempt, Outcome.ABORTED))
-                    elif attempt.sent and self._runner and not attempt.aborted:
+                    elif (
+                        attempt.sent and self._runner and (isinstance(command, m.Stop) or not attempt.aborted)
+                    ):
                         self._runner.send(command)
             self._changed.notify()
         for attempt, outcome in unstarted:
@@ -234,15 +240,18 @@ class Supervisor:
         runner, task = self._runner or RunnerProcess(self._listener, self._launcher, self._show), attempt.task
         with self._changed:
             self._runner, attempt.sent = runner, True
+            if attempt.stopped_at:
+                return Outcome.STOPPED, ""
             runner.send(task._replace(give_way=True) if attempt.give_way else task)
         killed, check_at = False, time.monotonic() + _CHECK_SECONDS
         try:
             while not isinstance(message := runner.receive(), m.Ended):
                 self._handle(runner, attempt, message)
-                is_overdue = attempt.deadline < math.inf and self._clock() > attempt.deadline
-                if not killed and (is_overdue or (attempt.aborted and not attempt.leaving)):
-                    killed = True
+                if not killed and (killed := self._must_kill(attempt)):
                     runner.kill()
+                # Again and again, since the runner ignores a signal that comes while it cannot safely unwind.
+                if attempt.stopped_at and not (killed or attempt.leaving):
+                    runner.interrupt()
                 if (now := time.monotonic()) > check_at:
                     check_at = now + _CHECK_SECONDS
                     self._check_memory(runner, attempt)
@@ -256,6 +265,12 @@ class Supervisor:
         else:
             self._finish_runner()
         return attempt.leaving or (message.outcome, message.error)
+
+    def _must_kill(self, attempt: _Attempt) -> bool:
+        if attempt.stopped_at:
+            return time.monotonic() > attempt.stopped_at + self._setup.rules.cleanup_seconds
+        is_overdue = attempt.deadline < math.inf and self._clock() > attempt.deadline
+        return is_overdue or (attempt.aborted and not attempt.leaving)
 
     def _handle(self, runner: RunnerProcess, attempt: _Attempt, message: object) -> None:
         if isinstance(message, m.Reported):
@@ -283,10 +298,10 @@ class Supervisor:
             self.outbox.put(m.Peak(attempt.task.trial, attempt.task.attempt, peak))
 
     def _explain_death(self, attempt: _Attempt, ended: Exit, killed: bool) -> tuple[Outcome, str]:
-        if attempt.leaving:
+        if attempt.leaving or attempt.stopped_at:
             if killed:
                 self.outbox.put(self._killed_late(m.trial_id(attempt.task.trial), attempt.task.trial))
-            return attempt.leaving
+            return attempt.leaving or (Outcome.STOPPED, "")
         if killed and attempt.aborted:
             return Outcome.ABORTED, ""
         if killed and (timeout := self._setup.rules.timeout):
