@@ -9,8 +9,9 @@ from trialyard.executor import actions as act
 from trialyard.executor import events
 from trialyard.executor.controller import Controller, Sweep
 from trialyard.executor.shell import Shell
+from trialyard.executor.states import TrialState
 from trialyard.model import job_updates as updates
-from trialyard.model.errors import InfeasibleError
+from trialyard.model.errors import InfeasibleError, TrialyardError
 from trialyard.model.job_updates import JobState, SlotView
 from trialyard.model.slots import SlotActivity
 from trialyard.rpc import manager_pb2 as pb
@@ -26,7 +27,7 @@ class User:
 
     def __init__(self, world, manager, ray, sweep):
         self._world, self._manager, self._ray, self.sweep = world, manager, ray, sweep
-        self.driver, self.done, self.cut_off_until = None, False, 0.0
+        self.driver, self.done, self.cut_off_until, self.key = None, False, 0.0, ""
         world.at(sweep.submitted_at, self._start)
 
     def crash(self):
@@ -43,12 +44,17 @@ class User:
         if not is_done:
             self._world.within(0.5, 5, self._start)
 
+    def _spec(self):
+        stored = self.sweep.experiment.settings
+        size = {} if self.sweep.spec.pinned else {"num_samples": stored.num_samples, "grid_size": 1}
+        return replace(self.sweep.spec, key=self.key, options=stored.options, **size)
+
     def _start(self):
         """A resumed sweep is a new job."""
         if self._ray.head_id not in self._ray.nodes:
             return self._world.within(0.5, 1, self._start)
-        key = f"{self.sweep.spec.name}.{next(self._world.numbers)}"
-        spec = replace(self.sweep.spec, key=key, driver_node=self._ray.head_id)
+        self.key = f"{self.sweep.spec.name}.{next(self._world.numbers)}"
+        spec = replace(self._spec(), driver_node=self._ray.head_id)
         self.driver = (Reservation if spec.pinned else Driver)(
             self._world, self._manager, self._ray, self, spec
         )
@@ -118,6 +124,8 @@ class _Process:
     def _receive(self, _, news):
         if self.awake_at > self._world.now:
             return self._unread.append(news)
+        if isinstance(news, TrialyardError):
+            return self.exit(is_done=False)
         for update in self._protocol.receive(news):
             if isinstance(update, updates.LeaseGranted):
                 self._check_grant(update)
@@ -127,12 +135,12 @@ class _Process:
 
 
 class Driver(_Process):
-    def __init__(self, world, manager, ray, user, spec):
+    def __init__(self, world, manager, ray, user, spec, steered=None):
         super().__init__(world, manager, ray, user, spec)
-        sweep, experiment = self.sweep, self.sweep.experiment
+        sweep, experiment, settings = self.sweep, self.sweep.experiment, self.sweep.experiment.settings
         layout = sweep.layouts[0] if len(sweep.layouts) == 1 else None
         self.controller = Controller(
-            Sweep(sweep.settings, len(sweep.scripts), layout, sweep.learns, sweep.prunes)
+            Sweep(settings, settings.num_samples, layout, sweep.learns, sweep.prunes, so_far=experiment.sweep)
         )
         self.slots = Slots(world, ray, self)
         self._shell = Shell(
@@ -144,6 +152,8 @@ class Driver(_Process):
             layout = None if row.is_finished else self._layout_of(number)
             self.post(events.TrialRecalled(row, experiment.configs[number], layout))
         self._beat()
+        if steered:
+            self.post(steered)
 
     def post(self, event):
         if not self._inbox:
@@ -171,10 +181,13 @@ class Driver(_Process):
         if end:
             self._shell.tick([events.ShuttingDown()], world.now)
             if not end.error:
-                self.sweep.experiment.check_finished(self.sweep.scripts, self.sweep.raised)
+                self.sweep.experiment.check_finished(
+                    self.sweep.scripts, self.sweep.raised, self.sweep.stopped
+                )
             is_hopeless = isinstance(end.error, InfeasibleError) and not self.sweep.feasible[0]
+            outcome = "cancelled" if isinstance(end.error, KeyboardInterrupt) else "failed"
             self._finish(
-                "failed" if end.error else "finished", not end.error or is_hopeless or self._was_cancelled
+                outcome if end.error else "finished", not end.error or is_hopeless or self._was_cancelled
             )
 
     def _ask_policy(self, question):
@@ -207,6 +220,8 @@ class Driver(_Process):
         for notice in notices:
             self._world.note("driver", self.key, notice)
             if isinstance(notice, act.StateChanged):
+                is_fed = notice.after == TrialState.ASSIGNED and self.controller.slots.is_paused
+                require(not is_fed, "a paused sweep starts a trial", self.key)
                 self._manager.seen[f"{type(notice.after).__name__} {notice.after}"] += 1
 
 

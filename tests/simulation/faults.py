@@ -12,7 +12,9 @@ from simulation.invariants import require
 from simulation.manager import Manager
 from simulation.network import World
 from simulation.nodes import Agent, Ray
-from simulation.scenario import draw_machines, draw_queues, draw_sweeps
+from simulation.scenario import draw_machines, draw_queues, draw_sweeps, whole_cluster
+from simulation.steering import Steering
+from simulation.submitted import Submitter
 from trialyard.executor.events import Interrupted
 from trialyard.model.quantities import CPU, STEP
 from trialyard.model.queues import parse_queues
@@ -32,11 +34,16 @@ class Simulation:
         self._manager, self._ray = manager, ray = Manager(world, queues), Ray()
         self._agents = [Agent(world, manager, ray, each, each is machines[0]) for each in machines]
         sweeps = draw_sweeps(world.random, machines, queues, until=_STORM / 2)
-        self._users = [User(world, manager, ray, sweep) for sweep in sweeps]
+        self._users = [
+            (Submitter if each.is_submitted else User)(world, manager, ray, each) for each in sweeps
+        ]
+        self._steering = Steering(world, manager, whole_cluster(machines, queues))
         self._over = False
         world.note(queues)
         for _ in range(world.random.randint(1, 6)):
             world.within(1, _STORM, self._strike)
+        for _ in range(world.random.randint(0, 6)):
+            world.within(1, _STORM, self._steering.steer, world.random.choice(self._users))
         world.at(_STORM, self._calm)
 
     def run(self) -> Counter[str]:
@@ -70,7 +77,7 @@ class Simulation:
                 manager.apply(events.NodeDrained(agent.spec.name))
             case 12 if manager.up:
                 manager.apply(events.OutsideUse({agent.spec.ray_id: {CPU: STEP}}))
-            case 13 if manager.up and user.driver and (job := manager.core.by_key.get(user.driver.key)):
+            case 13 if manager.up and (job := manager.core.by_key.get(user.key)):
                 manager.apply(events.JobEnded(job.number, "cancelled"))
             case 14 | 15 if isinstance(user.driver, Driver):
                 user.driver.post(Interrupted())
@@ -99,6 +106,7 @@ class Simulation:
                 manager.apply(events.NodeDrained(node.spec.name, draining=False))
             if any(node.outside for node in ledger.nodes.values()):
                 manager.apply(events.OutsideUse({}))
+            self._steering.undo_pauses()
             self._over = (
                 all(user.done for user in self._users)
                 and all(job.outcome for job in ledger.jobs.values())

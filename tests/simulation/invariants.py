@@ -77,13 +77,24 @@ class Auditor:
                 require(lease.id > newest, "a lease number went back", lease)
                 if not lease.ending:
                     _check_grant(core.ledger, lease)
+                    require(not lease.job.controls.paused, "a paused job is granted a lease", lease)
             require(self._granted.setdefault(lease.id, grant) == grant, "a number was granted twice", lease)
             require(lease.ending or lease.id not in self._ended, "an ended lease came back", lease)
             if lease.ending:
                 self._ended.add(lease.id)
+        _check_drivers(core.ledger)
         for lease in core.ledger.leases.values():
             if lease.order == Order.EVICT and not lease.keep:
                 require(_has_cause(core.ledger, lease), "a trial is evicted for nobody", lease)
+
+
+def _check_drivers(ledger: Ledger) -> None:
+    driven = [job for job in ledger.jobs.values() if job.hosting and not job.needs_driver]
+    require(set(driven) == set(ledger.with_driver), "the drivers are miscounted")
+    unknown = sum(not job.has_known_request for job in driven)
+    require(unknown <= ledger.max_drivers, "more drivers run than max_drivers")
+    for lease in ledger.leases.values():
+        require(lease.ending or not lease.job.needs_driver, "a lease waits for no driver", lease)
 
 
 def _undisturbed(lease: Lease) -> bool:
@@ -144,7 +155,8 @@ def _check_shares(ledger: Ledger) -> None:
         agrees = use == queue.allocated.total and charged[queue] == queue.charged.total
         require(agrees, "a queue's use is not what its jobs hold", queue.name)
         within = all(use.get(name, 0) <= units for name, units in queue.config.limit.items())
-        require(within, "a queue is over its limit", queue.name)
+        moved_in = any(lease.over_quota and lease.job.queue is queue for lease in ledger.leases.values())
+        require(within or moved_in, "a queue is over its limit", queue.name)
 
 
 def _add(pieces: tuple[Piece, ...], *totals: dict[str, int]) -> None:
@@ -169,7 +181,9 @@ def _check_grant(ledger: Ledger, lease: Lease) -> None:
 
 
 def _has_cause(ledger: Ledger, victim: Lease) -> bool:
-    """Only a drain, a higher priority or another queue's guarantee may interrupt a trial."""
+    """Only a drain, its own user, a higher priority or another queue's guarantee may interrupt a trial."""
+    if victim.job.controls.paused or victim.over_quota:
+        return True
     if any(ledger.nodes[name].state == NodeState.DRAINING for name in victim.nodes):
         return True
     holder = victim.job

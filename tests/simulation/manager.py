@@ -9,7 +9,7 @@ from simulation.invariants import Auditor, check_ledger, require
 from simulation.network import End, World
 from trialyard.manager.loop import DRIVER_SILENCE_SECONDS
 from trialyard.manager.peers import JobPeer
-from trialyard.manager.service import _update_from
+from trialyard.manager.service import _end_from, _update_from
 from trialyard.model.errors import TrialyardError
 from trialyard.model.queues import QueueConfig
 from trialyard.rpc import convert
@@ -41,7 +41,10 @@ class Manager:
         self._peers: dict[End, Job | Node | None] = {}
         self._streams: dict[Job | Node, End] = {}
         self._newcomers: dict[Job | Node, None] = {}
-        self._job_peers: dict[Job, JobPeer] = {}
+        self._job_peers: dict[End, JobPeer] = {}
+        self.after_commit: list[Callable[[], None]] = []
+        """Also called after a restart."""
+        self.core.ledger.max_drivers = world.random.choice([1, 2, 8])
         world.at(_TICK, self._beat)
 
     def dial(self, on_message: Callable[[End, Any], None], on_close: Callable[[End], None]) -> End:
@@ -74,11 +77,21 @@ class Manager:
         stored = [(kind, json.loads(text)) for (kind, _), text in self._store.items()]
         self._world.random.shuffle(stored)
         core, now = restore(self._queues, stored)
-        self.core, core.sampling_threshold = core, self.core.sampling_threshold
-        self._clock_lag, self.up = self._world.now - now, True
+        core.sampling_threshold, core.ledger.max_drivers = (
+            self.core.sampling_threshold,
+            self.core.ledger.max_drivers,
+        )
+        self.core = core
+        self._clock_lag, self.up, self._tick_due = self._world.now - now, True, False
         self.seen["manager restarts"] += 1
         check_ledger(self.core)
         require(_durable(self.core) == self._stored_state, "a restart changed what was stored")
+        for each in self.after_commit:
+            each()
+
+    def stored(self, key: str) -> Job | None:
+        """The job, if the manager is up and has stored all that it knows."""
+        return self.core.by_key.get(key) if self.up and not self._tick_due else None
 
     def silence(self, key: str, seconds: float) -> None:
         """A driver sends no heartbeat for this long."""
@@ -87,7 +100,7 @@ class Manager:
 
     def _suspend(self, key: str) -> None:
         if self.up and (job := self.core.by_key.get(key)) in self._streams:
-            self._job_peers[job].suspended = True
+            self._job_peers[self._streams[job]].suspended = True
             self.apply(events.JobSuspended(job.number))
 
     def _receive(self, end: End, message: events.Event | pb.JobReport) -> None:
@@ -95,16 +108,18 @@ class Manager:
             return self._receive_event(end, message)
         if message.HasField("spec"):
             self._receive_event(end, events.JobConnected(convert.job_spec_from(message.spec)))
-        job = self._peers[end]
+        if not end.open:
+            return None
+        job, peer = self._peers[end], self._job_peers[end]
         for fault in message.faults:
             self.apply(events.NodeFault(fault.ray_id, fault.problem))
-        if self._job_peers[job].suspended:
-            self._job_peers[job].suspended = False
+        if peer.suspended:
+            peer.suspended = False
             self.apply(events.JobResumed(job.number))
         if message.outcome:
-            self._receive_event(end, events.JobEnded(job.number, message.outcome))
+            self._receive_event(end, _end_from(peer, message))
         elif message.revision:
-            self._receive_event(end, _update_from(job.number, message))
+            self._receive_event(end, _update_from(peer, message))
 
     def _receive_event(self, end: End, event: events.Event) -> None:
         try:
@@ -117,7 +132,9 @@ class Manager:
         if isinstance(event, events.NodeJoined):
             self._welcome(end, self.core.by_ray_id[event.spec.ray_id])
         elif isinstance(event, events.JobConnected):
-            self._welcome(end, self.core.by_key[event.spec.key])
+            self._job_peers[end] = JobPeer(event.spec)
+            self._job_peers[end].job = self.core.by_key[event.spec.key]
+            self._welcome(end, self._job_peers[end].job)
         elif not isinstance(event, events.NodeProblem) and self._world.mishap(0.05):
             self._world.within(0, 5, self._repeat, self.core, event)
 
@@ -129,9 +146,6 @@ class Manager:
         if (earlier := self._streams.get(peer, end)) is not end:
             self._hang_up(earlier)
         self._peers[end], self._streams[peer], self._newcomers[peer] = peer, end, None
-        if isinstance(peer, Job):
-            self._job_peers[peer] = JobPeer(peer.spec)
-            self._job_peers[peer].job = peer
 
     def _hang_up(self, end: End) -> Job | Node | None:
         end.close()
@@ -142,7 +156,7 @@ class Manager:
     def _closed(self, end: End) -> None:
         peer = self._hang_up(end)
         if isinstance(peer, Job):
-            self.apply(events.JobAbsent(peer.number))
+            self.apply(events.JobAbsent(peer.number, self._job_peers.pop(end).spec.driver))
         elif peer:
             patience = 0 if self._world.mishap(0.15) else _CLOSED_STREAM_PATIENCE
             self.apply(events.NodeAbsent(peer.spec.ray_id, patience))
@@ -165,6 +179,8 @@ class Manager:
         if self._world.mishap(0.005):
             return self.crash()
         self._send_updates(decisions)
+        for each in self.after_commit:
+            each()
 
     def _commit(self, decisions: Decisions, now: float) -> None:
         for kind, key, record in rows_for(self.core, decisions, now):
@@ -184,9 +200,9 @@ class Manager:
             new = peer in self._newcomers
             if isinstance(peer, Job):
                 for lease in (leases := [x for x in changed if x.job is peer]):
-                    self._job_peers[peer].changed(lease)
+                    self._job_peers[end].changed(lease)
                 if new or leases or peer in decisions.jobs:
-                    end.send(self._job_peers[peer].next_update(self.core, self.core.version))
+                    end.send(self._job_peers[end].next_update(self.core, self.core.version))
             elif peer.state == NodeState.DEAD:
                 self._hang_up(end)
             else:
@@ -201,6 +217,10 @@ def _durable(core: Core) -> object:
     return (
         {name: (node.spec, node.state) for name, node in ledger.nodes.items()},
         {n: (job.outcome, [a.wanted for a in job.asks.values()]) for n, job in ledger.jobs.items()},
-        {n: (x.pieces, x.order, x.deadline, x.keep, x.ending) for n, x in ledger.leases.items()},
+        {n: (job.spec, job.controls, job.hosting and job.hosting.driver) for n, job in ledger.jobs.items()},
+        {
+            n: (x.pieces, x.order, x.deadline, x.keep, x.ending, x.over_quota)
+            for n, x in ledger.leases.items()
+        },
         ledger.next_lease,
     )

@@ -17,6 +17,9 @@ from trialyard.scheduler.core import Core
 from trialyard.scheduler.events import NodeJoined
 from trialyard.scheduler.validation import dry_run
 
+MOST_ADDED = 3
+"""Samples that a user may add to one sweep."""
+
 
 @dataclass(frozen=True)
 class Script:
@@ -50,6 +53,9 @@ class Sweep:
     submitted_at: float
     experiment: Experiment = field(default_factory=Experiment)
     raised: Counter[int] = field(default_factory=Counter)
+    is_submitted: bool = False
+    stopped: set[int] = field(default_factory=set)
+    """The trials that its user has asked to stop."""
 
 
 def draw_machines(random: Random) -> list[NodeSpec]:
@@ -117,12 +123,17 @@ def _draw_script(random: Random, shapes: int, is_quick: bool) -> Script:
     )
 
 
-def draw_sweeps(
-    random: Random, machines: list[NodeSpec], queues: dict[str, QueueConfig], until: float
-) -> list[Sweep]:
+def whole_cluster(machines: list[NodeSpec], queues: dict[str, QueueConfig]) -> Core:
     whole = Core(queues)
     for machine in machines:
         whole.handle(NodeJoined(machine), 0)
+    return whole
+
+
+def draw_sweeps(
+    random: Random, machines: list[NodeSpec], queues: dict[str, QueueConfig], until: float
+) -> list[Sweep]:
+    whole = whole_cluster(machines, queues)
     sweeps = []
     for index in range(random.randint(2, 4)):
         adaptive = random.random() < 0.6
@@ -134,21 +145,21 @@ def draw_sweeps(
         # Many quick trials, so that some are sent ahead.
         is_quick = random.random() < 0.2
         count = random.randint(6, 14) if is_quick else random.randint(1, 5)
-        scripts = [_draw_script(random, len(layouts), is_quick) for _ in range(count)]
+        scripts = [_draw_script(random, len(layouts), is_quick) for _ in range(count + MOST_ADDED)]
         spec = JobSpec("", f"sweep-{index}", options, adaptive, pinned)
         cap, max_failures = random.choice([None, None, 1, 2]), random.choice([0, 2, -1])
         settings = Settings(
             spec.name, count, "m", "max", adaptive, options, cap, max_failures, False, {}, None, 0, 0
         )
-        feasible = [_feasible(whole, spec, layout.request) for layout in layouts]
+        feasible = [is_feasible(whole, spec, layout.request) for layout in layouts]
         learns, prunes = random.random() < 0.2, random.random() < 0.2
-        sweeps.append(
-            Sweep(spec, settings, layouts, feasible, scripts, learns, prunes, random.uniform(0, until))
-        )
+        sweep = Sweep(spec, settings, layouts, feasible, scripts, learns, prunes, random.uniform(0, until))
+        sweep.experiment.settings, sweep.is_submitted = settings, not pinned and random.random() < 0.4
+        sweeps.append(sweep)
     return sweeps
 
 
-def _feasible(whole: Core, spec: JobSpec, request: Request) -> bool:
+def is_feasible(whole: Core, spec: JobSpec, request: Request) -> bool:
     try:
         return not dry_run(whole.ledger, request, spec.adaptive, spec.options).missing
     except TrialyardError:

@@ -1,9 +1,10 @@
 """The `Storage` of the fault simulation: an experiment in memory, which checks each batch."""
 
 import json
+from dataclasses import replace
 
 from simulation.invariants import require
-from trialyard.storage.records import COMPLETED, FAILED, STOPPED, AttemptOutcome
+from trialyard.storage.records import COMPLETED, FAILED, STOPPED, AttemptOutcome, SweepRow
 
 
 class Experiment:
@@ -13,7 +14,7 @@ class Experiment:
         self.configs, self.trials, self.attempts, self.reports = {}, {}, {}, {}
         self.files = {}
         """Each checkpoint's name, and the step at which it was saved."""
-        self.epoch = 0
+        self.epoch, self.settings, self.sweep = 0, None, SweepRow()
 
     def open(self):
         self.epoch += 1
@@ -24,14 +25,17 @@ class Experiment:
                 attempts[-1] = attempts[-1]._replace(outcome=AttemptOutcome.INTERRUPTED)
         return Storage(self)
 
-    def check_finished(self, scripts, raised):
-        """`raised` counts how often each trial's own code has failed."""
-        require(sorted(self.trials) == list(range(len(scripts))), "a trial was never drawn")
+    def check_finished(self, scripts, raised, stopped):
+        """`raised` counts how often each trial's own code has failed, and `stopped` has those that a user
+        asked to stop.
+        """
+        require(sorted(self.trials) == list(range(self.settings.num_samples)), "a trial was never drawn")
         for number, row in self.trials.items():
             script, outcomes = scripts[number], [each.outcome for each in self.attempts[number]]
             require(row.is_finished, "a sweep returned with a trial that has not ended", number)
             require(row.status != COMPLETED or row.reports == script.steps, "a trial ended too soon", number)
-            require(row.status != STOPPED or row.reports == script.pruned_at, "a trial was stopped", number)
+            may_stop = row.reports == script.pruned_at or number in stopped
+            require(row.status != STOPPED or may_stop, "a trial was stopped", number)
             require(outcomes.count("failed") <= raised[number], "a retry was spent on a fault", number)
             given_up = row.status == FAILED and "given up" in row.error
             require(row.failures == outcomes.count("failed") + given_up, "failures are miscounted", number)
@@ -62,6 +66,9 @@ class Storage:
             del stored.reports[trial][step:]
         for report in batch.reports:
             stored.reports[report.trial].append(report)
+        options = replace(stored.settings.options, **batch.options)
+        stored.settings = replace(stored.settings, **batch.settings, options=options)
+        stored.sweep = batch.sweep or stored.sweep
         for name in batch.outdated_checkpoints:
             stored.files.pop(name, None)
         for row in batch.trials:

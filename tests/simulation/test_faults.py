@@ -8,12 +8,14 @@ from pathlib import Path
 import pytest
 
 from simulation.faults import Simulation, main
+from simulation.steering import CHANGES
 from trialyard.executor.controller import Controller
 from trialyard.executor.slots import SlotTable
 from trialyard.executor.states import SlotState, TrialState
 from trialyard.executor.trials import Trials
 from trialyard.model.slots import Ending
 from trialyard.scheduler import planner, records
+from trialyard.scheduler.hosting import HostedJobs
 from trialyard.scheduler.job_table import JobTable
 from trialyard.scheduler.ledger import Ledger
 
@@ -23,6 +25,8 @@ def test_the_invariants_hold_through_every_fault_and_all_feasible_work_ends(seed
     assert main([str(len(seeds)), "--seed", str(seeds.start)]) == 0
     seen = capsys.readouterr().out
     assert "manager restarts" in seen
+    assert all(f"submitted {what}" in seen for what in ("drivers", "restarts", "dismissals", "resumes"))
+    assert all(f"steered {what}" in seen for what in CHANGES)
     assert all(f"leases {ending}" in seen for ending in set(Ending) - {Ending.REBOOKED})
     assert all(f"{type(state).__name__} {state}" in seen for state in (*TrialState, *SlotState))
 
@@ -77,6 +81,10 @@ def blames_the_trial_for_its_node(patch):
     )
 
 
+def never_starts_a_crashed_driver_again(patch):
+    patch.setattr(HostedJobs, "exited", lambda *_: None)
+
+
 def feeds_only_every_other_tick(patch):
     feed, ticks = Controller._feed, itertools.count()
     patch.setattr(Controller, "_feed", lambda *given: next(ticks) % 2 and feed(*given))
@@ -92,6 +100,7 @@ def feeds_only_every_other_tick(patch):
         (keeps_the_reports_after_a_checkpoint, "a history has a gap or a repeat"),
         pytest.param(never_stops_waiting_for_the_cause_of_a_crash, "work is left", marks=pytest.mark.slow),
         (blames_the_trial_for_its_node, "a retry was spent on a fault"),
+        pytest.param(never_starts_a_crashed_driver_again, "never started again", marks=pytest.mark.slow),
         (feeds_only_every_other_tick, "a slot idles while its trials wait"),
     ],
 )

@@ -1,33 +1,85 @@
-"""Commands for stored experiments: `resume` and `results`."""
+"""Commands for the experiment in a folder or of a job: `resume`, `results` and `pull`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from trialyard.cli.shared import address_option
+from trialyard.cli.shared import COUNT, address_option, trial_option, use_address
 
 if TYPE_CHECKING:
+    from trialyard.executor.resuming import Resumption
+    from trialyard.rpc.client import Client
+    from trialyard.rpc.manager_pb2 import Job
     from trialyard.storage.results import Results
 
 
 @click.command()
 @address_option
-@click.argument("path", type=click.Path(path_type=Path))
-def resume(address: str | None, path: Path) -> None:
-    """Finish the experiment in PATH, each unfinished trial from its checkpoint.
+@click.argument("path", metavar="PATH|JOB")
+@click.option("--retry-failed", is_flag=True, help="Run the failed trials again.")
+@click.option("--add-samples", type=COUNT, metavar="N", help="Raise num_samples by N.")
+@click.option(
+    "--code",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    metavar="FILE",
+    help="Take the command, the files and the runtime_env of this job file from here on.",
+)
+def resume(
+    address: str | None, path: str, retry_failed: bool, add_samples: int | None, code: Path | None
+) -> None:
+    """Finish the experiment in PATH, each unfinished trial from its checkpoint, or carry JOB on.
+
+    For a job that is paused, or that the head keeps, it returns at once.
 
     \b
-    Example:
+    Examples:
       trialyard resume trialyard_results/mnist
+      trialyard resume job-7 --retry-failed --code job.yaml
     """
-    import os
+    from dataclasses import replace
 
-    from trialyard.executor import api
+    from trialyard.client.finding import folder_or_job, require_client
+    from trialyard.executor import job_files
+    from trialyard.executor.resuming import Resumption, resume_folder
 
-    if address:
-        os.environ["TRIALYARD_ADDRESS"] = address
-    finish(api.resume(path))
+    use_address(address)
+    change = Resumption(None, retry_failed, add_samples or 0)
+    if code:
+        from trialyard.cli.run import loaded_job
+        from trialyard.model.runtime_env import checked_runtime_env
+
+        job = loaded_job(code, {})
+        change = replace(
+            change, trainable=job_files.command_of(job), env=checked_runtime_env(job_files.private_env(job))
+        )
+    if isinstance(found := folder_or_job(path), Path):
+        return finish(resume_folder(found, change))
+    with require_client() as client:
+        _resume_job(client, found, change)
+
+
+def _resume_job(client: "Client", job: "Job", change: "Resumption") -> None:
+    from trialyard.client.following import local_experiment, title_of
+    from trialyard.client.pulling import sweep_of
+    from trialyard.executor.resuming import Resumption, resume_folder, resume_on_head
+    from trialyard.rpc.records import ACTIVE, SCRIPT, is_kept
+
+    if job.state not in ACTIVE and not is_kept(job):
+        return finish(resume_folder(local_experiment(job), change))
+    due = [job]
+    if job.kind == SCRIPT and job.state not in ACTIVE:
+        if change == Resumption():
+            due = [each for each in map(client.job, job.sweeps) if each.state != "finished"]
+        else:
+            due = list(filter(None, [sweep_of(client, job)]))
+        if not due:
+            raise click.ClickException(
+                f"{title_of(job)} is a script, which runs only once, and it has left no sweep unfinished."
+            )
+    for each in due:
+        resume_on_head(client, each, change)
+        click.echo(f"{title_of(each)} goes on. To follow it: trialyard logs {each.id} --follow")
 
 
 def finish(found: "Results") -> None:
@@ -39,37 +91,66 @@ def finish(found: "Results") -> None:
 
 
 @click.command()
-@click.argument("path", type=click.Path(path_type=Path))
+@address_option
+@click.argument("path", metavar="PATH|JOB")
 @click.option("--csv", "as_csv", is_flag=True, help="Print one row a trial, safe to open in a spreadsheet.")
 @click.option("--json", "as_json", is_flag=True, help="Print a list of trials, with every report.")
 @click.option(
     "--html", type=click.Path(dir_okay=False, path_type=Path), help="Write a page of plots to FILE."
 )
-def results(path: Path, as_csv: bool, as_json: bool, html: Path | None) -> None:
-    """Show the experiment in PATH, also while it runs.
+@click.option(
+    "--tensorboard",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Write curves and hyperparameters to DIR, for TensorBoard.",
+)
+def results(
+    address: str | None, path: str, as_csv: bool, as_json: bool, html: Path | None, tensorboard: Path | None
+) -> None:
+    """Show the experiment in PATH, or that of JOB, also while it runs.
 
     \b
     Examples:
       trialyard results trialyard_results/mnist
-      trialyard results trialyard_results/mnist --csv > mnist.csv
-      trialyard results trialyard_results/mnist --html mnist.html
+      trialyard results job-7 --csv > mnist.csv
+      trialyard results job-7 --html mnist.html --tensorboard runs
     """
     import sys
 
     from trialyard.storage import exports
-    from trialyard.storage.results import load
 
     if as_csv and as_json:
         raise click.UsageError("Give --csv or --json, not both.")
-    found = load(path)
+    use_address(address)
+    found = _results_of(path)
     if html:
         _write_page(found, html)
+    if tensorboard:
+        from trialyard.storage.tensorboard import write_tensorboard
+
+        write_tensorboard(found, tensorboard)
+        click.echo(f"Wrote {tensorboard}. To see it: tensorboard --logdir {tensorboard}", err=True)
     if as_csv:
         exports.write_csv(found, sys.stdout)
     elif as_json:
         exports.write_json(found, sys.stdout)
-    elif not html:
+    elif not (html or tensorboard):
         click.echo(exports.summary(found))
+
+
+def _results_of(path: str) -> "Results":
+    from trialyard.storage import folder
+    from trialyard.storage.results import load
+
+    if folder.is_experiment(path):
+        return load(path)
+    from trialyard.client.finding import folder_or_job, require_client
+    from trialyard.client.pulling import results_of
+
+    if isinstance(found := folder_or_job(path), Path):
+        return load(found)
+    with require_client() as client:
+        return results_of(client, found, fetches=False)
 
 
 def _write_page(found: "Results", file: Path) -> None:
@@ -86,4 +167,34 @@ def _write_page(found: "Results", file: Path) -> None:
     click.echo(f"Wrote {file}.", err=True)
 
 
-COMMANDS = (resume, results)
+@click.command()
+@address_option
+@click.argument("job")
+@click.argument("target", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
+@trial_option("Of the checkpoints and files, fetch only that trial's.")
+def pull(address: str | None, job: str, target: Path, trial: int | None) -> None:
+    """Copy the experiment of JOB from the head to DIR, also while it runs. A second pull updates the copy.
+
+    \b
+    Examples:
+      trialyard pull job-7 mnist
+      trialyard pull job-7 mnist --trial trial-00003
+    """
+    import warnings
+
+    from trialyard.client import pulling
+    from trialyard.client.finding import require_client
+    from trialyard.client.following import title_of
+    from trialyard.rpc.records import ACTIVE
+    from trialyard.text import printable
+
+    with require_client(address) as client, warnings.catch_warnings(record=True) as said:
+        found = client.job(job)
+        pulling.pull(client, found, target.expanduser(), trial)
+    for each in said:
+        click.echo(f"Warning: {each.message}", err=True)
+    so_far = f", which is still {found.state}," * (found.state in ACTIVE)
+    click.echo(f"{title_of(found)}{so_far} is in {printable(str(target))}.")
+
+
+COMMANDS = (resume, results, pull)

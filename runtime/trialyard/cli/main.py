@@ -7,10 +7,11 @@ from typing import Any
 
 import click
 
-from trialyard.cli import cluster, experiments, jobs
+from trialyard.cli import cluster, experiments, jobs, steering
 from trialyard.cli.release import release
 from trialyard.cli.run import run
 from trialyard.cli.simulate import simulate
+from trialyard.cli.submit import submit
 from trialyard.model.errors import TrialyardError, exit_status_of
 
 
@@ -33,11 +34,20 @@ def main() -> None:
     \b
     Examples:
       trialyard start --head
-      trialyard run job.yaml -cfg priority=10
+      trialyard submit job.yaml -cfg priority=10
       trialyard status
       trialyard stop
     """
 
 
-for _command in (*cluster.COMMANDS, *jobs.COMMANDS, *experiments.COMMANDS, run, release, simulate):
+for _command in (
+    *cluster.COMMANDS,
+    *jobs.COMMANDS,
+    *steering.COMMANDS,
+    submit,
+    *experiments.COMMANDS,
+    run,
+    release,
+    simulate,
+):
     main.add_command(_command)

@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+import os
 import re
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,6 +16,12 @@ address_option = click.option(
     metavar="HOST:PORT",
     help="The cluster's manager.  [default: TRIALYARD_ADDRESS, or this machine's]",
 )
+
+
+def use_address(address: str | None) -> None:
+    """For a command that finds its cluster as a script does."""
+    if address:
+        os.environ["TRIALYARD_ADDRESS"] = address
 
 
 def cfg_option(meaning: str) -> Callable[[Command], Command]:

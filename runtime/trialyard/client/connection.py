@@ -167,11 +167,18 @@ def existing() -> Connection | None:
         return current()
 
 
+def existing_client() -> Client | None:
+    """A new client of the cluster that `existing` would give, for the caller to close."""
+    with _lock:
+        return Client(_stack[-1].client.address, _stack[-1].client.token) if _stack else find_client()
+
+
 def started() -> Connection:
     """For what needs a cluster that outlives this process."""
     if not (found := existing()) or found.is_embedded:
         raise TrialyardError(
-            "No cluster has been started, and an embedded one would end with this process. Start one with "
+            "No cluster is running on this machine, and an embedded one would end with this process. Start "
+            "one with "
             "`trialyard start --head`, or name one with TRIALYARD_ADDRESS and TRIALYARD_TOKEN."
         )
     return found
@@ -274,8 +281,8 @@ def init(
             connection.attach()
         elif connection.runtime_env:
             raise InvalidRequestError(
-                f"{socket.gethostname()} has no node of the cluster, so its sweeps run on the head, where the "
-                "runtime_env of ty.init would not apply. Give it to ty.run."
+                f"{socket.gethostname()} has no node of the cluster, so its sweeps run on the head, where "
+                "the runtime_env of ty.init would not apply. Give it to ty.run."
             )
 
 

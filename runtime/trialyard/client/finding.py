@@ -1,11 +1,15 @@
-"""Finding the cluster that the user means."""
+"""Finding the cluster, or the job, that the user means."""
 
 import os
+from collections.abc import Callable
+from pathlib import Path
 
-from trialyard.model.errors import TrialyardError
+from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.node.home import Home
 from trialyard.node.settings import parse_address
+from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.client import Client
+from trialyard.storage import folder
 
 
 def find_client(address: str | None = None) -> Client | None:
@@ -16,6 +20,20 @@ def find_client(address: str | None = None) -> Client | None:
         return Client(parse_address(named), home.token())
     # Its daemon lives, so a manager that does not answer is about to.
     return Client(local, home.token(), patient=True) if (local := home.address()) else None
+
+
+def folder_or_job(given: str, find: Callable[[], Client | None] = find_client) -> Path | pb.Job:
+    """A folder that holds an experiment wins over a job of that name. The client from `find` is closed."""
+    try:
+        return folder.existing_folder(given)
+    except InvalidRequestError as no_folder:
+        if not (client := find()):
+            raise
+        try:
+            with client:
+                return client.job(given)
+        except TrialyardError as no_job:
+            raise no_folder if os.sep in given else type(no_job)(f"{no_folder}\n{no_job}") from None
 
 
 def require_client(address: str | None = None) -> Client:

@@ -59,8 +59,9 @@ def local_experiment(job: pb.Job) -> Path:
         raise TrialyardError(f"{title_of(job)} is not a sweep, so it has no log or results of its own.")
     if not (Path(job.spec.path) / folder.DATABASE).is_file():
         raise TrialyardError(
-            f"{title_of(job)} keeps its log and results in {printable(job.spec.path)} on its driver's machine, "
-            f"and they cannot be read on {socket.gethostname()}. Those of a submitted job can be, from anywhere."
+            f"{title_of(job)} keeps its log and results in {printable(job.spec.path)} on its driver's "
+            f"machine, and they cannot be read on {socket.gethostname()}. Those of a submitted job can be "
+            "read from anywhere."
         )
     return Path(job.spec.path)
 

@@ -46,9 +46,7 @@ def results_of(client: Client, job: pb.Job, space: ParamSpace | None = None, fet
     fetcher = _Fetcher(client, sweep)
     with tempfile.TemporaryDirectory(prefix="trialyard-") as temporary:
         download(client, pb.DownloadRequest(job=sweep.id, paths=[folder.DATABASE]), Path(temporary))
-        copy = Copy(
-            Path(temporary), sweep.state in ACTIVE and sweep.running > 0, fetcher if fetches else None
-        )
+        copy = Copy(Path(temporary), sweep.state in ACTIVE, fetcher if fetches else None)
         return read_results(fetcher.folder if fetches else Path(sweep.spec.path), space, copy)
 
 
@@ -85,6 +83,9 @@ class _Fetcher:
 
 def pull(client: Client, job: pb.Job, target: Path, trial: int | None = None) -> None:
     """`target` must be empty, or an earlier pull of the same job, which is then brought up to date."""
+    # The pull of a script that began one sweep is that sweep's too.
+    if job.spec.script and (origin := origin_of(target)).get("job") == job.spec.script:
+        job = client.job(origin["job"])
     _check_target(job, target)
     if job.kind != SCRIPT or trial is not None:
         if not (sweep := sweep_of(client, job)):

@@ -60,8 +60,8 @@ def unset_since(names: Iterable[str]) -> Iterator[str]:
     """A warning for a resume, which knows the variables that the script set only by their names."""
     if missing := [name for name in names if name not in os.environ and not _SET_BY_LIBRARIES.match(name)]:
         yield (
-            f"The script that started this sweep had set {', '.join(missing)}. Variables are not stored, so "
-            "export them before you resume, if the trials need them."
+            f"The script that started this sweep had set {', '.join(missing)}. Their values are not in this "
+            "folder, so export them before you resume, if the trials need them."
         )
 
 

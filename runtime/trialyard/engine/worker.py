@@ -5,6 +5,7 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -33,6 +34,8 @@ class Worker:
         """None if `forked` was asked for, but the trainable needs an actor."""
         # Whatever the trial's subprocesses do with Ray, they must not start a head of their own.
         os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
+        if setup.folders.falls_back_to_trial_dir and not os.path.isdir(setup.cwd):
+            setup = replace(setup, folders=replace(setup.folders, start_in_trial_dir=True))
         try:
             scratch = ScratchFolder.create(setup, trainable, space)
         except OSError as error:

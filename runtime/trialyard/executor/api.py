@@ -1,37 +1,42 @@
-"""`run` and `resume`."""
+"""`run`, `submit` and `resume`."""
 
+import inspect
 import os
-import re
 import shutil
-import time
+import sys
 from collections.abc import Callable, Mapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
 from trialyard.client import connection
-from trialyard.client.variables import unset_since
-from trialyard.executor.code import Code, Plan
-from trialyard.executor.experiment import Experiment
+from trialyard.client.finding import folder_or_job
+from trialyard.client.following import local_experiment, title_of
+from trialyard.client.jobs import Job
+from trialyard.client.pulling import sweep_of
+from trialyard.executor import submitting
+from trialyard.executor.code import Plan
+from trialyard.executor.experiment import Experiment, store_new
 from trialyard.executor.packing import pack
+from trialyard.executor.resuming import Resumption, resume_and_follow, resume_folder
 from trialyard.interop.adapt import adapt
 from trialyard.interop.computed import ComputingSpace
 from trialyard.model import limits
 from trialyard.model.checks import whole_number
 from trialyard.model.errors import InvalidRequestError
-from trialyard.model.param_space import ParamSpace, warnings_about_trainable
+from trialyard.model.param_space import warnings_about_trainable
 from trialyard.model.quantities import memory_bytes
 from trialyard.model.resources import ResourceSpec
 from trialyard.model.runtime_env import checked_runtime_env
 from trialyard.model.script import Folders
 from trialyard.model.settings import checked_flag, checked_settings
+from trialyard.rpc.records import is_kept
 from trialyard.storage import folder
 from trialyard.storage.results import Results
-from trialyard.storage.store import Store, needs_migration
-
-_RESUME_WAIT_SECONDS = 60
+from trialyard.storage.store import Store
+from trialyard.text import printable
 
 
 def run(
@@ -66,29 +71,47 @@ def run(
 
     It returns when every trial has ended and the cluster has its resources back. A failed trial does not make
     it raise. A request that the cluster could never hold raises `InfeasibleError` before anything is stored.
+
+    On a machine with no node of the cluster it submits the sweep, follows it, and then brings it here.
     """
-    given = locals() | {"name": _default_name(trainable) if name is None else name}
-    settings, storage = checked_settings(given), folder.storage_folder(storage_path)
-    env, keep_bytes = checked_runtime_env(runtime_env), memory_bytes(keep_limit, "keep_limit")
-    folders = Folders(checked_flag(chdir_to_trial_dir, "chdir_to_trial_dir"), keep_bytes=keep_bytes)
-    adapted = adapt(trainable, param_space, resources)
-    space, plan = ComputingSpace(adapted.param_space), Plan(adapted.resources, search, early_stopping)
-    space.warnings += warnings_about_trainable(trainable, adapted.param_space)
-    code = pack(adapted.trainable, adapted.origin, space, plan, env, folders, storage)
-    experiment = Experiment(settings, code, space, plan)
-    path = folder.make_folder(storage, settings.name, numbered=name is None)
+    given = dict(locals())
+    experiment = _new_experiment(given, storage := folder.storage_folder(storage_path))
+    path = folder.make_folder(storage, experiment.settings.name, numbered=name is None)
     if name is None:
-        experiment.settings = replace(settings, name=path.name)
-    with closing(Store(path)) as store:
-        try:
+        experiment.settings = replace(experiment.settings, name=path.name)
+    with ExitStack() as until_stored, ExitStack() as running:
+        until_stored.callback(shutil.rmtree, path, ignore_errors=True)
+        if not (cluster := connection.current()).has_node:
+            job = submitting.submit(cluster.client, experiment)
+            until_stored.pop_all()
+            submitting.follow(cluster.client, job, path)
+        else:
+            store = running.enter_context(closing(Store(path)))
             experiment.validate()
-            code.write(path, 1)
-            store.set_meta(settings=experiment.settings.as_dict(), generation=1)
-        except BaseException:
-            shutil.rmtree(path, ignore_errors=True)
-            raise
-        experiment.execute(store)
+            store_new(store, experiment.settings, experiment.code)
+            until_stored.pop_all()
+            experiment.execute(store)
     return experiment.results(path)
+
+
+def submit(trainable: Any, **arguments: Any) -> Job:
+    """Hands a sweep to the head, which runs it and keeps its results, and returns once it is stored there.
+
+    It takes the arguments of `run`, but for `storage_path`. Attempts start in their own `trial_dir`.
+    """
+    if "storage_path" in arguments:
+        raise InvalidRequestError(
+            "ty.submit takes no storage_path, since the head keeps the experiment. `trialyard pull JOB DIR` "
+            "copies it here."
+        )
+    given = inspect.signature(run).bind(trainable, **{"chdir_to_trial_dir": True} | arguments)
+    given.apply_defaults()
+    experiment = _new_experiment(given.arguments, folder.storage_folder(None))
+    client = connection.started().client
+    job = submitting.submit(client, experiment)
+    for text in experiment.space.warnings:
+        print(printable(text), file=sys.stderr)
+    return Job(client, job, experiment.space)
 
 
 def resume(
@@ -98,54 +121,43 @@ def resume(
 
     `trainable` replaces the stored one from here on. Finished trials never run again, except the failed ones
     with `retry_failed`. `add_samples` raises `num_samples`. Both also work on a sweep that has ended.
+
+    `path` may also be a job's id or name. One that the head keeps is resumed there, and followed.
     """
-    checked_flag(retry_failed, "retry_failed")
-    add_samples = whole_number(add_samples, "add_samples")
-    place = folder.existing_folder(path)
-    # Once it is migrated, the older trialyard that such a cluster runs could not resume it either.
-    if needs_migration(place) and (cluster := connection.existing()):
-        cluster.check_version()
-    with closing(Store(place)) as store:
-        settings, generation = checked_settings(store.meta("settings")), store.meta("generation")
-        code = Code.read(place, generation)
-        space, plan = code.unpack(place)
-        if trainable is None:
-            code = replace(code, warnings=list(unset_since(code.set_by_script)))
-        else:
-            code = _with_trainable(code, trainable, space, plan, place)
-        total = settings.num_samples * space.grid_size
-        settings = replace(settings, num_samples=settings.num_samples + add_samples)
-        wait = max(settings.options.node_wait_timeout, _RESUME_WAIT_SECONDS)
-        experiment = Experiment(
-            replace(settings, options=replace(settings.options, node_wait_timeout=wait)), code, space, plan
-        )
-        if store.has_work(total) or add_samples or (retry_failed and store.failed):
-            _check_references(code, place, trainable)
-            experiment.validate()
-            if trainable is not None:
-                code.write(place, generation + 1)
-                store.set_meta(generation=generation + 1)
-            store.reopen(total, retry_failed=retry_failed, add_samples=add_samples)
-            experiment.end_earlier_job(place)
-            experiment.execute(store)
-    return experiment.results(place)
-
-
-def _with_trainable(code: Code, trainable: object, space: ParamSpace, plan: Plan, place: Path) -> Code:
-    adapted = adapt(trainable, None, None)
-    new = pack(adapted.trainable, adapted.origin, space, plan, code.env, code.folders, place.parent)
-    return replace(new, space=code.space, plan=code.plan, sweep=code.sweep)
-
-
-def _check_references(code: Code, place: Path, trainable: object) -> None:
-    if code.holds_references and trainable is None:
+    change = Resumption(
+        trainable, checked_flag(retry_failed, "retry_failed"), whole_number(add_samples, "add_samples")
+    )
+    is_name = isinstance(path, str) and os.sep not in path and not folder.is_experiment(path)
+    found = folder_or_job(str(path), connection.existing_client) if is_name else folder.existing_folder(path)
+    if isinstance(found, Path):
+        return resume_folder(found, change)
+    client = connection.current().client
+    if not (sweep := sweep_of(client, found)):
         raise InvalidRequestError(
-            f"The trainable of {place} holds Ray objects, which ended with its driver. Make them again, and "
-            "pass the trainable to ty.resume."
+            f"{title_of(found)} is a script, which runs only once, and has begun no sweep."
         )
+    if is_kept(sweep):
+        return resume_and_follow(client, sweep, change, None)
+    return resume_folder(local_experiment(sweep), change)
+
+
+def _new_experiment(given: Mapping[str, Any], storage: Path) -> Experiment:
+    """`given` has every argument of `run`. This needs no cluster."""
+    trainable, name = given["trainable"], given["name"]
+    settings = checked_settings({**given, "name": _default_name(trainable) if name is None else name})
+    env, keep_bytes = (
+        checked_runtime_env(given["runtime_env"]),
+        memory_bytes(given["keep_limit"], "keep_limit"),
+    )
+    folders = Folders(checked_flag(given["chdir_to_trial_dir"], "chdir_to_trial_dir"), keep_bytes=keep_bytes)
+    adapted = adapt(trainable, given["param_space"], given["resources"])
+    space = ComputingSpace(adapted.param_space)
+    space.warnings += warnings_about_trainable(trainable, adapted.param_space)
+    plan = Plan(adapted.resources, given["search"], given["early_stopping"])
+    code = pack(adapted.trainable, adapted.origin, space, plan, env, folders, storage)
+    return Experiment(settings, code, space, plan)
 
 
 def _default_name(trainable: object) -> str:
     inner = getattr(trainable, "func", trainable)
-    label = re.sub(r"\W", "", getattr(inner, "__name__", type(inner).__name__))[:64]
-    return f"{label or 'sweep'}-{time.strftime('%Y%m%d-%H%M%S')}"
+    return folder.default_name(getattr(inner, "__name__", type(inner).__name__), "sweep")

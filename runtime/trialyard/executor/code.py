@@ -6,8 +6,9 @@ import shutil
 import sys
 import uuid
 import zipfile
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ _PARTS = {
     "plan": "plan.pickle",
     "modules": "modules.zip",
 }
+_PROVENANCE = "provenance.json"
 _RECORDS = {"script": Script, "folders": Folders, "env": RuntimeEnv}
 _PLAIN_FACTS = ("holds_references", "cwd", "sweep", "set_by_script")
 
@@ -57,26 +59,46 @@ class Code:
     set_by_script: list[str] = field(default_factory=list)
     """The names of the variables that it set. Their values may be secrets, and are not stored."""
     warnings: list[str] = field(default_factory=list)
+    """They are not stored."""
     provenance: dict[str, Any] = field(default_factory=dict)
-    """These two are not read back."""
+
+    @property
+    def holds_bytecode(self) -> bool:
+        """Of functions that were pickled by value, which only the same version of Python can load."""
+        return any(b"_make_function" in each for each in (self.trainable, self.space, self.plan))
+
+    def with_variables(self, variables: Mapping[str, str]) -> "Code":
+        """They are stored as `env_vars` are, which beat them, so that a driver on the head has them too."""
+        return replace(
+            self, env=replace(self.env, env_vars={**variables, **self.env.env_vars}), set_by_script=[]
+        )
 
     def write(self, experiment: Path, generation: int) -> None:
-        target = _folder(experiment, generation)
-        facts = {name: getattr(self, name) for name in _PLAIN_FACTS}
-        facts |= {name: asdict(getattr(self, name)) for name in _RECORDS}
         with folder.writing(experiment):
-            shutil.rmtree(target, ignore_errors=True)
-            target.mkdir(parents=True)
-            for part, name in _PARTS.items():
-                (target / name).write_bytes(getattr(self, part))
-            (target / "code.json").write_text(json.dumps(facts))
-            (target / "provenance.json").write_text(json.dumps(self.provenance, indent=2))
+            self.write_to(target := _folder(experiment, generation))
             folder.sync_tree(target.parent)
             folder.sync(experiment)
 
+    def write_to(self, target: Path) -> None:
+        facts = {name: getattr(self, name) for name in _PLAIN_FACTS}
+        facts |= {name: asdict(getattr(self, name)) for name in _RECORDS}
+        variables, facts["env"]["env_vars"] = self.env.env_vars, dict.fromkeys(self.env.env_vars)
+        shutil.rmtree(target, ignore_errors=True)
+        target.mkdir(parents=True)
+        for part, name in _PARTS.items():
+            (target / name).write_bytes(getattr(self, part))
+        (target / "code.json").write_text(json.dumps(facts))
+        (target / _PROVENANCE).write_text(json.dumps(self.provenance, indent=2))
+        if variables:
+            (target / folder.VARIABLES).touch(0o600)
+            (target / folder.VARIABLES).write_text(json.dumps(variables))
+
     @classmethod
     def read(cls, experiment: Path, generation: int) -> "Code":
-        source = _folder(experiment, generation)
+        return cls.read_from(_folder(experiment, generation))
+
+    @classmethod
+    def read_from(cls, source: Path) -> "Code":
         try:
             parts: dict[str, Any] = {part: (source / name).read_bytes() for part, name in _PARTS.items()}
             facts = json.loads((source / "code.json").read_bytes())
@@ -84,10 +106,15 @@ class Code:
                 # Of format 1, in which only a command had a folder shipped for it.
                 names = _names_in(source / _PARTS["modules"])
                 facts["folders"] = {"start_in_trial_dir": any(n.startswith(WORKING_DIR) for n in names)}
+            _add_variables(facts, source)
+            with suppress(OSError, ValueError):
+                facts["provenance"] = json.loads((source / _PROVENANCE).read_bytes())
             records = {name: kind(**facts.get(name, {})) for name, kind in _RECORDS.items()}
             return cls(**parts, **facts | records)
         except (OSError, ValueError, TypeError) as error:
-            raise InvalidRequestError(f"The code that {experiment} stored cannot be read: {error}.") from None
+            raise InvalidRequestError(
+                f"The code that is stored in {source} cannot be read: {error}."
+            ) from None
 
     def unpack(self, experiment: Path) -> tuple[ParamSpace, Plan]:
         """Both are from the first generation, so its modules are put within reach of `import`."""
@@ -106,6 +133,18 @@ class Code:
             ) from error
 
 
+def _add_variables(facts: dict[str, Any], source: Path) -> None:
+    """A pulled copy, or another user, has only their names, as for the variables that the script set."""
+    variables = facts.setdefault("env", {}).get("env_vars", {})
+    with suppress(FileNotFoundError, PermissionError):
+        variables |= json.loads((source / folder.VARIABLES).read_bytes())
+    facts["env"]["env_vars"] = {name: value for name, value in variables.items() if value is not None}
+    facts["set_by_script"] = [
+        *facts.get("set_by_script", ()),
+        *(k for k, v in variables.items() if v is None),
+    ]
+
+
 def _names_in(archive: Path) -> list[str]:
     with suppress(zipfile.BadZipFile), zipfile.ZipFile(archive) as reader:
         return reader.namelist()
@@ -113,4 +152,4 @@ def _names_in(archive: Path) -> list[str]:
 
 
 def _folder(experiment: Path, generation: int) -> Path:
-    return experiment / "code" / str(generation)
+    return experiment / folder.CODE / str(generation)

@@ -9,6 +9,7 @@ from typing import NamedTuple, NoReturn
 
 from trialyard.children import Parent
 from trialyard.model.errors import TrialyardError
+from trialyard.model.job_updates import Controls
 from trialyard.model.options import Options
 from trialyard.model.specs import JobSpec
 
@@ -18,6 +19,7 @@ class Assignment(NamedTuple):
 
     job_id: str
     spec: JobSpec
+    controls: Controls
     folder: Path
     packages: Path
     """Where this machine keeps the packages that it has installed for jobs."""
@@ -28,10 +30,11 @@ def serve(work: Callable[[Assignment], None]) -> NoReturn:
     settings = Parent().settings
     os.environ.update(TRIALYARD_ADDRESS=settings["address"], TRIALYARD_TOKEN=settings["token"])
     spec = JobSpec(**settings["spec"] | {"options": Options(**settings["spec"]["options"])})
+    controls = Controls(**settings["controls"] | {"stopped": tuple(settings["controls"]["stopped"])})
     os.chdir(folder := Path(settings["folder"]))
     status = 0
     try:
-        work(Assignment(settings["id"], spec, folder, Path(settings["packages"])))
+        work(Assignment(settings["id"], spec, controls, folder, Path(settings["packages"])))
     except TrialyardError as error:
         print(error, file=sys.stderr)
         status = 1

@@ -18,6 +18,7 @@ from trialyard.client.job_stream import JobStream
 from trialyard.executor.hosted import Assignment, serve
 from trialyard.model.errors import TrialyardError
 from trialyard.model.job_updates import JobAccepted, JobEnded, JobUpdate
+from trialyard.node.lifecycle import attach_env
 from trialyard.rpc.files import inner_path
 from trialyard.storage import job_folder
 from trialyard.worker.trial_files import is_missing
@@ -32,7 +33,10 @@ Inbox = queue.SimpleQueue[list[JobUpdate] | TrialyardError]
 
 def run(assignment: Assignment) -> None:
     inbox: Inbox = queue.SimpleQueue()
-    job = JobStream(require_client(), assignment.spec, inbox.put)
+    client = require_client()
+    # With these, a `ray.init()` in the script joins the cluster, and does not start a second Ray on the head.
+    os.environ.update(attach_env(client))
+    job = JobStream(client, assignment.spec, inbox.put)
     # Once it has accepted this driver the manager starts no other, so the script cannot run twice.
     if _has_ended(received := inbox.get()):
         return

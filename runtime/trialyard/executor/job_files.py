@@ -3,10 +3,12 @@
 import itertools
 import re
 import shlex
-import time
+import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from trialyard.client import connection, jobs
 from trialyard.client.folders import working_dir
 from trialyard.client.validation import validate
 from trialyard.executor import api
@@ -34,8 +36,7 @@ def named(job: Job, name: str | None = None) -> Job:
     """A job without a name gets its file's or, for a `job.yaml`, its folder's, and the time."""
     name = name or job.run_arguments["name"]
     if name is None:
-        stem = job.path.resolve().parent.name if job.path.stem == "job" else job.path.stem
-        first = "-".join([re.sub(r"[^\w-]", "", stem)[:64] or "job", time.strftime("%Y%m%d-%H%M%S")])
+        first = _default_name(job)
         names = (first if number == 1 else f"{first}-{number}" for number in itertools.count(1))
         name = next(each for each in names if not (storage_of(job) / each).exists())
     elif ((taken := storage_of(job) / folder.folder_name(name)) / folder.DATABASE).exists():
@@ -46,8 +47,43 @@ def named(job: Job, name: str | None = None) -> Job:
     return replace(job, run_arguments=job.run_arguments | {"name": name})
 
 
+def _default_name(job: Job) -> str:
+    return folder.default_name(
+        job.path.resolve().parent.name if job.path.stem == "job" else job.path.stem, "job"
+    )
+
+
+def command_of(job: Job) -> Command:
+    return Command(job.command, metrics_from_output=job.metrics_from_output)
+
+
 def run_job(job: Job) -> Results:
-    return api.run(Command(job.command, metrics_from_output=job.metrics_from_output), **job.run_arguments)
+    given: dict[str, Any] = job.run_arguments | {"runtime_env": _env_to_run_with(job)}
+    return api.run(command_of(job), **given)
+
+
+def submit_job(job: Job, name: str | None) -> jobs.Job:
+    given: dict[str, Any] = dict(job.run_arguments, runtime_env=private_env(job))
+    if given.pop("storage_path"):
+        print(f"Warning: {job.path} has storage_path, but the head keeps a submitted job.", file=sys.stderr)
+    name = given["name"] if name is None else name
+    return api.submit(command_of(job), **given | {"name": _default_name(job) if name is None else name})
+
+
+def private_env(job: Job) -> dict[str, Any]:
+    """Its `runtime_env`, for a job that anyone may pull. A job file with `env_vars` is then not shipped with
+    its folder, since the shipped files are a part of the experiment.
+    """
+    env, file = job.run_arguments["runtime_env"], job.path.absolute().parent.resolve() / job.path.name
+    if not (env.get("env_vars") and file.is_relative_to(env["working_dir"])):
+        return dict(env)
+    pattern = "/" + re.sub(r"([][*?!# \\])", r"\\\1", str(file.relative_to(env["working_dir"])))
+    return dict(env, excludes=[*(env.get("excludes") or ()), pattern])
+
+
+def _env_to_run_with(job: Job) -> dict[str, Any]:
+    cluster = connection.existing() if job.run_arguments["runtime_env"].get("env_vars") else None
+    return private_env(job) if cluster and not cluster.has_node else job.run_arguments["runtime_env"]
 
 
 def dry_run(job: Job) -> list[str]:

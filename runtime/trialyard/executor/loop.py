@@ -18,8 +18,8 @@ from trialyard.executor.interrupts import catching_interrupts
 from trialyard.executor.policy_calls import PolicyCalls, in_turn
 from trialyard.executor.ray_slots import RaySlots
 from trialyard.executor.shell import Shell
-from trialyard.model.errors import TrialyardError
-from trialyard.model.job_updates import JobAccepted, JobUpdate
+from trialyard.model.errors import TrialyardError, exit_status_of
+from trialyard.model.job_updates import JobAccepted, JobUpdate, Steered
 from trialyard.model.messages import Rules
 from trialyard.model.specs import JobSpec
 from trialyard.storage.store import Store
@@ -56,16 +56,19 @@ class Executor:
         # Unix time that never goes back, and that counts the time for which a laptop sleeps.
         self._boot_time = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
 
-    def run(self) -> None:
-        """Returns once every trial has ended and the cluster has its resources back."""
-        first = [*self._recall_unfinished(), self._watch.look()]
+    def run(self, steered: Steered | None = None) -> None:
+        """Returns once every trial has ended and the cluster has its resources back.
+
+        `steered` is what users had changed of the job before this driver started.
+        """
+        first = [*self._recall_unfinished(), self._watch.look(), *filter(None, [steered])]
         with catching_interrupts(lambda insists: self._post(events.Interrupted(insists))):
             job = JobStream(self._cluster.client, self._spec, self._post_updates)
             shell = Shell(
                 self._controller, self._store, self._slots, job, self._questions.put, self._display.show
             )
             answering = threading.Thread(target=self._answer_questions, name="trialyard-policy", daemon=True)
-            outcome, reason = "finished", ""
+            outcome, reason, status = "finished", "", None
             try:
                 answering.start()
                 self._watch.start(job)
@@ -75,7 +78,8 @@ class Executor:
             except BaseException as error:
                 is_interrupt = isinstance(error, KeyboardInterrupt)
                 outcome = "cancelled" if is_interrupt else "failed"
-                reason, self._is_over = "Its driver was interrupted." if is_interrupt else str(error), True
+                reason = "Its driver was interrupted." if is_interrupt else _described(error)
+                status, self._is_over = exit_status_of(error), True
                 raise
             finally:
                 self._questions.put(None)
@@ -83,7 +87,7 @@ class Executor:
                     self._shut_down(shell)
                 finally:
                     self._watch.stop()
-                    job.finish(outcome, reason)
+                    job.finish(outcome, reason, status)
         # The policy learns of the last trials too, as a sampler with hooks of its own expects.
         answering.join()
         if self._policy_error:
@@ -168,3 +172,7 @@ class Executor:
 
     def _now(self) -> float:
         return self._boot_time + time.clock_gettime(time.CLOCK_BOOTTIME)
+
+
+def _described(error: BaseException) -> str:
+    return str(error) if isinstance(error, TrialyardError) else f"{type(error).__name__}: {error}"

@@ -82,8 +82,13 @@ class Drivers:
     def _spawn(self, job: Job, number: int, output: Path) -> tuple[Child, int]:
         assert job.hosting
         module = "trialyard.executor." + ("hosted_script" if job.is_script else "hosted_sweep")
-        spec = asdict(replace(job.spec, driver=number))
-        settings = {**self._settings, "spec": spec, "id": job.id, "folder": job.hosting.submission.folder}
+        settings = {
+            **self._settings,
+            "id": job.id,
+            "spec": asdict(replace(job.spec, driver=number)),
+            "controls": asdict(job.controls),
+            "folder": job.hosting.submission.folder,
+        }
         env = {name: value for name, value in os.environ.items() if name not in _OF_THE_DAEMONS}
         with output.open("ab") as file:
             offset, child = file.tell(), Child(module, settings, env | {"PYTHONUNBUFFERED": "1"}, file)

@@ -1,4 +1,4 @@
-"""The process that reads the files of one download, so that walking and copying them costs the manager nothing.
+"""The process that reads the files of one download, so that the manager only passes its bytes on.
 
 It takes a `DownloadRequest` on standard input, and writes `Files` messages, each after its length.
 """

@@ -78,7 +78,9 @@ class Service:
 
     async def Wait(self, message: pb.JobName, context: Context) -> pb.Job:
         job = self._core.find_job(message.job)
-        await self._manager.until(lambda: job.is_over, _WAIT_SECONDS)
+        await self._manager.until(
+            lambda: job.is_over and all(each.is_over for each in self._core.sweeps_of(job)), _WAIT_SECONDS
+        )
         return views.full_job_view(self._manager, job, self._reasons.of(job))
 
     async def Steer(self, message: pb.SteerRequest, context: Context) -> pb.Steered:
@@ -111,7 +113,7 @@ class Service:
     async def Cancel(self, message: pb.JobName, context: Context) -> pb.Job:
         job = self._core.find_job(message.job)
         await self._manager.apply(events.JobEnded(job.number, "cancelled", "Someone ran `trialyard cancel`."))
-        return views.job_view(self._manager, job)
+        return views.full_job_view(self._manager, job)
 
     async def Drain(self, message: pb.DrainRequest, context: Context) -> pb.Node:
         name = limits.check_name(message.node, "A node's name")

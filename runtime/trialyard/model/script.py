@@ -69,3 +69,5 @@ class Folders:
     keep_bytes: int = limits.KEPT_BYTES
     empty: list[str] = field(default_factory=list)
     """The folders of `working_dir` that hold no shipped file, and so are not in the archive."""
+    falls_back_to_trial_dir: bool = False
+    """On a node that lacks the driver's current folder, attempts start in their own."""

@@ -42,6 +42,13 @@ def code_of(error: TrialyardError) -> grpc.StatusCode:
     return _CODES.get(type(error), grpc.StatusCode.ABORTED)
 
 
+def older_head(address: str) -> TrialyardError:
+    return TrialyardError(
+        f"The head at {address} runs an older trialyard, which lacks this call. Upgrade trialyard there and "
+        "on the nodes, and start them again."
+    )
+
+
 def error_of(failure: grpc.RpcError, address: str) -> TrialyardError:
     code, details = failure.code(), failure.details() or ""
     for kind, its_code in _CODES.items():
@@ -50,10 +57,7 @@ def error_of(failure: grpc.RpcError, address: str) -> TrialyardError:
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
         return InvalidRequestError(f"The manager refused a message as too large: {details}")
     if code == grpc.StatusCode.UNIMPLEMENTED:
-        return TrialyardError(
-            f"The head at {address} runs an older trialyard, which lacks this call. Upgrade trialyard there "
-            "and on the nodes, and start them again."
-        )
+        return older_head(address)
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return AccessError(
             f"The cluster at {address} refused the token. Set TRIALYARD_TOKEN to the content of the file "

@@ -12,6 +12,11 @@ ATTACHED, SWEEP, SCRIPT = "attached", "sweep", "script"
 ACTIVE = ("waiting", "running", "paused")
 
 
+def is_kept(job: pb.Job) -> bool:
+    """Whether the head keeps its files until it is deleted."""
+    return job.kind in (SWEEP, SCRIPT) or bool(job.spec.script)
+
+
 def node_record(node: pb.Node) -> Record:
     spec, usage = node.spec, node.usage
     return {

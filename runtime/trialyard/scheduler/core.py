@@ -191,6 +191,8 @@ class Core:
         job.applied = max(job.applied, event.applied)
         if not (job.hosting and is_by_driver) or self._hosted.is_job_over(job, event.outcome):
             self._job_table.end(job, event.outcome, event.reason, self._now, event.exit_status)
+        elif event.outcome == "finished":
+            job.hosting.is_due = True
         self._hosted.dismiss(job, self._now)
 
     def _reopen(self, job: Job, folder: str, add_samples: int) -> None:

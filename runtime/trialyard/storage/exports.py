@@ -23,7 +23,7 @@ def write_csv(results: Results, file: TextIO) -> None:
 def write_json(results: Results, file: TextIO) -> None:
     """NaN and the infinities become null, since JSON has no words for them."""
     lines = (json.dumps(_strict(_json_record(trial)), default=str) for trial in results)
-    file.write("[\n" + ",\n".join(lines) + "\n]\n")
+    file.write("[\n" + ",\n".join(lines) + "\n]\n" if results.trials else "[]\n")
 
 
 def summary(results: Results) -> str:

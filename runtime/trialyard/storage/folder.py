@@ -1,6 +1,7 @@
 """An experiment's folder: where it is, who may write it, and writes that survive a power cut."""
 
 import fcntl
+import glob
 import hashlib
 import itertools
 import os
@@ -76,14 +77,18 @@ def make_folder(storage: Path, name: str, numbered: bool) -> Path:
     return path
 
 
+def is_experiment(path: str | os.PathLike[str]) -> bool:
+    return os.path.isfile(os.path.join(os.path.expanduser(path), DATABASE))
+
+
 def existing_folder(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidRequestError(f"path must be an experiment's folder, but is {path!r}.")
     folder = Path(path).expanduser().absolute()
-    if not (folder / DATABASE).is_file():
-        inside = sorted(str(each.parent) for each in folder.glob(f"*/{DATABASE}"))
+    if not is_experiment(folder):
+        inside = sorted(map(os.path.dirname, glob.glob(f"{glob.escape(str(folder))}/*/{DATABASE}")))
         hint = f" It holds {len(inside)}, such as {inside[-1]}." if inside else ""
-        if (Path(DEFAULT_STORAGE, path) / DATABASE).is_file():
+        if is_experiment(Path(DEFAULT_STORAGE, path)):
             hint = f" Did you mean {Path(DEFAULT_STORAGE, path)}?"
         raise InvalidRequestError(f"{folder} is not an experiment: it has no {DATABASE}.{hint}")
     return folder

@@ -32,6 +32,10 @@ if TYPE_CHECKING:
 FIELDS = ("id", "config", "status", "metrics", "history", "checkpoint", "error", "failures", "preemptions")
 
 
+Fetch = Callable[[str], None]
+"""Brings a folder of the experiment from the head, by its name there. The empty name is all of it."""
+
+
 class Attempt(NamedTuple):
     """One run of a trial's code, from its start or from a checkpoint."""
 
@@ -53,6 +57,15 @@ class _Source(NamedTuple):
     space: ParamSpace | None
     configs: Unpacker
     has_driver: bool
+    fetch: Fetch | None = None
+
+
+class Copy(NamedTuple):
+    """The store of an experiment that is on the head, without its other files."""
+
+    folder: Path
+    has_driver: bool
+    fetch: Fetch | None
 
 
 class Trial:
@@ -134,7 +147,7 @@ class Trial:
     @property
     def path(self) -> Path:
         """The folder with what its attempts left in their `trial_dir`, and with its own `output.log`."""
-        path = files_folder(self._source.path, self._row.number)
+        path = self._fetched(str(files_folder(Path(), self._row.number)))
         # For a trial that has neither written nor printed, the driver spares itself the folder.
         if self._row.attempts and not (path / folder.OUTPUT).exists() and self._source.path.exists():
             with suppress(OSError):
@@ -145,12 +158,17 @@ class Trial:
     @property
     def checkpoint(self) -> Path | None:
         """The latest."""
-        return self._source.path / self._row.checkpoint if self._row.checkpoint else None
+        return self._fetched(self._row.checkpoint) if self._row.checkpoint else None
 
     @property
     def best_checkpoint(self) -> Path | None:
         """The one that was reported with the best value of the sweep's metric."""
-        return self._source.path / self._row.best_checkpoint if self._row.best_checkpoint else None
+        return self._fetched(self._row.best_checkpoint) if self._row.best_checkpoint else None
+
+    def _fetched(self, name: str) -> Path:
+        if self._source.fetch:
+            self._source.fetch(name)
+        return self._source.path / name
 
     @property
     def error(self) -> str | None:
@@ -180,8 +198,15 @@ def _from_format_1(slots: dict[str, Any]) -> tuple[StoredTrial, _Source]:
 class Results:
     """A sweep's trials, in the order in which they were drawn."""
 
-    def __init__(self, path: Path, trials: list[Trial], settings: dict[str, Any], ended_by: str = "") -> None:
-        self.path, self.trials, self._ended_by = path, trials, ended_by
+    def __init__(
+        self,
+        path: Path,
+        trials: list[Trial],
+        settings: dict[str, Any],
+        ended_by: str = "",
+        fetch: Fetch | None = None,
+    ) -> None:
+        self._path, self.trials, self._ended_by, self._fetch = path, trials, ended_by, fetch
         self._name: str = settings["name"]
         self._metric: str | None = settings["metric"]
         self._mode: str | None = settings["mode"]
@@ -189,10 +214,23 @@ class Results:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also takes what format 1 pickled, which ranked by the last report alone."""
-        vars(self).update({"_rank_by": LAST, "_ended_by": ""} | state)
+        vars(self).update({"_rank_by": LAST, "_ended_by": "", "_fetch": None} | state)
+        if "path" in state:
+            self._path = vars(self).pop("path")
         if self._metric and "_rank_by" not in state:
             for trial in self.trials:
                 trial._row = rescored(trial._row, trial._reports, self._metric)
+
+    @property
+    def path(self) -> Path:
+        """The experiment's folder. That of a submitted job is fetched whole when this is first used."""
+        if self._fetch:
+            self._fetch("")
+        return self._path
+
+    @path.setter
+    def path(self, path: Path) -> None:
+        self._path, self._fetch = path, None
 
     @property
     def best(self) -> Trial:
@@ -229,7 +267,7 @@ class Results:
 
     def __repr__(self) -> str:
         ended = f", ended={self._ended_by!r}" if self._ended_by else ""
-        return f"Results({self._tally()}{ended}, path={str(self.path)!r})"
+        return f"Results({self._tally()}{ended}, path={str(self._path)!r})"
 
     def _repr_html_(self) -> str:
         from trialyard.web.report import notebook_table
@@ -283,7 +321,7 @@ def _flat_record(trial: Trial) -> dict[str, Any]:
     last = {
         "failures": trial.failures,
         "preemptions": trial.preemptions,
-        "checkpoint": trial.checkpoint and str(trial.checkpoint),
+        "checkpoint": trial._row.checkpoint and str(trial._source.path / trial._row.checkpoint),
         "error": trial.error,
     }
     metrics = flattened(trial.metrics).items()
@@ -295,10 +333,10 @@ def load(path: str | os.PathLike[str]) -> Results:
     return read_results(folder.existing_folder(path), None)
 
 
-def read_results(path: Path, space: ParamSpace | None) -> Results:
+def read_results(path: Path, space: ParamSpace | None, copy: Copy | None = None) -> Results:
     """With `space`, configurations hold the very objects that the sweep was given."""
-    has_driver = folder.has_driver(path)
-    with closing(Reader(path)) as reader:
-        source, pack = _Source(path, space, reader.configs, has_driver), msgpack.Packer().pack
+    stored_in, has_driver, fetch = copy or (path, folder.has_driver(path), None)
+    with closing(Reader(stored_in)) as reader:
+        source, pack = _Source(path, space, reader.configs, has_driver, fetch), msgpack.Packer().pack
         trials = [Trial(each, source, pack) for each in reader.trials()]
-        return Results(path, trials, reader.meta("settings"), reader.sweep.ended_by)
+        return Results(path, trials, reader.meta("settings"), reader.sweep.ended_by, fetch)

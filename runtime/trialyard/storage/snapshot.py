@@ -22,7 +22,7 @@ _NOT_SENT = (folder.DATABASE, folder.LOCK, checkpoints.INCOMING)
 
 
 def experiment_pieces(experiment: Path, paths: Collection[str], have: Collection[str]) -> Iterator[Piece]:
-    """Of `paths`, or with none of them of everything, but for the checkpoints that the receiver says to `have`.
+    """Of `paths` or, if there are none, of everything. The checkpoints in `have` are left out.
 
     A driver removes a checkpoint as soon as a later one replaces it. So those that may still be replaced are
     opened together with the store, while removals are held off: an open file can be read to its end.

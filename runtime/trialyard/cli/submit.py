@@ -1,0 +1,58 @@
+"""`trialyard submit`: a job that the head keeps and runs."""
+
+from pathlib import Path
+
+import click
+
+from trialyard.cli.shared import address_option, cfg_option, use_address
+
+
+@click.command(context_settings={"ignore_unknown_options": True})
+@address_option
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("arguments", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
+@cfg_option("Scheduler options, which beat the file's or the script's.")
+@click.option(
+    "--name", metavar="NAME", help="The job's name.  [default: the file's, or its name and the time]"
+)
+def submit(
+    address: str | None, file: Path, arguments: tuple[str, ...], overrides: tuple[str, ...], name: str | None
+) -> None:
+    """Hand FILE, a job file or a Python script, to the head with its folder, and print the job's id.
+
+    The job then needs this machine no more. A script gets the ARGs; put `--` before them if it has an option
+    of the same name as one below.
+
+    \b
+    Examples:
+      trialyard submit job.yaml -cfg priority=10
+      trialyard submit sweep.py --epochs 20 --name baseline
+    """
+    from trialyard.client import connection
+    from trialyard.client.following import title_of
+    from trialyard.model.options import cast_options
+
+    use_address(address)
+    options = cast_options(",".join(overrides))
+    if file.suffix.lower() == ".py":
+        from trialyard.client.scripts import submit_script
+
+        job = submit_script(connection.started().client, file, arguments, options, name)
+        job_id, title = job.id, title_of(job)
+    elif file.suffix.lower() not in (".yaml", ".yml", ".json") and (
+        arguments or file.suffix in (".ipynb", ".sh")
+    ):
+        raise click.UsageError(
+            f"{file} is neither a job file nor a Python script. In a notebook, call ty.submit. For any other "
+            "program, write a job file with its `command`."
+        )
+    elif arguments:
+        raise click.UsageError(f"A job file takes no arguments, but got {arguments[0]!r}.")
+    else:
+        from trialyard.cli.run import loaded_job
+        from trialyard.executor.job_files import submit_job
+
+        submitted = submit_job(loaded_job(file, options), name)
+        job_id, title = submitted.id, f"{submitted.name} ({submitted.id})"
+    click.echo(job_id)
+    click.echo(f"{title} is stored on the head. To follow it: trialyard logs {job_id} --follow", err=True)

@@ -1,0 +1,130 @@
+"""Takes a stored sweep up again: in this process, or on the head if it is kept there."""
+
+import tempfile
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from trialyard.client import connection
+from trialyard.client.downloading import download
+from trialyard.client.following import log_of, title_of
+from trialyard.client.pulling import origin_of, results_of, sweep_of
+from trialyard.client.variables import unset_since
+from trialyard.executor import submitting
+from trialyard.executor.code import Code, Plan
+from trialyard.executor.experiment import Experiment
+from trialyard.executor.packing import pack
+from trialyard.interop.adapt import adapt
+from trialyard.model.errors import InvalidRequestError
+from trialyard.model.job_updates import Change
+from trialyard.model.param_space import ParamSpace
+from trialyard.model.runtime_env import RuntimeEnv
+from trialyard.model.settings import checked_settings
+from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.client import Client
+from trialyard.rpc.records import ACTIVE, SWEEP, is_kept
+from trialyard.scheduler.job_table import REJOIN_SECONDS
+from trialyard.storage import folder
+from trialyard.storage.results import Results, read_results
+from trialyard.storage.store import Reader, Store, needs_migration
+
+
+@dataclass(frozen=True)
+class Resumption:
+    """What a resume changes of its sweep."""
+
+    trainable: object = None
+    retry_failed: bool = False
+    add_samples: int = 0
+    env: RuntimeEnv | None = None
+    """With a trainable, it replaces the stored one."""
+
+
+def resume_folder(place: Path, change: Resumption) -> Results:
+    """On a machine with no node, a folder that was pulled is resumed as its job, and then pulled again."""
+    if (origin := origin_of(place)) and (cluster := connection.existing()) and not cluster.has_node:
+        job = None
+        with suppress(InvalidRequestError):
+            job = cluster.client.job(origin["job"])
+        if job and job.uid == origin["uid"] and (sweep := sweep_of(cluster.client, job)) and is_kept(sweep):
+            return resume_and_follow(cluster.client, sweep, change, place)
+    return _resume_here(place, change)
+
+
+def _resume_here(place: Path, change: Resumption) -> Results:
+    # Once it is migrated, the older trialyard that such a cluster runs could not resume it either.
+    if needs_migration(place) and (cluster := connection.existing()):
+        cluster.check_version()
+    with closing(Store(place)) as store:
+        settings, generation = checked_settings(store.meta("settings")), store.meta("generation")
+        code = Code.read(place, generation)
+        space, plan = code.unpack(place)
+        if change.trainable is None:
+            code = replace(code, warnings=list(unset_since(code.set_by_script)))
+        else:
+            code = _with_trainable(code, change, space, plan, place.parent)
+        total = settings.num_samples * space.grid_size
+        options = replace(
+            settings.options, node_wait_timeout=max(settings.options.node_wait_timeout, REJOIN_SECONDS)
+        )
+        settings = replace(settings, num_samples=settings.num_samples + change.add_samples, options=options)
+        experiment = Experiment(settings, code, space, plan)
+        if store.has_work(total) or change.add_samples or (change.retry_failed and store.failed):
+            if change.trainable is None:
+                check_references(code, place)
+            experiment.validate()
+            if change.trainable is not None:
+                code.write(place, generation + 1)
+                store.set_meta(generation=generation + 1)
+            store.reopen(total, retry_failed=change.retry_failed, add_samples=change.add_samples)
+            experiment.end_earlier_job(place)
+            experiment.execute(store)
+    return experiment.results(place)
+
+
+def resume_on_head(client: Client, job: pb.Job, change: Resumption) -> pb.Job:
+    """For a sweep that the head keeps, or any job that is paused. It returns once the head has
+    stored that.
+    """
+    if job.state in ACTIVE:
+        if change.trainable is not None or change.retry_failed:
+            raise InvalidRequestError(
+                f"{title_of(job)} is {job.state}, and only a sweep that has ended can retry its failed "
+                f"trials or take new code. Wait for it, or run `trialyard cancel {job.id}`, and resume it "
+                "then."
+            )
+        return client.steer(job.id, Change(paused=False, add_samples=change.add_samples)).job
+    code = None if change.trainable is None else _new_code(client, job, change)
+    return submitting.resume(client, job, code, change.retry_failed, change.add_samples)
+
+
+def resume_and_follow(client: Client, job: pb.Job, change: Resumption, target: Path | None) -> Results:
+    shown = sum(map(len, log_of(client, job, terminal=True))) if job.kind == SWEEP else 0
+    job = submitting.follow(client, resume_on_head(client, job, change), target, shown)
+    return read_results(target, None) if target else results_of(client, job)
+
+
+def _new_code(client: Client, job: pb.Job, change: Resumption) -> Code:
+    with tempfile.TemporaryDirectory(prefix="trialyard-") as temporary:
+        download(
+            client,
+            pb.DownloadRequest(job=job.id, paths=[folder.DATABASE, folder.CODE]),
+            place := Path(temporary),
+        )
+        with closing(Reader(place)) as reader:
+            code = Code.read(place, reader.meta("generation"))
+        return _with_trainable(code, change, *code.unpack(place), folder.storage_folder(None))
+
+
+def _with_trainable(code: Code, change: Resumption, space: ParamSpace, plan: Plan, storage: Path) -> Code:
+    adapted = adapt(change.trainable, None, None)
+    new = pack(adapted.trainable, adapted.origin, space, plan, change.env or code.env, code.folders, storage)
+    return replace(new, space=code.space, plan=code.plan, sweep=code.sweep)
+
+
+def check_references(code: Code, place: Path) -> None:
+    if code.holds_references:
+        raise InvalidRequestError(
+            f"The trainable of {place} holds Ray objects, which ended with its driver. Make them again, and "
+            "pass the trainable to ty.resume."
+        )

@@ -1,0 +1,126 @@
+"""Hands a sweep to the head. Nothing here loads Ray.
+
+The client stores the experiment as `ty.run` would, and uploads that folder. So to the head's driver every
+start is a resume, and a client of any version that wrote a known format can submit.
+"""
+
+import codecs
+import sys
+import tempfile
+import time
+import uuid
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from trialyard.client import variables
+from trialyard.client.following import error_of_job, log_of, title_of, until_over
+from trialyard.client.pulling import pull
+from trialyard.client.uploading import files_under, upload
+from trialyard.executor.code import Code
+from trialyard.executor.experiment import Experiment, store_new
+from trialyard.libraries import PYTHON_VERSION
+from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.model.job_updates import Change
+from trialyard.rpc import convert
+from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.access import older_head
+from trialyard.rpc.client import Client
+from trialyard.rpc.records import ACTIVE
+from trialyard.storage import job_folder
+from trialyard.storage.store import Store
+from trialyard.text import printable
+
+_LOOK_SECONDS = 0.25
+
+
+def submit(client: Client, experiment: Experiment) -> pb.Job:
+    request, settings = experiment.request, experiment.settings
+    code = _for_the_head(client, experiment.code)
+    client.validate(request, settings.adaptive, settings.options)
+    header = pb.SubmitHeader(
+        spec=convert.job_spec_to(experiment.job_spec(uuid.uuid4().hex)),
+        request=convert.request_to(request) if request else None,
+    )
+    with tempfile.TemporaryDirectory(prefix="trialyard-") as temporary:
+        with closing(Store(path := Path(temporary))) as store:
+            store_new(store, settings, code)
+        return upload(client, header, files_under(path, job_folder.EXPERIMENT))
+
+
+def resume(client: Client, job: pb.Job, code: Code | None, retry_failed: bool, add_samples: int) -> pb.Job:
+    """Has the head take up a sweep that has ended there. `code` replaces its trainable."""
+    files: dict[str, Path | bytes] = {job_folder.RETRY_FAILED: b""} if retry_failed else {}
+    with tempfile.TemporaryDirectory(prefix="trialyard-") as temporary:
+        if code:
+            _for_the_head(client, code).write_to(path := Path(temporary, job_folder.NEW_CODE))
+            files |= files_under(path, job_folder.NEW_CODE)
+        return upload(client, pb.SubmitHeader(resume=job.id, add_samples=add_samples), files)
+
+
+def _for_the_head(client: Client, code: Code) -> Code:
+    if code.holds_references:
+        raise InvalidRequestError(
+            "The trainable or param_space holds Ray objects or actors, which end with this process, so the "
+            "sweep cannot be submitted. Pass the data itself, or submit the whole script with `trialyard "
+            "submit`."
+        )
+    if not (theirs := client.cluster().python_version):
+        raise older_head(client.address)
+    if theirs != PYTHON_VERSION and code.holds_bytecode:
+        raise InvalidRequestError(
+            f"This is Python {PYTHON_VERSION}, and the cluster's is {theirs}, which cannot load a function "
+            f"that this one has pickled. Use Python {theirs} here, or send the source with `trialyard submit "
+            "SCRIPT`."
+        )
+    for text in code.warnings:
+        print(printable(text), file=sys.stderr)
+    # The folder that this process is in may well be on no node.
+    kept = replace(code.folders, falls_back_to_trial_dir=True)
+    return replace(code.with_variables(variables.set_by_script()), folders=kept)
+
+
+def follow(client: Client, job: pb.Job, target: Path | None, offset: int = 0) -> pb.Job:
+    """Shows what an attached driver would, brings the experiment to `target`, and raises as `ty.run` does.
+
+    Ctrl-C cancels the job, as it ends an attached sweep. If this process just goes away, the job goes on.
+    """
+    try:
+        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+        for data in log_of(client, job, follow=True, terminal=True, offset=offset):
+            print(decode(data), end="", flush=True)
+        job = until_over(client, client.job(job.id))
+    except KeyboardInterrupt:
+        job = _stop(client, job)
+        _bring_back(client, job, target)
+        raise
+    _bring_back(client, job, target)
+    if error := error_of_job(job):
+        raise error
+    return job
+
+
+def _stop(client: Client, job: pb.Job) -> pb.Job:
+    """Adaptive trials get their grace period to checkpoint first, unless Ctrl-C comes again."""
+    with suppress(KeyboardInterrupt, InvalidRequestError):
+        if job.spec.adaptive and client.steer(job.id, Change(paused=True)).job.running:
+            print(
+                "Stopping: waiting for the trials to checkpoint. Interrupt again to stop now.",
+                file=sys.stderr,
+            )
+            while (latest := client.job(job.id)).state in ACTIVE and latest.running:
+                time.sleep(_LOOK_SECONDS)
+    return until_over(client, client.cancel(job.id))
+
+
+def _bring_back(client: Client, job: pb.Job, target: Path | None) -> None:
+    if target:
+        try:
+            pull(client, job, target)
+        except TrialyardError as error:
+            raise TrialyardError(f"{error} To fetch the results: trialyard pull {job.id} FOLDER") from None
+    if job.state != "finished":
+        print(
+            f"{title_of(job)} has stored what is done. To carry on: trialyard resume {job.id}",
+            file=sys.stderr,
+        )
