@@ -14,12 +14,12 @@ _NOTICE_SECONDS = 30
 
 
 class Submitter(User):
-    """It only submits, and resumes a job that has failed for a fault. The rest is the head's doing."""
+    """It only submits, and resumes a job that was cancelled or given up. The rest is the head's doing."""
 
     def __init__(self, world, manager, ray, sweep):
         super().__init__(world, manager, ray, sweep)
         self.key, self._number, self._is_running = sweep.spec.name, 0, False
-        self._exited_at, self._was_cancelled = 0.0, False
+        self._exited_at = 0.0
         manager.after_commit.append(self._match_processes)
 
     def crash(self):
@@ -40,6 +40,7 @@ class Submitter(User):
         elif manager.up:
             request = sweep.layouts[0].request if len(sweep.layouts) == 1 else None
             manager.apply(events.JobSubmitted(self._spec(), Submission("", request=request)))
+        self._match_processes()
         if not self.done:
             self._world.within(0.5, 1, self._start)
 

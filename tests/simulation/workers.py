@@ -124,11 +124,21 @@ class Worker:
                     self._say(m.Ended(*self._queue.popleft()[0][:2], self._world.now, Outcome.WITHDRAWN))
             elif isinstance(command, m.GiveWay):
                 self._give_way.add(key)
+            elif isinstance(command, m.Stop):
+                self._stop(key)
             elif isinstance(command, m.Abort) and self._waiting_ranks == key:
                 self._end_other_ranks(Outcome.ABORTED)
             elif isinstance(command, m.Decision) and self._task and self._task[:2] == key:
                 self._end(Outcome.STOPPED) if command.stop else self._go_on()
         self._start_next()
+
+    def _stop(self, key):
+        if self._task and self._task[:2] == key:
+            self._end(Outcome.STOPPED)
+        for queued in [each for each in self._queue if each[0][:2] == key]:
+            self._queue.remove(queued)
+            for rank in range(self.world_size):
+                self._say(m.Ended(*key, self._world.now, Outcome.WITHDRAWN), rank)
 
     def _start_next(self):
         if self.is_alive and self._queue and not (self._task or self._waiting_ranks or self._is_stopped):
@@ -149,12 +159,12 @@ class Worker:
         elif self._step == script.steps:
             self._end(Outcome.COMPLETED)
         else:
-            self._world.at(self._world.now + script.step_seconds, self._take_step)
+            self._world.at(self._world.now + script.step_seconds, self._take_step, task)
 
-    def _take_step(self):
-        if not self.is_alive:
+    def _take_step(self, task):
+        if not self.is_alive or task is not self._task:
             return
-        task, script, sweep, step = self._task, self._script, self._driver.sweep, self._step + 1
+        script, sweep, step = self._script, self._driver.sweep, self._step + 1
         if step == script.raises_at and sweep.raised[task.trial] < script.raises:
             sweep.raised[task.trial] += 1
             return self._end(Outcome.FAILED)
