@@ -1,4 +1,4 @@
-"""A bound stops real trials, and a resume with mended code carries the sweep on."""
+"""A bound stops real trials, and a resume carries a sweep on that had ended."""
 
 import time
 
@@ -54,6 +54,16 @@ def test_a_failure_ends_the_sweep_and_mended_code_retries_it_and_runs_the_rest(c
     assert [each.status for each in ty.resume(path)] == ["stopped", "failed"]
     results = ty.resume(path, lambda config: {"n": config["n"]}, retry_failed=True, add_samples=1)
     assert [each.metrics.get("n") for each in results] == [None, 1, 2, 3, 0, 1, 2, 3]
+
+
+def test_points_run_first_with_any_value_and_samples_are_added_after_them(cluster):
+    results = ty.run(
+        lambda config: {"y": config["f"](config["x"])},
+        param_space={"x": ty.uniform(0, 1), "f": abs},
+        points_to_evaluate=[{"x": -2}, {"x": 3, "f": lambda x: x * x}],
+    )
+    first, second, drawn = (each.metrics["y"] for each in ty.resume(results.path, add_samples=1))
+    assert (first, second, 0 <= drawn <= 1) == (2, 9, True)
 
 
 @pytest.mark.slow

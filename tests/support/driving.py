@@ -15,6 +15,7 @@ from trialyard.executor.shell import Shell
 from trialyard.model import messages as m
 from trialyard.model.job_updates import Controls, LeaseGranted, Place, Steered
 from trialyard.model.param_space import ParamSpace
+from trialyard.model.points import with_points
 from trialyard.model.quantities import STEP
 from trialyard.model.resources import layout_of
 from trialyard.model.settings import checked_settings
@@ -33,9 +34,10 @@ class Driven:
 
     def __init__(self, path, param_space=None, resources=None, search=None, early_stopping=None, **given):
         self.path, self.settings, space = path, settings_of(**given), ParamSpace(param_space)
+        space = with_points(space, given.get("points_to_evaluate"))
         policy = make_policy(space, self.settings, search, early_stopping)
         layout = None if callable(resources) else layout_of(resources)
-        total = self.settings.num_samples * space.grid_size
+        total = space.trial_count(self.settings.num_samples)
         self.store = Store(path)
         sweep = Sweep(self.settings, total, layout, policy.learns, policy.prunes)
         self.controller = Controller(replace(sweep, grid_size=space.grid_size, so_far=self.store.sweep))

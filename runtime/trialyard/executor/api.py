@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
@@ -22,6 +22,7 @@ from trialyard.model import limits
 from trialyard.model.checks import whole_number
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.param_space import ParamSpace, warnings_about_trainable
+from trialyard.model.points import with_points
 from trialyard.model.quantities import memory_bytes
 from trialyard.model.resources import ResourceSpec
 from trialyard.model.runtime_env import checked_runtime_env
@@ -39,6 +40,7 @@ def run(
     *,
     param_space: Mapping[str, Any] | None = None,
     num_samples: int = 1,
+    points_to_evaluate: Sequence[Mapping[str, Any]] | None = None,
     metric: str | None = None,
     mode: str | None = None,
     rank_by: str = "last",
@@ -72,7 +74,8 @@ def run(
     env, keep_bytes = checked_runtime_env(runtime_env), memory_bytes(keep_limit, "keep_limit")
     folders = Folders(checked_flag(chdir_to_trial_dir, "chdir_to_trial_dir"), keep_bytes=keep_bytes)
     adapted = adapt(trainable, param_space, resources)
-    space, plan = ComputingSpace(adapted.param_space), Plan(adapted.resources, search, early_stopping)
+    space = with_points(ComputingSpace(adapted.param_space), points_to_evaluate)
+    plan = Plan(adapted.resources, search, early_stopping)
     space.warnings += warnings_about_trainable(trainable, adapted.param_space)
     code = pack(adapted.trainable, adapted.origin, space, plan, env, folders, storage)
     experiment = Experiment(settings, code, space, plan)
@@ -113,7 +116,7 @@ def resume(
             code = replace(code, warnings=list(unset_since(code.set_by_script)))
         else:
             code = _with_trainable(code, trainable, space, plan, place)
-        total = settings.num_samples * space.grid_size
+        total = space.trial_count(settings.num_samples)
         settings = replace(settings, num_samples=settings.num_samples + add_samples)
         wait = max(settings.options.node_wait_timeout, _RESUME_WAIT_SECONDS)
         experiment = Experiment(

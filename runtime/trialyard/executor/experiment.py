@@ -31,7 +31,7 @@ class Experiment:
 
     def __init__(self, settings: Settings, code: Code, space: ParamSpace, plan: Plan) -> None:
         self.settings, self._code, self._space = settings, code, space
-        self.total = settings.num_samples * space.grid_size
+        self.total = space.trial_count(settings.num_samples)
         limits.check_count(self.total, limits.TRIALS, "trials")
         self._policy = make_policy(space, settings, plan.search, plan.early_stopping)
         self._resources = plan.resources

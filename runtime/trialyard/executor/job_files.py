@@ -13,6 +13,7 @@ from trialyard.executor import api
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import trial_id
 from trialyard.model.param_space import ParamSpace
+from trialyard.model.points import with_points
 from trialyard.model.quantities import format_bytes
 from trialyard.model.resources import layout_of
 from trialyard.model.runtime_env import checked_runtime_env
@@ -53,13 +54,14 @@ def run_job(job: Job) -> Results:
 def dry_run(job: Job) -> list[str]:
     """Raises as `run_job` would, and books and stores nothing."""
     given = job.run_arguments
-    settings, space, files = checked_settings(given), ParamSpace(given["param_space"]), _files(job)
+    settings, files = checked_settings(given), _files(job)
+    space = with_points(ParamSpace(given["param_space"]), given["points_to_evaluate"])
     example = filled(job.command, space.config(RandomPolicy(space, settings).suggest(0)), {}, trial_id(0))
     plan = validate(given["resources"], adaptive=settings.adaptive, options=given["options"])
     at_once = min(plan.max_concurrent, settings.max_concurrent_trials or plan.max_concurrent)
     size = format_bytes(sum(path.stat().st_size for path in files.values()))
     rows = [
-        ["trials", f"{settings.num_samples * space.grid_size:,}, at most {at_once:,} at once"],
+        ["trials", f"{space.trial_count(settings.num_samples):,}, at most {at_once:,} at once"],
         ["each needs", str(layout_of(given["resources"]).request)],
         ["starts", f"now, on {', '.join(dict.fromkeys(plan.nodes))}" if plan.nodes else "when there is room"],
         ["adaptive", str(settings.adaptive).lower()],

@@ -3,13 +3,14 @@
 Experiments store it as a pickle, so one that an older version made lacks the newer attributes.
 """
 
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from trialyard.model import containers, limits
 from trialyard.model.checks import PLAIN_TYPES
@@ -20,6 +21,8 @@ from trialyard.model.survey import HYPEROPT, OPTUNA, Survey, is_grid, library_of
 SampledValues = dict[str, Any]
 """By parameter, such as `model/depth`: its value or, for a grid or a choice, the value's position."""
 
+_POINT = "$point"
+"""Among the sampled values of a trial that comes from `points_to_evaluate`, the position of its point."""
 _DATA_LENGTH = 1000
 _WARNINGS = 5
 _OUR_SPACES = "ty.uniform, ty.loguniform, ty.randint, ty.choice or ty.grid_search"
@@ -74,7 +77,19 @@ Choose = Callable[[str, Domain], Any]
 Fill = Callable[[Template, dict[Any, Any]], Any]
 
 
+class Point(NamedTuple):
+    """One of `points_to_evaluate`. It is one sample, and covers the grids that it gives no value for."""
+
+    space: "ParamSpace"
+    """The sweep's, with the point's values as constants where they could not have been drawn."""
+    sampled: SampledValues
+    """Its other values."""
+    is_inside: bool
+    """The sweep's space could have given this very configuration."""
+
+
 class ParamSpace:
+    points: tuple[Point, ...] = ()
     warnings: tuple[str, ...] = ()
     """About values that reach the trials as constants, but may be meant as spaces."""
 
@@ -98,6 +113,28 @@ class ParamSpace:
             number, sampled[name] = divmod(number, size)
         return sampled
 
+    def trial_count(self, num_samples: int) -> int:
+        """Every point is run, even if there are more of them than samples."""
+        drawn = max(0, num_samples - len(self.points))
+        return sum(point.space.grid_size for point in self.points) + drawn * self.grid_size
+
+    def fixed_values(self, number: int) -> SampledValues:
+        """What trial `number` has before anything is drawn: its place in the grid, and its point's values."""
+        for position, point in enumerate(self.points):
+            if number < (size := point.space.grid_size):
+                return point.sampled | point.space.grid_values(number) | {_POINT: position}
+            number -= size
+        return self.grid_values(number)
+
+    def point_of(self, sampled: SampledValues) -> Point | None:
+        return self.points[sampled[_POINT]] if self.points and _POINT in sampled else None
+
+    def complete(self, fixed: SampledValues, choose: Choose) -> SampledValues:
+        """As `sample`, for a trial with these `fixed_values`. `choose` is asked for those too."""
+        if point := self.point_of(fixed):
+            return point.space.sample(choose) | {_POINT: fixed[_POINT]}
+        return self.sample(choose)
+
     def sample(self, choose: Choose) -> SampledValues:
         """Asks `choose` for each parameter. One inside a choice is asked for only if it was chosen."""
         sampled: SampledValues = {}
@@ -109,11 +146,33 @@ class ParamSpace:
         return sampled
 
     def config(self, sampled: SampledValues) -> dict[str, Any]:
-        return self._build_root(lambda name, _: sampled[name], Template.filled)
+        return self._config(sampled, Template.filled)
 
     def shown_config(self, sampled: SampledValues) -> dict[str, Any]:
         """For the store and for tables: each object that values were drawn in is a dict or a list here."""
-        return self._build_root(lambda name, _: sampled[name], Template.shown)
+        return self._config(sampled, Template.shown)
+
+    @property
+    def root(self) -> dict[Any, Any]:
+        """The tree of constants, containers, templates and domains that configurations are built from."""
+        return self._root
+
+    def with_root(self, root: dict[Any, Any], fixed: SampledValues) -> "ParamSpace":
+        """A copy with another tree. Its grids are those of that tree which `fixed` has no value for."""
+        other, grids = copy.copy(self), dict[str, int]()
+
+        def note(name: str, domain: Domain) -> Any:
+            if isinstance(domain, _Grid) and name not in fixed:
+                grids[name] = len(domain.values)
+            return 0
+
+        other._root, other._grids = root, grids
+        other._build_root(note, lambda *_: None)
+        return other
+
+    def _config(self, sampled: SampledValues, fill: Fill) -> dict[str, Any]:
+        space = point.space if (point := self.point_of(sampled)) else self
+        return space._build_root(lambda name, _: sampled[name], fill)
 
     def _build_root(self, choose: Choose, fill: Fill) -> dict[str, Any]:
         return {key: _build(value, str(key), choose, fill) for key, value in self._root.items()}

@@ -68,10 +68,12 @@ def checked_settings(given: Mapping[str, Any]) -> Settings:
     cap, timeout, seed = given["max_concurrent_trials"], given["trial_timeout"], given["seed"]
     if timeout is not None and finite_number(timeout, "trial_timeout", None) <= 0:
         raise InvalidRequestError(f"trial_timeout must be above 0 seconds, but is {timeout!r}.")
-    verbose = given["verbose"]
+    verbose, points = given["verbose"], given.get("points_to_evaluate")
+    # Every point is run and counts as a sample, so a sample that is added later comes after them all.
+    least_samples = len(points) if isinstance(points, list | tuple) else 0
     return Settings(
         name=limits.check_name(given["name"], "name"),
-        num_samples=whole_number(given["num_samples"], "num_samples", 1),
+        num_samples=max(whole_number(given["num_samples"], "num_samples", 1), least_samples),
         metric=None if metric is None else limits.check_name(metric, "metric"),
         mode=mode,
         adaptive=checked_flag(given["adaptive"], "adaptive"),

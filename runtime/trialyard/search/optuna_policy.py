@@ -14,10 +14,11 @@ from trialyard.interop.refusals import refuse_algorithm
 from trialyard.model.checks import PLAIN_TYPES
 from trialyard.model.errors import InvalidRequestError, did_you_mean
 from trialyard.model.param_space import ParamSpace, SampledValues
+from trialyard.model.points import PinnedChoice
 from trialyard.model.settings import Settings
 from trialyard.model.spaces import Choice, Domain, Float, Integer
 from trialyard.search.policy import RandomPolicy
-from trialyard.storage.records import CUT_SHORT, FAILED, PRUNED, TrialRow
+from trialyard.storage.records import CUT_SHORT, FAILED, TrialRow
 
 _PRUNERS: dict[str, Callable[[], Any]] = {
     "asha": lambda: optuna.pruners.SuccessiveHalvingPruner(min_resource=1),
@@ -50,6 +51,8 @@ class OptunaPolicy(RandomPolicy):
         self._open: dict[int, optuna.Trial] = {}
         self._steps: dict[int, int] = {}
         self._stopped_at: dict[int, int] = {}
+        self._outside: set[int] = set()
+        """The unfinished trials of points that lie outside the space, whose scores say nothing about it."""
         self._asked = 0
         self._recalled = False
 
@@ -60,7 +63,7 @@ class OptunaPolicy(RandomPolicy):
             # A seeded sampler would otherwise repeat the draws that it made before the resume.
             self._study.sampler.reseed_rng()
             self._recalled = False
-        return self._ask(number, self.space.grid_values(number))
+        return self._ask(number, self.space.fixed_values(number))
 
     def should_stop(self, number: int, step: int, score: float) -> bool:
         # A restarted trial repeats the steps after its checkpoint, and those have been judged.
@@ -79,12 +82,14 @@ class OptunaPolicy(RandomPolicy):
         del self._open[row.number]
         self._steps.pop(row.number, None)
         self._stopped_at.pop(row.number, None)
+        # The score of a trial that was cut short says more of when that was than of its parameters.
+        teaches = row.number not in self._outside and row.pruned != CUT_SHORT and row.status != FAILED
+        self._outside.discard(row.number)
         # A sampler that has run out of points calls `study.stop`, which raises outside `optimize`.
         with suppress(RuntimeError):
-            if row.pruned == PRUNED:
+            if teaches and row.pruned:
                 self._study.tell(trial, state=TrialState.PRUNED)
-            # The score of a trial that was cut short says more of when that was than of its parameters.
-            elif row.status == FAILED or row.pruned == CUT_SHORT or score is None or math.isnan(score):
+            elif not teaches or score is None or math.isnan(score):
                 self._study.tell(trial, state=TrialState.FAIL)
             else:
                 self._study.tell(trial, score)
@@ -111,8 +116,10 @@ class OptunaPolicy(RandomPolicy):
         return self._open[number]
 
     def _ask(self, number: int, fixed: SampledValues) -> SampledValues:
-        """`fixed` holds the grid's values, or all the values of a trial that is recalled."""
+        """`fixed` holds the values of the grid and the point, or all those of a trial that is recalled."""
         given = {}
+        if (point := self.space.point_of(fixed)) and not point.is_inside:
+            self._outside.add(number)
 
         def note(name: str, domain: Domain) -> Any:
             if name in fixed and isinstance(domain, Choice | Float | Integer):
@@ -120,7 +127,7 @@ class OptunaPolicy(RandomPolicy):
             return fixed.get(name, 0)
 
         if fixed:
-            self.space.sample(note)
+            self.space.complete(fixed, note)
             self._study.enqueue_trial(given)
         trial = self._trial(number)
 
@@ -136,14 +143,11 @@ class OptunaPolicy(RandomPolicy):
                     last = range(lower, upper, step)[-1]
                     return trial.suggest_int(name, lower, last, log=log, step=1 if log else step)
             # Optuna has no distribution for it.
-            return (
-                fixed[name]
-                if name in fixed
-                else domain.draw(Random(f"{self._settings.seed}/{number}/{name}"))
-            )
+            return None if name in fixed else domain.draw(Random(f"{self._settings.seed}/{number}/{name}"))
 
         try:
-            return self.space.sample(suggest)
+            # Optuna hands a fixed value back as it holds it, such as 1 as 1.0.
+            return self.space.complete(fixed, lambda name, domain: fixed.get(name, suggest(name, domain)))
         except ValueError as error:
             sampler = type(self._study.sampler).__name__
             raise InvalidRequestError(
@@ -153,7 +157,8 @@ class OptunaPolicy(RandomPolicy):
 
 def _categories(choice: Choice) -> list[Any]:
     """Real values where Optuna can hold them, since samplers such as GridSampler are given them."""
-    values = list(choice.values)
+    # Optuna refuses a parameter whose categories differ from one trial to the next.
+    values = list((choice.original if isinstance(choice, PinnedChoice) else choice).values)
     simple = all(type(each) in PLAIN_TYPES and each == each for each in values) and len(set(values)) == len(
         values
     )

@@ -40,17 +40,17 @@ class RandomPolicy:
         self.space, self._settings = space, settings
 
     def suggest(self, number: int) -> SampledValues:
-        grid = self.space.grid_values(number)
+        fixed = self.space.fixed_values(number)
         random: Random | None = None
 
         def choose(name: str, domain: Domain) -> Any:
             nonlocal random
-            if name in grid:
-                return grid[name]
+            if name in fixed:
+                return fixed[name]
             random = random or Random(f"{self._settings.seed}/{number}")
             return random.randrange(len(domain.values)) if isinstance(domain, Choice) else domain.draw(random)
 
-        return self.space.sample(choose)
+        return self.space.complete(fixed, choose)
 
     def should_stop(self, number: int, step: int, score: float) -> bool:
         return False

@@ -15,6 +15,7 @@ from trialyard.model.errors import InvalidRequestError, did_you_mean
 from trialyard.model.metrics import ITERATION
 from trialyard.model.options import DECLARED, resolve_options
 from trialyard.model.param_space import ParamSpace
+from trialyard.model.points import read_point
 from trialyard.model.quantities import memory_bytes
 from trialyard.model.resources import ARGUMENT_NAMES, Replicas, Resources, resource_arguments
 from trialyard.model.runtime_env import checked_runtime_env
@@ -49,6 +50,7 @@ class _Keys(BaseModel):
     name: str | None = None
     param_space: dict[str, Any] = {}
     num_samples: _Whole = Field(1, ge=1)
+    points_to_evaluate: list[dict[str, Any]] = []
     metrics_from_output: dict[str, str] = {}
     metric: str | None = None
     mode: Literal["min", "max"] | None = None
@@ -172,6 +174,11 @@ class _Reader:
         self._check_patterns(keys)
         given = keys.model_dump(exclude={"command", "replicas", "metrics_from_output"})
         given["param_space"] = space = self._space(keys)
+        given["points_to_evaluate"] = points = self._points(keys, space)
+        names = set(parameter_names(space))
+        if len(points) >= keys.num_samples:
+            # No trial is drawn beside the points, so each has the names that all of those have.
+            names |= set.intersection(*(set(parameter_names(point)) for point in points))
         given["resources"] = self._resources(keys)
         given["options"] = self._options(keys) | dict(options)
         given["runtime_env"] = self._runtime_env(keys, path)
@@ -182,7 +189,7 @@ class _Reader:
             command = arguments.split(keys.command) if isinstance(keys.command, str) else keys.command
             if not command or not command[0]:
                 raise InvalidRequestError("it is empty. Give one such as `python train.py`.")
-            arguments.check_names(command, set(parameter_names(space)))
+            arguments.check_names(command, names)
         for place, text, is_mistake in review(space, set(arguments.used_names(command))) if command else ():
             (self.problems if is_mistake else self._warnings).append(self._message(place, text))
         return Job(path, command, given, keys.metrics_from_output, _located(path, self._warnings))
@@ -223,6 +230,18 @@ class _Reader:
         with self.at(("param_space",)):
             limits.check_count(ParamSpace(space).grid_size * keys.num_samples, limits.TRIALS, "trials")
         return space
+
+    def _points(self, keys: _Keys, space: dict[str, Any]) -> list[dict[str, Any]]:
+        typed = as_typed(self.root.value["points_to_evaluate"]) if keys.points_to_evaluate else []
+        points, is_space_sound = [], not self.problems
+        for index, given in enumerate(typed):
+            place = ("points_to_evaluate", index)
+            # Read as a space is, so that one that is written in a point is refused and not passed as text.
+            points.append({key: read_space(each, (*place, key), self.at) for key, each in given.items()})
+            with self.at(place):
+                if is_space_sound:
+                    read_point(ParamSpace(space), points[-1], "it")
+        return points
 
     def _runtime_env(self, keys: _Keys, path: Path) -> dict[str, Any]:
         folder = path.parent
