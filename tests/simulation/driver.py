@@ -46,7 +46,11 @@ class User:
 
     def _spec(self):
         stored = self.sweep.experiment.settings
-        size = {} if self.sweep.spec.pinned else {"num_samples": stored.num_samples, "grid_size": 1}
+        size = (
+            {}
+            if self.sweep.spec.pinned
+            else {"num_samples": stored.num_samples, "grid_size": 1, "trials": stored.num_samples}
+        )
         return replace(self.sweep.spec, key=self.key, options=stored.options, **size)
 
     def _start(self):

@@ -123,7 +123,7 @@ def _pull_sweep(client: Client, job: pb.Job, target: Path, trial: int | None) ->
         raise InvalidRequestError(
             f"{title_of(job)} is not kept on the head. It is in {local_experiment(job)}."
         )
-    if trial is not None and 0 < job.spec.num_samples * job.spec.grid_size <= trial:
+    if trial is not None and 0 < job.spec.trials <= trial:
         raise InvalidRequestError(f"{title_of(job)} has no {trial_id(trial)}.")
     is_refresh = (target / folder.DATABASE).exists()
     paths = [] if trial is None else [folder.DATABASE, trial_id(trial)]

@@ -4,7 +4,7 @@ import inspect
 import os
 import shutil
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import timedelta
@@ -27,6 +27,7 @@ from trialyard.model import limits
 from trialyard.model.checks import whole_number
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.param_space import warnings_about_trainable
+from trialyard.model.points import with_points
 from trialyard.model.quantities import memory_bytes
 from trialyard.model.resources import ResourceSpec
 from trialyard.model.runtime_env import checked_runtime_env
@@ -44,6 +45,7 @@ def run(
     *,
     param_space: Mapping[str, Any] | None = None,
     num_samples: int = 1,
+    points_to_evaluate: Sequence[Mapping[str, Any]] | None = None,
     metric: str | None = None,
     mode: str | None = None,
     rank_by: str = "last",
@@ -151,8 +153,10 @@ def _new_experiment(given: Mapping[str, Any], storage: Path) -> Experiment:
     )
     folders = Folders(checked_flag(given["chdir_to_trial_dir"], "chdir_to_trial_dir"), keep_bytes=keep_bytes)
     adapted = adapt(trainable, given["param_space"], given["resources"])
-    space = ComputingSpace(adapted.param_space)
+    space = with_points(ComputingSpace(adapted.param_space), given["points_to_evaluate"])
     space.warnings += warnings_about_trainable(trainable, adapted.param_space)
+    # Every point is run and is one sample, so samples that are added later must count from there.
+    settings = replace(settings, num_samples=max(settings.num_samples, len(space.points)))
     plan = Plan(adapted.resources, given["search"], given["early_stopping"])
     code = pack(adapted.trainable, adapted.origin, space, plan, env, folders, storage)
     return Experiment(settings, code, space, plan)

@@ -42,7 +42,7 @@ class Experiment:
 
     def __init__(self, settings: Settings, code: Code, space: ParamSpace, plan: Plan) -> None:
         self.settings, self.code, self.space = settings, code, space
-        self.total = settings.num_samples * space.grid_size
+        self.total = space.trial_count(settings.num_samples)
         limits.check_count(self.total, limits.TRIALS, "trials")
         self._policy = make_policy(space, settings, plan.search, plan.early_stopping)
         self._resources = plan.resources
@@ -78,6 +78,7 @@ class Experiment:
             settings.adaptive,
             num_samples=settings.num_samples,
             grid_size=self.space.grid_size,
+            trials=self.total,
             max_concurrent_trials=min(settings.max_concurrent_trials or 0, limits.TRIALS),
         )
 

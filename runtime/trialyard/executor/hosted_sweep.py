@@ -49,7 +49,7 @@ def _load(store: Store, assignment: Assignment) -> Experiment:
     if resumes:
         samples = store.meta("settings")["num_samples"]
         store.reopen(
-            samples * space.grid_size,
+            space.trial_count(samples),
             retry_failed=any((each / job_folder.RETRY_FAILED).exists() for each in resumes),
             add_samples=max(0, assignment.controls.num_samples - samples),
         )

@@ -63,7 +63,7 @@ def _resume_here(place: Path, change: Resumption) -> Results:
             code = replace(code, warnings=list(unset_since(code.set_by_script)))
         else:
             code = _with_trainable(code, change, space, plan, place.parent)
-        total = settings.num_samples * space.grid_size
+        total = space.trial_count(settings.num_samples)
         options = replace(
             settings.options, node_wait_timeout=max(settings.options.node_wait_timeout, REJOIN_SECONDS)
         )

@@ -60,7 +60,7 @@ class Downloads:
         """The log, and the folder that it must be inside."""
         trial, total = (
             message.trial if message.HasField("trial") else None,
-            job.num_samples * job.spec.grid_size,
+            job.trials,
         )
         if trial is None and job.hosting and (job.is_script or message.terminal):
             return (own := Path(job.hosting.submission.folder)), own / job_folder.TERMINAL

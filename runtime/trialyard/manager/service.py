@@ -91,7 +91,7 @@ class Service:
         awaited = {
             each: each.controls.revision
             for each in changed
-            if each.spec.grid_size and (each in manager.drivers or change.stop_trial is not None)
+            if each.trials and (each in manager.drivers or change.stop_trial is not None)
         }
 
         def behind() -> list[Job]:

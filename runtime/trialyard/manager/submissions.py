@@ -53,7 +53,7 @@ class Submissions:
         if known := self._core.by_key.get(spec.key):
             return known
         request = convert.request_from(header.request) if header.HasField("request") else None
-        if header.is_script == bool(spec.num_samples * spec.grid_size) or (header.is_script and request):
+        if header.is_script == bool(spec.trials) or (header.is_script and request):
             raise InvalidRequestError(
                 "A submitted job is either a script, or a sweep with at least one trial."
             )

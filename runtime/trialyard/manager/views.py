@@ -53,7 +53,9 @@ def job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -> pb.
     return pb.Job(
         id=job.id,
         spec=convert.job_spec_to(
-            replace(job.spec, key="", num_samples=job.num_samples, max_concurrent_trials=cap)
+            replace(
+                job.spec, key="", num_samples=job.num_samples, trials=job.trials, max_concurrent_trials=cap
+            )
         ),
         state=job.state,
         reason=job.outcome_reason,

@@ -42,7 +42,9 @@ class JobSpec:
     path: str = ""
     num_samples: int = 0
     grid_size: int = 0
-    """Both are 0 unless the job is a sweep whose driver follows `Controls`."""
+    """How many trials each further sample adds."""
+    trials: int = 0
+    """These three are 0 unless the job is a sweep whose driver follows `Controls`."""
     max_concurrent_trials: int = 0
     given_options: tuple[str, ...] = ()
     """The options that were set by `-cfg`. A submitted script's beat those that it gives its sweeps."""

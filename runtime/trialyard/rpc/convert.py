@@ -64,7 +64,7 @@ def job_spec_to(spec: JobSpec) -> pb.JobSpec:
 
 
 def job_spec_from(message: pb.JobSpec) -> JobSpec:
-    limits.check_count(message.num_samples * message.grid_size, limits.TRIALS, "trials")
+    limits.check_count(max(message.trials, message.num_samples, message.grid_size), limits.TRIALS, "trials")
     return JobSpec(
         limits.check_name(message.key, "A job's key"),
         limits.check_name(message.name, "A job's name"),
@@ -75,6 +75,7 @@ def job_spec_from(message: pb.JobSpec) -> JobSpec:
         text_from(message.path, "a job's path"),
         message.num_samples,
         message.grid_size,
+        message.trials,
         message.max_concurrent_trials,
         tuple(given_options(message.options, message.given_options)),
         text_from(message.script, "a job's id"),

@@ -547,6 +547,7 @@ class JobSpec(google.protobuf.message.Message):
     PATH_FIELD_NUMBER: builtins.int
     NUM_SAMPLES_FIELD_NUMBER: builtins.int
     GRID_SIZE_FIELD_NUMBER: builtins.int
+    TRIALS_FIELD_NUMBER: builtins.int
     MAX_CONCURRENT_TRIALS_FIELD_NUMBER: builtins.int
     GIVEN_OPTIONS_FIELD_NUMBER: builtins.int
     SCRIPT_FIELD_NUMBER: builtins.int
@@ -562,8 +563,11 @@ class JobSpec(google.protobuf.message.Message):
     path: builtins.str
     """The experiment's folder on the driver's machine."""
     num_samples: builtins.int
-    """Both are 0 unless the job is a sweep whose driver follows `Controls`."""
+    """These three are 0 unless the job is a sweep whose driver follows `Controls`. Each further sample adds
+    `grid_size` trials.
+    """
     grid_size: builtins.int
+    trials: builtins.int
     max_concurrent_trials: builtins.int
     """0 is no limit."""
     script: builtins.str
@@ -588,13 +592,14 @@ class JobSpec(google.protobuf.message.Message):
         path: builtins.str = ...,
         num_samples: builtins.int = ...,
         grid_size: builtins.int = ...,
+        trials: builtins.int = ...,
         max_concurrent_trials: builtins.int = ...,
         given_options: collections.abc.Iterable[builtins.str] | None = ...,
         script: builtins.str = ...,
         driver: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adaptive", b"adaptive", "driver", b"driver", "driver_node", b"driver_node", "given_options", b"given_options", "grid_size", b"grid_size", "key", b"key", "max_concurrent_trials", b"max_concurrent_trials", "name", b"name", "num_samples", b"num_samples", "options", b"options", "path", b"path", "pinned", b"pinned", "script", b"script"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adaptive", b"adaptive", "driver", b"driver", "driver_node", b"driver_node", "given_options", b"given_options", "grid_size", b"grid_size", "key", b"key", "max_concurrent_trials", b"max_concurrent_trials", "name", b"name", "num_samples", b"num_samples", "options", b"options", "path", b"path", "pinned", b"pinned", "script", b"script", "trials", b"trials"]) -> None: ...
 
 global___JobSpec = JobSpec
 

@@ -67,7 +67,7 @@ def job_record(job: pb.Job) -> Record:
         "path": job.spec.path or None,
         "kind": job.kind or ATTACHED,
         "script": job.spec.script or None,
-        "trials": job.spec.num_samples * job.spec.grid_size or None,
+        "trials": job.spec.trials or None,
         "max_concurrent_trials": job.spec.max_concurrent_trials or None,
     }
 

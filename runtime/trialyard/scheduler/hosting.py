@@ -49,7 +49,7 @@ class HostedJobs:
     def submit(self, spec: JobSpec, submission: Submission, now: float) -> None:
         if spec.key not in self._table.by_key:
             job = self._table.add(spec, now)
-            job.hosting, job.pending = Hosting(submission), spec.num_samples * spec.grid_size
+            job.hosting, job.pending = Hosting(submission), spec.trials
             self._wait(job, now)
 
     def check_resumable(self, job: Job) -> None:

@@ -153,6 +153,10 @@ class Job:
         return max(self.spec.num_samples, self.controls.num_samples)
 
     @property
+    def trials(self) -> int:
+        return self.spec.trials + (self.num_samples - self.spec.num_samples) * self.spec.grid_size
+
+    @property
     def is_script(self) -> bool:
         return bool(self.hosting and self.hosting.submission.is_script)
 

@@ -38,7 +38,7 @@ def _for_script(table: JobTable, script: Job, change: Change) -> dict[Job, Chang
 
 
 def check_change(ledger: Ledger, job: Job, change: Change) -> None:
-    spec, total = job.spec, job.num_samples * job.spec.grid_size
+    spec, total = job.spec, job.trials
     if change != Change(options=change.options) and not (total or job.is_script):
         why = "it is not a sweep" if spec.pinned else "its driver runs an older trialyard"
         raise InvalidRequestError(f"Only the options of {job.title} can be changed, since {why}.")
