@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from trialyard.cli import cluster, experiments, jobs
+from trialyard.cli.exec import exec_command
 from trialyard.cli.release import release
 from trialyard.cli.run import run
 from trialyard.cli.simulate import simulate
@@ -39,5 +40,13 @@ def main() -> None:
     """
 
 
-for _command in (*cluster.COMMANDS, *jobs.COMMANDS, *experiments.COMMANDS, run, release, simulate):
+for _command in (
+    *cluster.COMMANDS,
+    *jobs.COMMANDS,
+    *experiments.COMMANDS,
+    run,
+    exec_command,
+    release,
+    simulate,
+):
     main.add_command(_command)

@@ -27,6 +27,8 @@ NODE_SILENCE_SECONDS = 10.0
 """A node whose agent has sent nothing for this long is dead."""
 DRIVER_SILENCE_SECONDS = 6.0
 """A driver that promised heartbeats and has sent nothing for this long is suspended."""
+EXEC_SILENCE_SECONDS = 30.0
+"""A command of `trialyard exec` is ended once its client has sent nothing for this long."""
 _AGENT_RECONNECT_SECONDS = 3.0
 """How long an agent whose stream closed has to open another."""
 _SILENCE_CHECK_SECONDS = 0.5
@@ -188,6 +190,9 @@ class Manager:
                 driver.suspended = True
                 log.info("the driver of %s (%s) is suspended", job.id, job.spec.name)
                 self.core.handle(events.JobSuspended(job.number), self.now)
+            if driver.silent_since < self.now - EXEC_SILENCE_SECONDS and job.spec.is_exec and job.leases:
+                reason = f"its client was silent for {EXEC_SILENCE_SECONDS:g} s"
+                self.core.handle(events.JobEnded(job.number, "failed", reason), self.now)
 
     def _send_updates(self, decisions: Decisions) -> None:
         leases = decisions.leases | decisions.freed

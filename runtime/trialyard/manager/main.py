@@ -11,6 +11,7 @@ from pathlib import Path
 from trialyard import processes
 from trialyard.children import Message, Parent
 from trialyard.logs import log_to
+from trialyard.manager.exec_service import ExecService
 from trialyard.manager.loop import Manager
 from trialyard.manager.server import bound_server
 from trialyard.manager.service import Service
@@ -24,10 +25,12 @@ async def serve(parent: Parent) -> None:
     settings = parent.settings
     manager = Manager(Store(Path(settings["store"])), parse_queues(settings["queues"]))
     service = Service(manager)
+    execs = ExecService(manager, settings["token"])
     # First, so that of two ports that are both taken, the user hears of the one that they chose.
-    server, port = await bound_server([service], settings["token"], settings["host"], settings["port"])
+    server, port = await bound_server([service, execs], settings["token"], settings["host"], settings["port"])
     dashboard_port = _open_dashboard(manager.dashboard, settings)
     service.dashboard_url = manager.dashboard.url(settings["host"])
+    execs.address = f"{settings['host']}:{port}"
     await server.start()
     parent.send({"port": port, "dashboard_port": dashboard_port, "has_run": True})
     logging.info("the manager listens on port %d, and its dashboard on %d", port, dashboard_port)

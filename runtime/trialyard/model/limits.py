@@ -21,6 +21,8 @@ KEPT_BYTES = 10 * 2**30
 """Of one attempt's folder, unless the sweep sets `keep_limit`."""
 KEPT_FILES = 100_000
 TRIALS = 10**9
+EXEC_START_SECONDS = 150
+"""For the processes that run the command of `trialyard exec` to start, once it has a lease."""
 AMOUNT = 9 * 10**14  # Its units still fit the wire's 64 bits.
 
 

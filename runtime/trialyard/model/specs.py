@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from trialyard.model.options import Options
 from trialyard.model.quantities import Amounts
 
+EXEC_KEY_PREFIX = "exec:"
+
 
 @dataclass(frozen=True)
 class NodeSpec:
@@ -39,3 +41,8 @@ class JobSpec:
     driver_node: str = ""
     """The `ray_id` of the node that the driver is attached to. Ray ends a driver with its node."""
     path: str = ""
+
+    @property
+    def is_exec(self) -> bool:
+        """Whether it is the command of a `trialyard exec`. Such a job is pinned."""
+        return self.key.startswith(EXEC_KEY_PREFIX)

@@ -126,6 +126,12 @@ class Client:
     def run_job(self, first: pb.JobReport) -> Stream[pb.JobReport, pb.JobNews]:
         return Stream(self, self._stub.RunJob, first)
 
+    def start_exec(self, lease: pb.ExecLease) -> pb.ExecStarted:
+        return self._call(self._stub.StartExec, lease, pb.ExecStarted)
+
+    def relay_exec(self, hello: pb.ExecHello) -> Stream[pb.ExecFrame, pb.ExecFrame]:
+        return Stream(self, self._stub.RelayExec, pb.ExecFrame(hello=hello))
+
     def _call(self, method: Any, message: object, _: type[Received]) -> Received:
         try:
             answer: Received = method(

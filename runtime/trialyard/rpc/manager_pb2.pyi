@@ -77,6 +77,26 @@ ORDER_ENDED: Order.ValueType  # 4
 """The lease is over, and its processes are being killed."""
 global___Order = Order
 
+class _ExecLane:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ExecLaneEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ExecLane.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    EXEC_LANE_CONTROL: _ExecLane.ValueType  # 0
+    EXEC_LANE_STDIN: _ExecLane.ValueType  # 1
+    EXEC_LANE_STDOUT: _ExecLane.ValueType  # 2
+    EXEC_LANE_STDERR: _ExecLane.ValueType  # 3
+
+class ExecLane(_ExecLane, metaclass=_ExecLaneEnumTypeWrapper):
+    """Each lane is numbered and acknowledged by itself, so one that is not read holds up no other."""
+
+EXEC_LANE_CONTROL: ExecLane.ValueType  # 0
+EXEC_LANE_STDIN: ExecLane.ValueType  # 1
+EXEC_LANE_STDOUT: ExecLane.ValueType  # 2
+EXEC_LANE_STDERR: ExecLane.ValueType  # 3
+global___ExecLane = ExecLane
+
 @typing.final
 class Bundle(google.protobuf.message.Message):
     """Requests
@@ -1330,3 +1350,206 @@ class DrainRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["node", b"node", "undo", b"undo"]) -> None: ...
 
 global___DrainRequest = DrainRequest
+
+@typing.final
+class ExecLease(google.protobuf.message.Message):
+    """One-off commands"""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: builtins.int
+    LEASE_FIELD_NUMBER: builtins.int
+    key: builtins.str
+    """The job's `key`. Left out, StartExec does nothing, which tells a client that this head has the call."""
+    lease: builtins.int
+    def __init__(
+        self,
+        *,
+        key: builtins.str = ...,
+        lease: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["key", b"key", "lease", b"lease"]) -> None: ...
+
+global___ExecLease = ExecLease
+
+@typing.final
+class ExecStarted(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STARTED_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
+    started: builtins.bool
+    """If false, nothing runs: the lease has ended, or Ray had no room for it. Hand it back, and wait for another."""
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The GPUs that Ray gave."""
+
+    def __init__(
+        self,
+        *,
+        started: builtins.bool = ...,
+        devices: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "started", b"started"]) -> None: ...
+
+global___ExecStarted = ExecStarted
+
+@typing.final
+class ExecHello(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: builtins.int
+    IS_CLIENT_FIELD_NUMBER: builtins.int
+    is_client: builtins.bool
+    """Otherwise it is the actor."""
+    @property
+    def lease(self) -> global___ExecLease: ...
+    def __init__(
+        self,
+        *,
+        lease: global___ExecLease | None = ...,
+        is_client: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["lease", b"lease"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["is_client", b"is_client", "lease", b"lease"]) -> None: ...
+
+global___ExecHello = ExecHello
+
+@typing.final
+class TerminalSize(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    COLUMNS_FIELD_NUMBER: builtins.int
+    rows: builtins.int
+    columns: builtins.int
+    def __init__(
+        self,
+        *,
+        rows: builtins.int = ...,
+        columns: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["columns", b"columns", "rows", b"rows"]) -> None: ...
+
+global___TerminalSize = TerminalSize
+
+@typing.final
+class ExecCommand(google.protobuf.message.Message):
+    """Its texts are bytes, as they are to the kernel."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    VARIABLES_FIELD_NUMBER: builtins.int
+    FOLDER_FIELD_NUMBER: builtins.int
+    TERMINAL_FIELD_NUMBER: builtins.int
+    MERGE_STDERR_FIELD_NUMBER: builtins.int
+    folder: builtins.bytes
+    """Where it starts, if the node has this folder."""
+    merge_stderr: builtins.bool
+    """Its standard error is its standard output, which keeps their order."""
+    @property
+    def arguments(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """With none, a shell."""
+
+    @property
+    def variables(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """Each is NAME=VALUE."""
+
+    @property
+    def terminal(self) -> global___TerminalSize:
+        """Left out, its standard streams are pipes."""
+
+    def __init__(
+        self,
+        *,
+        arguments: collections.abc.Iterable[builtins.bytes] | None = ...,
+        variables: collections.abc.Iterable[builtins.bytes] | None = ...,
+        folder: builtins.bytes = ...,
+        terminal: global___TerminalSize | None = ...,
+        merge_stderr: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["terminal", b"terminal"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "folder", b"folder", "merge_stderr", b"merge_stderr", "terminal", b"terminal", "variables", b"variables"]) -> None: ...
+
+global___ExecCommand = ExecCommand
+
+@typing.final
+class ExecExit(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    STATUS_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    status: builtins.int
+    """As a shell gives it: 128 plus the number of a signal, 127 if not found, and 126 if not executable."""
+    error: builtins.str
+    """Why it could not be started."""
+    def __init__(
+        self,
+        *,
+        status: builtins.int = ...,
+        error: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["error", b"error", "status", b"status"]) -> None: ...
+
+global___ExecExit = ExecExit
+
+@typing.final
+class ExecFrame(google.protobuf.message.Message):
+    """The manager reads only `hello`. A sender keeps each numbered frame until it is acknowledged, sends those again on
+    a new stream, and has at most 16 of them with `data` in a lane.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LANE_FIELD_NUMBER: builtins.int
+    NUMBER_FIELD_NUMBER: builtins.int
+    HELLO_FIELD_NUMBER: builtins.int
+    ACKNOWLEDGED_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    COMMAND_FIELD_NUMBER: builtins.int
+    SIGNAL_FIELD_NUMBER: builtins.int
+    RESIZE_FIELD_NUMBER: builtins.int
+    BROKEN_FIELD_NUMBER: builtins.int
+    EXIT_FIELD_NUMBER: builtins.int
+    lane: global___ExecLane.ValueType
+    number: builtins.int
+    """From 1, in each lane and direction. `hello` and `acknowledged` have none."""
+    acknowledged: builtins.int
+    """The lane's frames up to this number have been dealt with."""
+    data: builtins.bytes
+    """Empty at the end of the stream."""
+    signal: builtins.int
+    broken: global___ExecLane.ValueType
+    """Nobody reads this lane's output any more, so the command's pipe is to break too."""
+    @property
+    def hello(self) -> global___ExecHello: ...
+    @property
+    def command(self) -> global___ExecCommand:
+        """The client's first frame in the control lane. The next three may follow it."""
+
+    @property
+    def resize(self) -> global___TerminalSize: ...
+    @property
+    def exit(self) -> global___ExecExit:
+        """The actor's last frame."""
+
+    def __init__(
+        self,
+        *,
+        lane: global___ExecLane.ValueType = ...,
+        number: builtins.int = ...,
+        hello: global___ExecHello | None = ...,
+        acknowledged: builtins.int = ...,
+        data: builtins.bytes = ...,
+        command: global___ExecCommand | None = ...,
+        signal: builtins.int = ...,
+        resize: global___TerminalSize | None = ...,
+        broken: global___ExecLane.ValueType = ...,
+        exit: global___ExecExit | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "body", b"body", "broken", b"broken", "command", b"command", "data", b"data", "exit", b"exit", "hello", b"hello", "resize", b"resize", "signal", b"signal"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["acknowledged", b"acknowledged", "body", b"body", "broken", b"broken", "command", b"command", "data", b"data", "exit", b"exit", "hello", b"hello", "lane", b"lane", "number", b"number", "resize", b"resize", "signal", b"signal"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["body", b"body"]) -> typing.Literal["hello", "acknowledged", "data", "command", "signal", "resize", "broken", "exit"] | None: ...
+
+global___ExecFrame = ExecFrame

@@ -79,6 +79,16 @@ class ResourceManagerStub(object):
                 request_serializer=trialyard_dot_rpc_dot_manager__pb2.DrainRequest.SerializeToString,
                 response_deserializer=trialyard_dot_rpc_dot_manager__pb2.Node.FromString,
                 _registered_method=True)
+        self.StartExec = channel.unary_unary(
+                '/trialyard.v1.ResourceManager/StartExec',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.ExecLease.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.ExecStarted.FromString,
+                _registered_method=True)
+        self.RelayExec = channel.stream_stream(
+                '/trialyard.v1.ResourceManager/RelayExec',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.ExecFrame.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.ExecFrame.FromString,
+                _registered_method=True)
 
 
 class ResourceManagerServicer(object):
@@ -144,6 +154,21 @@ class ResourceManagerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def StartExec(self, request, context):
+        """Starts the actor that will run the command of `trialyard exec`, in a lease. Call it once for a lease.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RelayExec(self, request_iterator, context):
+        """Joins the client and that actor: what one sends, the other receives. The first message holds `hello`. When
+        either stream ends so does the other, and both call again. If one of them has not after 5 s, the job fails.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ResourceManagerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -191,6 +216,16 @@ def add_ResourceManagerServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=trialyard_dot_rpc_dot_manager__pb2.DrainRequest.FromString,
                     response_serializer=trialyard_dot_rpc_dot_manager__pb2.Node.SerializeToString,
+            ),
+            'StartExec': grpc.unary_unary_rpc_method_handler(
+                    servicer.StartExec,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.ExecLease.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.ExecStarted.SerializeToString,
+            ),
+            'RelayExec': grpc.stream_stream_rpc_method_handler(
+                    servicer.RelayExec,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.ExecFrame.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.ExecFrame.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -436,6 +471,60 @@ class ResourceManager(object):
             '/trialyard.v1.ResourceManager/Drain',
             trialyard_dot_rpc_dot_manager__pb2.DrainRequest.SerializeToString,
             trialyard_dot_rpc_dot_manager__pb2.Node.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StartExec(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/StartExec',
+            trialyard_dot_rpc_dot_manager__pb2.ExecLease.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.ExecStarted.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RelayExec(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/trialyard.v1.ResourceManager/RelayExec',
+            trialyard_dot_rpc_dot_manager__pb2.ExecFrame.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.ExecFrame.FromString,
             options,
             channel_credentials,
             insecure,

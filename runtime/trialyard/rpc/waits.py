@@ -43,7 +43,8 @@ def wait_text(job: JobSpec, wait: waits.Wait | None) -> str:
         return ""
     if isinstance(wait, waits.Suspended):
         return f"{job.name}: its driver is suspended, as by Ctrl-Z, and gets no slots until it carries on."
-    what = "1 reservation" if job.pinned else f"{wait.trials} trial{'s' * (wait.trials != 1)}"
+    pinned = "1 command" if job.is_exec else "1 reservation"
+    what = pinned if job.pinned else f"{wait.trials} trial{'s' * (wait.trials != 1)}"
     lines = [f"{job.name}: {what} waiting, {_ordinal(wait.position)} in line."]
     for shape in wait.shapes:
         if len(wait.shapes) == 1:
@@ -163,6 +164,8 @@ def _holder_text(holder: waits.Holder) -> str:
         return f"{holder.name} (this job)"
     if holder.status == HolderStatus.PINNED:
         return f"{holder.name} (a reservation, held until its block ends)"
+    if holder.status == HolderStatus.EXEC:
+        return f"{holder.name} (a command, held until it exits)"
     queue = f"queue {holder.other_queue}, " if holder.other_queue else ""
     adaptive = "adaptive" if holder.adaptive else "not adaptive"
     return f"{holder.name} ({queue}priority {holder.priority}, {adaptive}{_STATUS_NOTES[holder.status]})"

@@ -154,7 +154,7 @@ class _Diagnosis:
         if job is right.job:
             return HolderStatus.ITSELF
         if job.spec.pinned:
-            return HolderStatus.PINNED
+            return HolderStatus.EXEC if job.spec.is_exec else HolderStatus.PINNED
         if order == Order.ENDED:
             return HolderStatus.ENDING
         if order == Order.EVICT:

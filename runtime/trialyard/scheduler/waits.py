@@ -14,6 +14,8 @@ class HolderStatus(IntEnum):
     ITSELF = auto()
     PINNED = auto()
     """A `ty.reserve` block, which is never asked back."""
+    EXEC = auto()
+    """The command of a `trialyard exec`, which is never asked back either."""
     ENDING = auto()
     EVICTING = auto()
     SUSPENDED = auto()

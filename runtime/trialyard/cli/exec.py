@@ -1,0 +1,93 @@
+"""`trialyard exec`: one command, or a shell, through the queues."""
+
+import os
+import sys
+
+import click
+
+from trialyard.cli.shared import address_option
+from trialyard.model.errors import InvalidRequestError
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@address_option
+@click.option("--cpu", type=float, default=1, metavar="N", help="CPUs to hold.  [default: 1]")
+@click.option("--gpu", type=float, default=0, metavar="N", help="GPUs to hold, or a fraction of one.")
+@click.option("--memory", metavar="SIZE", help="Memory to hold, such as 16GiB.")
+@click.option("--resources", default="", metavar="a=1,b=2", help="Custom resources; JSON works too.")
+@click.option(
+    "-cfg",
+    "--cfg",
+    "options",
+    metavar="K=V,K2=V2",
+    multiple=True,
+    help="Scheduler options. `trialyard options` lists them.",
+)
+@click.option("--name", default="exec", show_default=True, metavar="NAME", help="The job's name.")
+@click.option(
+    "-e",
+    "--env",
+    metavar="NAME[=VALUE]",
+    multiple=True,
+    help="A variable for the command. With no value, it has this shell's.",
+)
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
+def exec_command(
+    address: str | None,
+    cpu: float,
+    gpu: float,
+    memory: str | None,
+    resources: str,
+    options: tuple[str, ...],
+    name: str,
+    env: tuple[str, ...],
+    command: tuple[str, ...],
+) -> None:
+    """Wait in line, run COMMAND once on a node, and exit with its status. With no COMMAND, a shell.
+
+    It has this command's standard streams, and a terminal if they are one. It ends when this command does.
+
+    \b
+    Examples:
+      trialyard exec --gpu 1
+      trialyard exec --gpu 2 --memory 32GiB -cfg queue=research -- python evaluate.py
+    """
+    _open_closed_streams()
+    from trialyard.client.exec_job import execute
+    from trialyard.client.finding import require_client
+    from trialyard.model.options import cast_options, resolve_options
+    from trialyard.model.resources import Resources, layout_of
+
+    custom = None
+    if resources:
+        from trialyard.node.starting import read_pairs
+
+        custom = read_pairs(resources, "--resources", numbers=True)
+    request = layout_of(Resources(cpu, gpu, memory or 0, custom)).request
+    resolved, variables = resolve_options(cast_options(",".join(options))), dict(map(_variable, env))
+    if command and not command[0]:
+        raise InvalidRequestError("The command's first word is empty. Name a program, or none for a shell.")
+    with require_client(address) as client:
+        ended = execute(client, name, request, resolved, command, variables)
+    if ended.error:
+        click.echo(f"Error: {ended.error}", err=True)
+    sys.exit(ended.status)
+
+
+def _variable(given: str) -> tuple[str, str]:
+    """No error here shows a value, which may be a secret."""
+    name, has_value, value = given.partition("=")
+    if not name:
+        raise InvalidRequestError("--env takes NAME=VALUE or NAME, but one has no name.")
+    if name == "CUDA_VISIBLE_DEVICES":
+        raise InvalidRequestError(f"--env cannot set {name}, which names the lease's GPUs. Use --gpu.")
+    if not has_value and name not in os.environ:
+        raise InvalidRequestError(f"--env {name} is not set in this shell. Export it, or give {name}=VALUE.")
+    return name, value if has_value else os.environ[name]
+
+
+def _open_closed_streams() -> None:
+    """After `<&-`, gRPC's first socket would get the number 0, and be read as the command's input."""
+    while (fd := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(fd)

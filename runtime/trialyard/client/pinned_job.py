@@ -1,0 +1,118 @@
+"""A job that waits for one lease and then keeps it: a reservation, or the command of `trialyard exec`."""
+
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+
+from trialyard.client.job_stream import JobStream
+from trialyard.client.snapshots import Snapshots
+from trialyard.model.errors import InfeasibleError, TrialyardError
+from trialyard.model.job_updates import (
+    JobAccepted,
+    JobEnded,
+    JobState,
+    JobUpdate,
+    LeaseEnded,
+    LeaseGranted,
+    ShapeRefused,
+    SlotView,
+)
+from trialyard.model.request import Request
+from trialyard.model.slots import SlotActivity
+from trialyard.model.specs import JobSpec
+from trialyard.rpc.client import Client
+from trialyard.text import printable_lines
+
+_EXPLAIN_SECONDS = 2
+_REMINDER_SECONDS = 60
+
+Loss = LeaseEnded | JobEnded | TrialyardError
+"""How a job learns that the lease it holds is gone. The error is that of a manager that stays away."""
+
+
+class PinnedJob:
+    """It is in line from the moment it is made, and until `finish`."""
+
+    def __init__(self, client: Client, spec: JobSpec, request: Request) -> None:
+        self.id = ""
+        self._client, self._request = client, request
+        self._changed = threading.Condition()
+        self._inbox: deque[JobUpdate | TrialyardError] = deque()
+        self._held: int | None = None
+        self._on_loss: Callable[[Loss], None] | None = None
+        self._stream = JobStream(client, spec, self._deliver)
+        self._stream.update(JobState({0: (request, 1)}, pending=1))
+
+    def grants(self) -> Iterator[LeaseGranted]:
+        """Waits for a lease, and says why on standard error. Asking for the next one hands the last back."""
+        explain_at = time.monotonic() + _EXPLAIN_SECONDS
+        while True:
+            match self._next_update():
+                case TrialyardError() as error:
+                    raise error
+                case JobAccepted(job_id):
+                    self.id = job_id
+                case JobEnded(job_id, outcome, reason):
+                    raise TrialyardError(f"Job {job_id} was {outcome} while it waited. {reason}".strip())
+                case ShapeRefused(_, reason):
+                    raise InfeasibleError(reason)
+                case LeaseGranted() as granted:
+                    yield granted
+                    self._stream.release(granted.lease)
+                case None if self.id and time.monotonic() > explain_at:
+                    explain_at = time.monotonic() + _REMINDER_SECONDS
+                    self._explain()
+
+    def hold(
+        self, lease: int, devices: Sequence[str] = (), on_loss: Callable[[Loss], None] | None = None
+    ) -> bool:
+        """Makes this lease the job's last, and tells the manager which GPUs Ray gave its first bundle.
+
+        Returns False if it has been lost since it was granted. `on_loss` is called on another thread.
+        """
+        with self._changed:
+            if any(_is_loss(update, lease) for update in self._inbox):
+                return False
+            self._held, self._on_loss = lease, on_loss
+            slot = SlotView(SlotActivity.RUNNING, 1, {0: list(devices)} if devices else {})
+            self._stream.update(JobState({0: (self._request, 1)}, {lease: slot}, running=1))
+        return True
+
+    def finish(self, outcome: str, reason: str = "") -> None:
+        """Ends the job, and waits until the cluster has its resources back. A second call does nothing."""
+        with self._changed:
+            self._on_loss = None
+        self._stream.finish(outcome, reason)
+
+    def _next_update(self) -> JobUpdate | TrialyardError | None:
+        with self._changed:
+            return self._inbox.popleft() if self._changed.wait_for(lambda: self._inbox, timeout=1) else None
+
+    def _explain(self) -> None:
+        with closing(Snapshots(self._client)) as snapshots:
+            if reason := snapshots.wait_of(self.id).text:
+                print(printable_lines(reason), file=sys.stderr, flush=True)
+
+    def _deliver(self, received: list[JobUpdate] | TrialyardError) -> None:
+        updates: Sequence[JobUpdate | TrialyardError] = received if isinstance(received, list) else [received]
+        with self._changed:
+            if self._held is None:
+                self._inbox += updates
+                self._changed.notify()
+                return
+            for update in updates:
+                if isinstance(update, Loss) and _is_loss(update, self._held):
+                    self._stream.update(JobState())
+                    if self._on_loss:
+                        self._on_loss(update)
+                elif isinstance(update, LeaseGranted):
+                    # The manager replaces a lost lease at once, before it can hear that none is wanted.
+                    self._stream.update(JobState())
+                    self._stream.release(update.lease)
+
+
+def _is_loss(update: JobUpdate | TrialyardError, lease: int) -> bool:
+    return update.lease == lease if isinstance(update, LeaseEnded) else isinstance(update, Loss)
