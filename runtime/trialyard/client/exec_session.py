@@ -1,9 +1,11 @@
 """A command of `trialyard exec` while it runs: our streams, signals and window size are made its own."""
 
+import math
 import os
 import queue
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -16,6 +18,9 @@ from trialyard.rpc.exec_link import CONTROL, STDERR, STDIN, STDOUT, ExecLink, La
 
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _WAKE_SECONDS = 0.1
+_KILLED_OUTPUT_SECONDS = 3
+"""How long the output of a command that died of our signal waits for its reader. Whoever sent the signal may
+be that reader, waiting for us to exit."""
 _NAMES = {1: "standard output", 2: "standard error"}
 
 
@@ -44,6 +49,7 @@ class ExecSession:
     def __init__(self) -> None:
         self._inbox: queue.SimpleQueue[pb.ExecExit | BaseException | int] = queue.SimpleQueue()
         """The command's end, an error that ends the session, or a signal to pass on."""
+        self._passed_on: set[int] = set()
         self._write_error: TrialyardError | None = None
 
     def abort(self, error: TrialyardError) -> None:
@@ -58,8 +64,8 @@ class ExecSession:
             with ExitStack() as while_running:
                 # With a terminal Ctrl-C is a key, and a shell would ignore SIGTERM, so signals end us.
                 is_interactive = terminal.is_interactive()
-                passed_on = [signal.SIGWINCH] if is_interactive else _PASSED_ON
-                while_running.enter_context(handling(passed_on, self._inbox.put))
+                handled = [signal.SIGWINCH] if is_interactive else _PASSED_ON
+                while_running.enter_context(handling(handled, self._inbox.put))
                 if is_interactive:
                     stack.enter_context(terminal.raw_mode())
                     command.terminal.CopyFrom(_window_size())
@@ -71,8 +77,11 @@ class ExecSession:
                 _spawn(self._receive_exit, link)
                 ended = self._await_exit(link)
             on_exit(ended)
+            patience = _KILLED_OUTPUT_SECONDS if ended.status - 128 in self._passed_on else math.inf
+            deadline = time.monotonic() + patience
             for writer in writers:
-                writer.join()
+                while writer.is_alive() and time.monotonic() < deadline:
+                    writer.join(_WAKE_SECONDS)
         if self._write_error:
             raise self._write_error
         return ended
@@ -92,6 +101,7 @@ class ExecSession:
                 case signal.SIGWINCH:
                     link.send(pb.ExecFrame(resize=_window_size()))
                 case int(number):
+                    self._passed_on.add(number)
                     link.send(pb.ExecFrame(signal=number))
 
     def _receive_exit(self, link: ExecLink) -> None:

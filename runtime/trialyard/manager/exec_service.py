@@ -5,6 +5,7 @@ It never reads the command or its variables, and keeps nothing that a restart wo
 
 import asyncio
 import threading
+import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -22,6 +23,11 @@ from trialyard.scheduler.state import Lease
 PAIRING_SECONDS = 5.0
 """How long one end of a link waits for the other. It is longer than an agent has to reconnect, so that a lost
 node is named as the cause."""
+BYTES_A_SECOND = 100 * 10**6
+"""For all commands together. It leaves most of the manager's core to scheduling."""
+_UNPACED_BYTES = 4096
+"""A frame up to this size, such as a key or a prompt, does not wait for other commands' bulk data."""
+_BURST_SECONDS = 0.02
 _LOOK_SECONDS = 0.25
 _STARTING_AT_ONCE = 8
 """Each start loads Ray in a new process on the head, which takes a core for about a second."""
@@ -46,6 +52,7 @@ class ExecService:
         """Where nodes reach the manager."""
         self._manager, self._token = manager, token
         self._pairs: dict[int, _Pair] = {}
+        self._paced_until = 0.0
         self._starters = ThreadPoolExecutor(_STARTING_AT_ONCE, "exec-start")
 
     async def StartExec(self, message: pb.ExecLease, context: Context) -> pb.ExecStarted:
@@ -81,6 +88,7 @@ class ExecService:
         async def read() -> None:
             await self._await_other_end(pair, lease, hello.is_client)
             async for frame in frames:
+                await self._pace(frame.ByteSize())
                 await pair.outboxes[not hello.is_client].put(frame)
 
         async def write() -> None:
@@ -100,6 +108,12 @@ class ExecService:
             # Any other error is that of a stream which has broken, and whose end will call again.
             if isinstance(refusal := task.exception(), TrialyardError):
                 raise refusal
+
+    async def _pace(self, size: int) -> None:
+        if size > _UNPACED_BYTES:
+            now = time.monotonic()
+            self._paced_until = max(self._paced_until, now - _BURST_SECONDS) + size / BYTES_A_SECOND
+            await asyncio.sleep(self._paced_until - now)
 
     def _living_lease(self, message: pb.ExecLease) -> Lease | None:
         job = self._manager.core.by_key.get(message.key)
@@ -145,7 +159,12 @@ def _start_driver(lease: Lease, settings: Message) -> Message:
     except OSError as error:
         raise TrialyardError(f"The head cannot start a process for the command: {error}.") from None
     threading.Thread(target=_reap, args=[child], name="exec-reaper", daemon=True).start()
-    return child.ready("The command's Ray driver on the head", limits.EXEC_START_SECONDS, check)
+    try:
+        return child.ready("The command's Ray driver on the head", limits.EXEC_START_SECONDS, check)
+    except TrialyardError:
+        # It is asked and not killed, since Ray loses the resources of a group that goes while being placed.
+        child.send({"give_up": True})
+        raise
 
 
 def _reap(child: Child) -> None:

@@ -79,6 +79,7 @@ class _Running:
 
     def _await_exit(self) -> None:
         status = self._process.wait()
+        self._link.double_window()
         deadline = time.monotonic() + _LEFTOVER_SECONDS
         for sender in self._senders:
             sender.join(max(0, deadline - time.monotonic()))

@@ -5,6 +5,7 @@ its streams pass through it. It does not end with the manager, so that the comma
 """
 
 import os
+import threading
 import traceback
 from contextlib import closing, suppress
 
@@ -20,6 +21,13 @@ _ACTOR_SECONDS = limits.EXEC_START_SECONDS - 30
 """Ray tries for ever to start an actor on a node whose processes all crash as they start."""
 
 
+def _give_up_if_told(parent: Parent, actor: SoleActor) -> None:
+    """The manager's only message says that the lease has ended while the actor was being started."""
+    for _ in parent:
+        actor.close()
+        os._exit(0)
+
+
 def main() -> None:
     parent = Parent()
     settings = parent.settings
@@ -27,6 +35,7 @@ def main() -> None:
     os.chdir("/")
     ray_address, token = settings["ray_address"], settings["token"]
     actor = SoleActor(settings["lease"], settings["bundle"])
+    threading.Thread(target=_give_up_if_told, args=[parent, actor], daemon=True).start()
     with parent.reporting_errors(), closing(actor):
         try:
             driver.attach(ray_address, settings["head_ip"], None, is_loopback(ray_address), token, None)

@@ -35,7 +35,7 @@ class ExecLink:
         # A connection of its own, so that the job's heartbeats never wait behind a command's data.
         self._client, self._hello = Client(address, token), hello
         self._changed = threading.Condition()
-        self._is_closed = False
+        self._is_closed, self._window = False, WINDOW_FRAMES
         self._stream: Stream[pb.ExecFrame, pb.ExecFrame] | None = None
         self._unacknowledged: list[pb.ExecFrame] = []
         """Of all lanes, in the order sent, so that the command's exit never overtakes its output."""
@@ -55,7 +55,7 @@ class ExecLink:
         """Sends a whole stream and then its end, as fast as the other end deals with it."""
 
         def has_room() -> bool:
-            return self._is_closed or sum(each.lane == lane for each in self._unacknowledged) < WINDOW_FRAMES
+            return self._is_closed or sum(each.lane == lane for each in self._unacknowledged) < self._window
 
         for chunk in itertools.chain(chunks, [b""]):
             with self._changed:
@@ -63,6 +63,12 @@ class ExecLink:
                 if self._is_closed:
                     return
                 self.send(pb.ExecFrame(lane=lane, data=chunk))
+
+    def double_window(self) -> None:
+        """Makes room for what an ended command has left in its pipes, even if nobody reads its output."""
+        with self._changed:
+            self._window = 2 * WINDOW_FRAMES
+            self._changed.notify_all()
 
     def receive(self, lane: Lane) -> Iterator[pb.ExecFrame]:
         """Until the link is closed. A frame counts as dealt with when the next one is asked for."""

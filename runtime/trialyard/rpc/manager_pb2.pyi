@@ -1497,7 +1497,7 @@ global___ExecExit = ExecExit
 @typing.final
 class ExecFrame(google.protobuf.message.Message):
     """The manager reads only `hello`. A sender keeps each numbered frame until it is acknowledged, sends those again on
-    a new stream, and has at most 16 of them with `data` in a lane.
+    a new stream, and has at most 16 of them with `data` in a lane, or 32 once the command has exited.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
