@@ -45,13 +45,18 @@ def check_controller(controller, settings) -> None:
     in_slots = [task.trial for slot in slots for task in slot.tasks if task.trial in trials]
     placed = [n for n, trial in trials.items() if trial.state in (TrialState.ASSIGNED, TrialState.RUNNING)]
     require(sorted(in_slots) == sorted(placed), "a trial is in no slot, or in two")
-    busy, cap = sum(bool(slot.tasks) for slot in slots), settings.max_concurrent_trials
-    require(not cap or busy <= cap, "more trials run than max_concurrent_trials")
+    busy, cap = sum(bool(slot.tasks) for slot in slots), controller.trials.settings.max_concurrent_trials
+    # After a user has lowered it, the slots above it finish their trials, and must get no more.
+    is_draining = controller.steering.applied and all(
+        slot.state != SlotState.BUSY or len(slot.tasks) == 1 < slot.world_size for slot in slots
+    )
+    require(not cap or busy <= cap or is_draining, "more trials run than max_concurrent_trials")
+    may_start = not (controller.slots.is_paused or controller.trials.sweep.ended_by or (cap and busy >= cap))
     waiting = {
         each.shape for each in trials.values() if each.state in (TrialState.PENDING, TrialState.PAUSED)
     }
     for slot in slots:
-        is_free = slot.state == SlotState.IDLE and slot.order == Order.KEEP and busy != cap
+        is_free = slot.state == SlotState.IDLE and slot.order == Order.KEEP and may_start
         require(not (is_free and slot.shape in waiting), "a slot idles while its trials wait", slot.lease)
         require(slot.tasks or slot.order < Order.RETURN, "a slot that is asked back is kept", slot.lease)
 
@@ -72,13 +77,24 @@ class Auditor:
                 require(lease.id > newest, "a lease number went back", lease)
                 if not lease.ending:
                     _check_grant(core.ledger, lease)
+                    require(not lease.job.controls.paused, "a paused job is granted a lease", lease)
             require(self._granted.setdefault(lease.id, grant) == grant, "a number was granted twice", lease)
             require(lease.ending or lease.id not in self._ended, "an ended lease came back", lease)
             if lease.ending:
                 self._ended.add(lease.id)
+        _check_drivers(core.ledger)
         for lease in core.ledger.leases.values():
             if lease.order == Order.EVICT and not lease.keep:
                 require(_has_cause(core.ledger, lease), "a trial is evicted for nobody", lease)
+
+
+def _check_drivers(ledger: Ledger) -> None:
+    driven = [job for job in ledger.jobs.values() if job.hosting and not job.needs_driver]
+    require(set(driven) == set(ledger.with_driver), "the drivers are miscounted")
+    unknown = sum(not job.has_known_request for job in driven)
+    require(unknown <= ledger.max_drivers, "more drivers run than max_drivers")
+    for lease in ledger.leases.values():
+        require(lease.ending or not lease.job.needs_driver, "a lease waits for no driver", lease)
 
 
 def _undisturbed(lease: Lease) -> bool:
@@ -139,7 +155,8 @@ def _check_shares(ledger: Ledger) -> None:
         agrees = use == queue.allocated.total and charged[queue] == queue.charged.total
         require(agrees, "a queue's use is not what its jobs hold", queue.name)
         within = all(use.get(name, 0) <= units for name, units in queue.config.limit.items())
-        require(within, "a queue is over its limit", queue.name)
+        moved_in = any(lease.over_quota and lease.job.queue is queue for lease in ledger.leases.values())
+        require(within or moved_in, "a queue is over its limit", queue.name)
 
 
 def _add(pieces: tuple[Piece, ...], *totals: dict[str, int]) -> None:
@@ -164,7 +181,9 @@ def _check_grant(ledger: Ledger, lease: Lease) -> None:
 
 
 def _has_cause(ledger: Ledger, victim: Lease) -> bool:
-    """Only a drain, a higher priority or another queue's guarantee may interrupt a trial."""
+    """Only a drain, its own user, a higher priority or another queue's guarantee may interrupt a trial."""
+    if victim.job.controls.paused or victim.over_quota:
+        return True
     if any(ledger.nodes[name].state == NodeState.DRAINING for name in victim.nodes):
         return True
     holder = victim.job

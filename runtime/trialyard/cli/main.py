@@ -7,12 +7,13 @@ from typing import Any
 
 import click
 
-from trialyard.cli import cluster, experiments, jobs
+from trialyard.cli import cluster, experiments, jobs, steering
 from trialyard.cli.exec import exec_command
 from trialyard.cli.release import release
 from trialyard.cli.run import run
 from trialyard.cli.simulate import simulate
-from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
+from trialyard.cli.submit import submit
+from trialyard.model.errors import TrialyardError, exit_status_of
 
 
 class _Group(click.Group):
@@ -23,7 +24,7 @@ class _Group(click.Group):
             return super().invoke(ctx)
         except TrialyardError as error:
             click.echo(f"Error: {error}", err=True)
-            ctx.exit(2 if isinstance(error, InvalidRequestError | InfeasibleError) else 1)
+            ctx.exit(exit_status_of(error))
 
 
 @click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
@@ -34,7 +35,7 @@ def main() -> None:
     \b
     Examples:
       trialyard start --head
-      trialyard run job.yaml -cfg priority=10
+      trialyard submit job.yaml -cfg priority=10
       trialyard status
       trialyard stop
     """
@@ -43,6 +44,8 @@ def main() -> None:
 for _command in (
     *cluster.COMMANDS,
     *jobs.COMMANDS,
+    *steering.COMMANDS,
+    submit,
     *experiments.COMMANDS,
     run,
     exec_command,
