@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from trialyard.cli import cluster, experiments, jobs, steering
+from trialyard.cli.exec import exec_command
 from trialyard.cli.release import release
 from trialyard.cli.run import run
 from trialyard.cli.simulate import simulate
@@ -47,6 +48,7 @@ for _command in (
     submit,
     *experiments.COMMANDS,
     run,
+    exec_command,
     release,
     simulate,
 ):

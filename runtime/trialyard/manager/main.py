@@ -13,6 +13,7 @@ from trialyard.children import Message, Parent
 from trialyard.logs import log_to
 from trialyard.manager.downloads import Downloads
 from trialyard.manager.drivers import Drivers
+from trialyard.manager.exec_service import ExecService
 from trialyard.manager.job_folders import JobFolders
 from trialyard.manager.loop import Manager
 from trialyard.manager.server import bound_server
@@ -29,12 +30,14 @@ async def serve(parent: Parent) -> None:
     manager = Manager(Store(Path(settings["store"])), parse_queues(settings["queues"]))
     manager.core.ledger.max_drivers = settings["max_drivers"]
     service, folders = Service(manager), JobFolders(Path(settings["jobs"]), Path(settings["doubts"]))
-    parts = [service, Submissions(manager, folders), Downloads(manager)]
+    execs = ExecService(manager, settings["token"])
+    parts = [service, Submissions(manager, folders), Downloads(manager), execs]
     # First, so that of two ports that are both taken, the user hears of the one that they chose.
     server, port = await bound_server(parts, settings["token"], settings["host"], settings["port"])
     dashboard_port = _open_dashboard(manager.dashboard, settings)
     service.dashboard_url = manager.dashboard.url(settings["host"])
-    for_drivers = {"address": f"{settings['host']}:{port}", "token": settings["token"]}
+    execs.address = f"{settings['host']}:{port}"
+    for_drivers = {"address": execs.address, "token": settings["token"]}
     Drivers(manager, settings["family"], for_drivers | {"packages": settings["packages"]})
     await server.start()
     parent.send({"port": port, "dashboard_port": dashboard_port, "has_run": True})

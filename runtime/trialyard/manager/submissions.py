@@ -60,7 +60,9 @@ class Submissions:
         checked_dry_run(self._core, request, spec.adaptive, spec.options)
         names = (job_folder.WORK, job_folder.SCRIPT) if header.is_script else (job_folder.EXPERIMENT,)
         path = self._folders.path_for(spec)
-        spec = replace(spec, path=str(path / names[0]), pinned=False, driver_node="", script="", driver=0)
+        spec = replace(
+            spec, path=str(path / names[0]), pinned=False, is_exec=False, driver_node="", script="", driver=0
+        )
         event = events.JobSubmitted(spec, Submission(str(path), header.is_script, request))
         # Shielded, so that a client which goes away now leaves a whole job or none.
         return await asyncio.shield(self._store(await self._receive(first, uploads, names), event))

@@ -8,7 +8,7 @@ from trialyard.manager.loop import Manager
 from trialyard.manager.peers import WaitReason
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.rpc.records import ATTACHED, SCRIPT, SWEEP
+from trialyard.rpc.records import ATTACHED, EXEC, SCRIPT, SWEEP
 from trialyard.rpc.waits import wait_causes, wait_text
 from trialyard.scheduler.state import Job, Node, NodeState
 
@@ -65,7 +65,7 @@ def job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -> pb.
         wait_causes=reason.causes,
         held=job.charged,
         progress=manager.progress.get(job),
-        kind=SCRIPT if job.is_script else SWEEP if job.hosting else ATTACHED,
+        kind=SCRIPT if job.is_script else SWEEP if job.hosting else EXEC if job.spec.is_exec else ATTACHED,
         over=job.is_over,
         exit_status=job.exit_status if job.outcome else 0,
         uid=uid_of(job.spec.key),

@@ -52,6 +52,8 @@ class JobSpec:
     """The id of the submitted script that began this sweep."""
     driver: int = 0
     """Which of its job's drivers this is, from 1, if the head has started it."""
+    is_exec: bool = False
+    """It is the command of a `trialyard exec`. Such a job is pinned."""
 
 
 @dataclass(frozen=True)

@@ -80,6 +80,7 @@ def job_spec_from(message: pb.JobSpec) -> JobSpec:
         tuple(given_options(message.options, message.given_options)),
         text_from(message.script, "a job's id"),
         message.driver,
+        message.is_exec,
     )
 
 

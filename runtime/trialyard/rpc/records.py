@@ -7,7 +7,7 @@ from trialyard.model.quantities import add_into, plain
 from trialyard.rpc import manager_pb2 as pb
 
 Record = dict[str, Any]
-ATTACHED, SWEEP, SCRIPT = "attached", "sweep", "script"
+ATTACHED, EXEC, SWEEP, SCRIPT = "attached", "exec", "sweep", "script"
 """The kinds of job. The last two are submitted."""
 ACTIVE = ("waiting", "running", "paused")
 

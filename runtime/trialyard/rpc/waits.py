@@ -49,7 +49,8 @@ def wait_text(job: JobSpec, wait: waits.Wait | None) -> str:
         full = f"The head runs {wait.max_drivers} such jobs, which is max_drivers in the cluster's file."
         why = full if wait.max_drivers else "The head's own node is not up."
         return f"{job.name}: waiting for its driver to be started, {_ordinal(wait.position)} in line. {why}"
-    what = "1 reservation" if job.pinned else f"{wait.trials} trial{'s' * (wait.trials != 1)}"
+    pinned = "1 command" if job.is_exec else "1 reservation"
+    what = pinned if job.pinned else f"{wait.trials} trial{'s' * (wait.trials != 1)}"
     lines = [f"{job.name}: {what} waiting, {_ordinal(wait.position)} in line."]
     for shape in wait.shapes:
         if len(wait.shapes) == 1:
@@ -169,6 +170,8 @@ def _holder_text(holder: waits.Holder) -> str:
         return f"{holder.name} (this job)"
     if holder.status == HolderStatus.PINNED:
         return f"{holder.name} (a reservation, held until its block ends)"
+    if holder.status == HolderStatus.EXEC:
+        return f"{holder.name} (a command, held until it exits)"
     queue = f"queue {holder.other_queue}, " if holder.other_queue else ""
     adaptive = "adaptive" if holder.adaptive else "not adaptive"
     return f"{holder.name} ({queue}priority {holder.priority}, {adaptive}{_STATUS_NOTES[holder.status]})"
