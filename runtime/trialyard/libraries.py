@@ -5,7 +5,7 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,12 +34,18 @@ class Libraries:
         return self._known[text]
 
 
-def installed_versions() -> dict[str, str]:
+def spelled(distribution: str) -> str:
+    """Its name as in the name of its metadata's folder."""
+    return re.sub(r"[-_.]+", "_", distribution).lower()
+
+
+def installed_versions(folders: Sequence[str] | None = None) -> dict[str, str]:
     """By distribution. It reads only the names of their folders: `importlib.metadata` parses a file for each,
     which would add a tenth of a second to the start of every slot.
     """
-    found = (_METADATA.fullmatch(name) for folder in reversed(sys.path) for name in _names_in(folder))
-    return {each["name"].lower().replace(".", "_"): each["version"] for each in found if each}
+    searched = sys.path if folders is None else folders
+    found = (_METADATA.fullmatch(name) for folder in reversed(searched) for name in _names_in(folder))
+    return {spelled(each["name"]): each["version"] for each in found if each}
 
 
 def version_differences(drivers: Mapping[str, str], used: Iterable[str]) -> dict[str, str]:

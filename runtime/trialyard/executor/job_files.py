@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trialyard.client.folders import working_dir
+from trialyard.client.requirements import package_entries
 from trialyard.client.validation import validate
 from trialyard.executor import api
 from trialyard.model.errors import InvalidRequestError
@@ -78,4 +79,6 @@ def dry_run(job: Job) -> list[str]:
 
 
 def _files(job: Job) -> dict[str, Path]:
-    return working_dir(checked_runtime_env(job.run_arguments["runtime_env"]), storage_of(job)).files
+    env = checked_runtime_env(job.run_arguments["runtime_env"])
+    package_entries(env, storage_of(job))  # For its errors, such as a requirements file that is missing.
+    return working_dir(env, storage_of(job)).files

@@ -1,7 +1,9 @@
 """Gathers from this process all that its trials need: pickles, files, and what the script has set up."""
 
+import io
 import os
 import sys
+import zipfile
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +15,7 @@ from trialyard.client.imported_names import stand_ins
 from trialyard.client.lost_settings import lost_settings
 from trialyard.client.own_code import OwnCode
 from trialyard.client.provenance import provenance
+from trialyard.client.requirements import package_entries
 from trialyard.client.shipping import Shipment, mentioned_modules, zipped
 from trialyard.client.steps import steps_of_script
 from trialyard.engine.pickling import Pickled, pickled, pickled_if_small
@@ -20,7 +23,7 @@ from trialyard.executor.code import Code, Plan
 from trialyard.libraries import installed_versions
 from trialyard.model.param_space import ParamSpace
 from trialyard.model.runtime_env import RuntimeEnv
-from trialyard.model.script import DEFINITIONS, SCRIPT_NAMES, WORKING_DIR, Folders, Script
+from trialyard.model.script import DEFINITIONS, JOB_PACKAGES, SCRIPT_NAMES, WORKING_DIR, Folders, Script
 
 _DEFINITION_BYTES = 2**20
 
@@ -33,11 +36,16 @@ def pack(
     env: RuntimeEnv,
     kept: Folders,
     storage: Path,
+    earlier: Code | None = None,
 ) -> Code:
-    """`origin` is what the user passed, of which `trainable` may be an adapter."""
+    """`origin` is what the user passed, of which `trainable` may be an adapter.
+
+    With the `earlier` code of the same experiment, the packages are its, whatever their files hold by now.
+    """
     own = OwnCode(origin)
     if env.working_dir:
         env = replace(env, working_dir=str(Path(env.working_dir).expanduser().resolve()))
+    packages = _stored_packages(earlier) if earlier else package_entries(env, storage)
     steps = steps_of_script(own)
     parts = (
         pickled(trainable, "The trainable", own.by_value, stand_ins(own, steps)),
@@ -76,7 +84,7 @@ def pack(
         parts[0].data,
         parts[1].data,
         planned.data,
-        zipped(entries),
+        zipped(entries | packages),
         parts[0].holds_references or parts[1].holds_references,
         script=script,
         folders=kept,
@@ -85,6 +93,13 @@ def pack(
         warnings=warnings + variables.withheld(env.env_vars),
         provenance=provenance(Path(env.working_dir or next(iter(own.main_roots), ".")), script.versions),
     )
+
+
+def _stored_packages(code: Code) -> dict[str, Path | bytes]:
+    if not code.env.pip:
+        return {}
+    with zipfile.ZipFile(io.BytesIO(code.modules)) as archive:
+        return {name: archive.read(name) for name in archive.namelist() if name.startswith(JOB_PACKAGES)}
 
 
 def _tops(names: list[str]) -> set[str]:

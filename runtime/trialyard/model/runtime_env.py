@@ -1,5 +1,6 @@
-"""The `runtime_env` argument of `ty.run`: the files and variables that its trials get."""
+"""The `runtime_env` argument of `ty.run`: the files, variables and packages that its trials get."""
 
+import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from fnmatch import fnmatchcase
@@ -9,6 +10,7 @@ from typing import Any
 from trialyard.model.errors import InvalidRequestError, did_you_mean
 
 _ASSIGNED_BY_US = ("CUDA_VISIBLE_DEVICES", "TRIALYARD_*")
+_NO_CHECK = [("pip_check", False), ("pip_check", "false")]
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class RuntimeEnv:
     excludes: list[str] = field(default_factory=list)
     links: list[str] = field(default_factory=list)
     env_vars: dict[str, str] = field(default_factory=dict)
+    pip: list[str] = field(default_factory=list)
+    """The lines of a requirements file."""
 
 
 def checked_runtime_env(given: object) -> RuntimeEnv:
@@ -27,12 +31,13 @@ def checked_runtime_env(given: object) -> RuntimeEnv:
         if key not in known:
             hint = did_you_mean(str(key), known) or " Ray's other keys go to ty.init."
             raise InvalidRequestError(f"runtime_env takes {', '.join(known)}, but has {key!r}.{hint}")
-    working_dir, excludes, links, env_vars = map((given or {}).get, known)
+    working_dir, excludes, links, env_vars, pip = map((given or {}).get, known)
     return RuntimeEnv(
         None if working_dir is None else _path(working_dir, "working_dir"),
         _paths(excludes, "excludes"),
         _paths(links, "links"),
         _variables(env_vars),
+        _requirements(pip),
     )
 
 
@@ -51,6 +56,33 @@ def _paths(values: object, what: str) -> list[str]:
             f"runtime_env's {what} must be a list such as ['data'], but is {values!r:.200}."
         )
     return [_path(each, what) for each in values or ()]
+
+
+def _requirements(given: object) -> list[str]:
+    if isinstance(given, Mapping):
+        # Ray's form. Its check is off by default, so a dict that turns it off asks for nothing.
+        others = [key for key in given if key != "packages" and (key, given[key]) not in _NO_CHECK]
+        if others or "packages" not in given:
+            has = f"has {others[0]!r:.200}" if others else "lacks it"
+            raise InvalidRequestError(
+                f"As a dict, runtime_env's pip takes only 'packages', but it {has}. Options such as "
+                "--no-index go into the list of requirements."
+            )
+        given = given["packages"]
+    if isinstance(given, str | PurePath):
+        return [f"-r {shlex.quote(_path(given, 'pip'))}"]
+    if not isinstance(given, list | tuple | None):
+        raise InvalidRequestError(
+            "runtime_env's pip must be a list such as ['numpy==2.1.0'], or the path of a requirements file "
+            f"or pyproject.toml, but is a {type(given).__name__}."
+        )
+    for each in given or ():
+        if not isinstance(each, str | PurePath) or "\0" in str(each):
+            raise InvalidRequestError(
+                f"runtime_env's pip takes requirements such as 'numpy==2.1.0', but has {each!r:.200}."
+            )
+    # A Path drops the `./` that tells a folder from the name of a package.
+    return [f"./{n}" if isinstance(n, PurePath) and not n.is_absolute() else str(n) for n in given or ()]
 
 
 def _variables(given: Any) -> dict[str, str]:

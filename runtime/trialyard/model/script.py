@@ -13,6 +13,8 @@ MANIFEST = "trialyard-manifest.json"
 OWN_FILES = "own-files"
 """The user's modules and the files beside them, each under its absolute path on the driver."""
 WORKING_DIR = "job-folder"
+JOB_PACKAGES = "job-packages"
+"""As model/requirements.py describes it."""
 DEFINITIONS = "script-definitions"
 """A pickle for each class of the script, so that a trial can unpickle objects of classes it never names."""
 
