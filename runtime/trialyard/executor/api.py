@@ -121,7 +121,7 @@ def resume(path: str | os.PathLike[str], trainable: Any = None) -> Results:
 
 def _with_trainable(code: Code, trainable: object, space: ParamSpace, plan: Plan, place: Path) -> Code:
     adapted = adapt(trainable, None, None)
-    new = pack(adapted.trainable, adapted.origin, space, plan, code.env, code.folders, place.parent)
+    new = pack(adapted.trainable, adapted.origin, space, plan, code.env, code.folders, place.parent, code)
     return replace(new, space=code.space, plan=code.plan, sweep=code.sweep)
 
 
