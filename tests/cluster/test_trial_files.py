@@ -115,6 +115,7 @@ def test_a_library_of_another_version_is_named_once_with_both_and_the_fix(cluste
     (warning,) = [line for line in output.splitlines() if "where the driver has" in line]
     assert f"joblib {__import__('joblib').__version__} where the driver has 0.1" in warning
     assert "pip install joblib==0.1" in warning and "selenium" not in warning
+    assert "runtime_env={'pip': ['joblib==0.1']}" in warning
 
 
 def test_a_command_gets_its_folder_and_links_and_only_what_it_changed_comes_back(cluster, tmp_path):

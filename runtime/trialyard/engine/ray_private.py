@@ -1,12 +1,14 @@
 """Every use of a name that Ray does not promise to keep, but for those in package_cache.py.
 
-tests/cluster/test_ray_private.py covers each, and test_hosts.py those that keep Ray from calling out.
+tests/cluster/test_ray_private.py covers each, test_hosts.py those that keep Ray from calling out, and
+test_packages.py the one about pyarrow.
 """
 
 import atexit
 import importlib
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import ray
@@ -145,6 +147,20 @@ def instead_of_connecting(leave: Callable[..., NoReturn], is_initialized: Callab
 def drop_exit_handler() -> None:
     """A trial runs its exit handlers while its process still has work to do, which Ray's would cut short."""
     atexit.unregister(worker.shutdown)
+
+
+def survive_broken_pyarrow() -> None:
+    """A Ray worker imports pyarrow if that is installed, and dies if the import fails. It does fail over an
+    older numpy of a job's own, which should matter only to a trial that uses pyarrow itself.
+    """
+    module: Any = importlib.import_module("ray._private.arrow_serialization")
+    register = module._register_custom_datasets_serializers
+
+    def register_if_possible(context: Any) -> None:
+        with suppress(ImportError):
+            register(context)
+
+    module._register_custom_datasets_serializers = register_if_possible
 
 
 def store_in_head(key: str, value: bytes, namespace: str) -> None:

@@ -31,11 +31,17 @@ class SharedVariables:
         ray_private.take_from_head(self._key, NAMESPACE)
 
 
+def published() -> Variables | None:
+    """In a worker: those of its lease's driver."""
+    if not (key := os.environ.get(KEY_VARIABLE)) or not (data := ray_private.read_from_head(key, NAMESPACE)):
+        return None
+    return Variables(*json.loads(data))
+
+
 def adopt(defaults: Collection[str]) -> None:
     """In a worker. What its own runtime environment names stays, but for `defaults`, which are our doing."""
-    if not (key := os.environ.get(KEY_VARIABLE)) or not (data := ray_private.read_from_head(key, NAMESPACE)):
+    if not (variables := published()):
         return
-    variables = Variables(*json.loads(data))
     # Ray crashes if it is asked for the runtime environment this early. The raylet has the node's variables.
     nodes = psutil.Process(os.getppid()).environ()
     declared = {name for name, value in os.environ.items() if nodes.get(name) != value} - set(defaults)

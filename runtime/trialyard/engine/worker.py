@@ -2,6 +2,7 @@
 
 import os
 import socket
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -11,11 +12,14 @@ import psutil
 import ray
 
 from trialyard import processes
-from trialyard.engine import inside, ray_private, undelivered
+from trialyard.engine import inside, ray_private, undelivered, worker_setup
 from trialyard.engine.group import Group
 from trialyard.model.messages import Command, Message, Ready, Setup
 from trialyard.trial.scratch import ScratchError, ScratchFolder
 from trialyard.worker.launching import Exit, Forker, NeedsActorError, kill_trial_processes
+from trialyard.worker.overlay import InstallError, Overlay
+from trialyard.worker.package import Package
+from trialyard.worker.process import RunnerDiedError
 from trialyard.worker.runner import Runner
 from trialyard.worker.supervisor import Supervisor
 
@@ -29,6 +33,21 @@ _UNATTENDED_SECONDS = 3
 class Worker:
     """The driver has at most one `poll` and one other call in flight, which keeps both in order."""
 
+    def __init__(self) -> None:
+        self._overlay: Overlay | None = None
+
+    def install(self, lease: int, package_name: str) -> None:
+        """Before `start`, for a job that has packages of its own. They stay while this worker lives."""
+        package = Package.named(package_name)
+        assert package
+        overlay = worker_setup.install_packages(package)
+        try:
+            overlay.note_for_lease(lease)
+        except OSError as error:
+            raise ScratchError(f"a slot's scratch folder cannot be made: {error}") from None
+        overlay.put_programs_on_path()
+        self._overlay = overlay
+
     def start(self, setup: Setup, trainable: bytes, space: bytes, forked: bool) -> Ready | None:
         """None if `forked` was asked for, but the trainable needs an actor."""
         # Whatever the trial's subprocesses do with Ray, they must not start a head of their own.
@@ -37,12 +56,23 @@ class Worker:
             scratch = ScratchFolder.create(setup, trainable, space)
         except OSError as error:
             raise ScratchError(f"a slot's scratch folder cannot be made: {error}") from None
-        forker = Forker("trialyard.engine.fork_server_main", scratch, setup)
+        python = self._overlay.python if self._overlay else sys.executable
+        forker = Forker("trialyard.engine.fork_server_main", scratch, setup, python)
         self._supervisor = Supervisor(scratch, forker if forked else _ActorLauncher(scratch, setup))
         try:
             devices = self._supervisor.start()
         except NeedsActorError:
             return None
+        except RunnerDiedError:
+            if not (self._overlay and self._overlay.replaced):
+                raise
+            # If the node or the lease is what has ended, this process goes too meanwhile, and blames nobody.
+            time.sleep(_EXIT_SECONDS)
+            raise InstallError(
+                f"With the job's packages, a trial's process dies as it starts on "
+                f"{os.environ['TRIALYARD_NODE_NAME']}. They replace the node's "
+                f"{', '.join(self._overlay.replaced)}, one of which Ray may need. Allow the node's versions."
+            ) from None
         threading.Thread(target=self._watch_driver, args=[setup], daemon=True).start()
         ip = ray.util.get_node_ip_address()
         # Set after the bind, the option lets torch bind the port too, while the kernel gives it to nobody.

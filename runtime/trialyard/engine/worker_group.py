@@ -23,6 +23,8 @@ _START_SECONDS = 120
 _LAST_MESSAGES_SECONDS = 10
 _INSTALL_SECONDS = 600
 """What Ray allows by default for installing a runtime environment, which comes before the start."""
+_QUICK_INSTALL_SECONDS = 2
+"""The user is told of an install of the job's own packages that takes longer. It has no time limit."""
 
 
 class UnreadableCheckpointError(Exception):
@@ -50,10 +52,14 @@ class Payload:
     trainable: Any
     space: Any
     variables: SharedVariables
+    has_packages: bool
 
 
 class Listener(Protocol):
     """Called on the group's threads."""
+
+    def installing(self, bundle: int) -> None:
+        """The job's packages are being installed on the bundle's node, and that takes a while."""
 
     def ready(self, ranks: list[Ready] | None) -> None:
         """None if the trainable cannot be forked."""
@@ -73,11 +79,13 @@ class WorkerGroup:
         group: Group,
         prepare: Callable[[], None],
         setups: list[Setup],
+        nodes: list[str],
         payload: Payload,
         forked: bool,
         listener: Listener,
     ) -> None:
-        self._group, self._setups, self._listener = group, setups, listener
+        """`nodes` has the node of each bundle."""
+        self._group, self._setups, self._nodes, self._listener = group, setups, nodes, listener
         self._outbox: queue.SimpleQueue[Dispatch | None] = queue.SimpleQueue()
         self._dismissed = False
         self._workers: list[Any] = []
@@ -122,15 +130,36 @@ class WorkerGroup:
             self._group.start(Worker, (), {}, setup.rank, env, 0, forked, runtime_env=environment)
             for setup in self._setups
         ]
+        seconds = _START_SECONDS + _INSTALL_SECONDS * bool(ray.get_runtime_context().runtime_env)
+        if payload.has_packages:
+            self._install_packages(env, environment, seconds)
         # Asked apart from `start`, which loads the user's code, and may rightly take any time.
         alive = [worker.__ray_ready__.remote() for worker in self._workers]
         started = [
             worker.start.remote(setup, payload.trainable, payload.space, forked)
             for worker, setup in zip(self._workers, self._setups, strict=True)
         ]
-        installs = bool(ray.get_runtime_context().runtime_env)
-        self._await(dict(enumerate(alive)), _START_SECONDS + _INSTALL_SECONDS * installs)
+        self._await(dict(enumerate(alive)), seconds)
         return self._await(dict(enumerate(started)))
+
+    def _install_packages(self, env: dict[str, str], environment: dict[str, Any], seconds: float) -> None:
+        """On every node of the lease. One that has only further bundles, such as a learner's, gets a worker
+        that does nothing else.
+        """
+        workers, setup = dict(enumerate(self._workers)), self._setups[0]
+        for bundle in set(map(self._nodes.index, self._nodes)) - workers.keys():
+            workers[bundle] = self._group.start(
+                Worker, (), {}, bundle, env, 0, False, runtime_env=environment
+            )
+        self._await({bundle: worker.__ray_ready__.remote() for bundle, worker in workers.items()}, seconds)
+        calls = {each.install.remote(setup.lease, setup.package): bundle for bundle, each in workers.items()}
+        # In the order in which they end, so that a failure on one node does not wait for another's download.
+        while calls and not self._dismissed:
+            if done := ray.wait(list(calls), timeout=_QUICK_INSTALL_SECONDS)[0]:
+                self._await({calls.pop(done[0]): done[0]})
+            else:
+                for bundle in calls.values():
+                    self._listener.installing(bundle)
 
     def _receive(self, rank: int) -> None:
         try:

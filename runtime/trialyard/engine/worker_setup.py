@@ -3,9 +3,13 @@ included.
 """
 
 import os
+import sys
+from pathlib import Path
 
 from trialyard import processes
-from trialyard.engine import variables
+from trialyard.engine import ray_private, variables
+from trialyard.model.script import JOB_PACKAGES
+from trialyard.worker.overlay import CACHE_VARIABLE, Overlay, hold_overlay
 from trialyard.worker.package import Package
 
 MARK_VARIABLE, PACKAGE_VARIABLE = "TRIALYARD_MARK", "TRIALYARD_PACKAGE"
@@ -17,5 +21,23 @@ def join() -> None:
     processes.join_lease(lease, part)
     variables.adopt(THREAD_VARIABLES)
     if package := Package.named(os.environ.get(PACKAGE_VARIABLE, "")):
+        if part and (package.path / JOB_PACKAGES).is_dir():
+            _enter_overlay(lease, package)
         package.link_originals()
         package.put_on_path()
+
+
+def install_packages(package: Package) -> Overlay:
+    """Returns at once if this node has them already."""
+    given, cache = variables.published(), Path(os.environ[CACHE_VARIABLE])
+    node, private = os.environ["TRIALYARD_NODE_NAME"], given.env_vars if given else {}
+    return hold_overlay(package.path / JOB_PACKAGES, cache, node, os.environ, private)
+
+
+def _enter_overlay(lease: int, package: Package) -> None:
+    if not ((overlay := Overlay.of_lease(lease)) and overlay.python == sys.executable):
+        # A task that has left the trial's placement group may be on a node that the lease is not on.
+        overlay = install_packages(package)
+        overlay.put_libraries_on_path()
+    overlay.put_programs_on_path()
+    ray_private.survive_broken_pyarrow()

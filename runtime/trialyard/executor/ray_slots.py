@@ -23,18 +23,19 @@ from trialyard.executor.leftovers import Leftovers
 from trialyard.executor.replicas import place_variables
 from trialyard.model.errors import TrialyardError
 from trialyard.model.job_updates import Place
-from trialyard.model.messages import Ended, Kept, Message, Ready, Rules, Setup, Started
+from trialyard.model.messages import Ended, Kept, Message, Output, Ready, Rules, Setup, Started
 from trialyard.model.quantities import plain
 from trialyard.storage.receiver import Receiver
 from trialyard.storage.records import AttemptRow
 from trialyard.storage.trial_files import TrialFiles
 from trialyard.trial.scratch import ScratchError
+from trialyard.worker.overlay import InstallError
 
 Post = Callable[[events.Event | BaseException, threading.Semaphore | None], None]
 """Hands the driver an event, or an error that ends it. The semaphore is released once it has been taken."""
 
 _REMOVE_SECONDS, _LOOK_SECONDS = 5, 0.005
-_NO_SLOT = -1
+_NO_SLOT = _NO_TRIAL = -1
 _UNHANDLED_BATCHES = 2
 """For each slot. A driver that falls behind then slows its trials down, rather than filling its memory."""
 
@@ -65,10 +66,13 @@ class RaySlots:
             driver.share(code.trainable),
             driver.share(code.space),
             SharedVariables(drivers_variables(code.env.env_vars)),
+            has_packages=bool(code.env.pip),
         )
         self._leftovers = Leftovers(code, self._files, living, self._post_without_slot)
         self._exiting: set[int] = set()
         """The slots whose reused processes are running their exit handlers."""
+        self._installing: dict[str, object] = {}
+        """The nodes of whose slow installs the user has been told."""
         self._open: dict[int, _OpenSlot] = {}
         self._removals: list[threading.Thread] = []
         self._last_created: threading.Event | None = None
@@ -107,8 +111,10 @@ class RaySlots:
             for rank in range(world_size)
         ]
         receivers = [Receiver(self._files, has_peers=world_size > 1) for _ in setups]
-        listener = _Listener(lease, action.generation, receivers, self._leftovers, self._post)
-        workers = WorkerGroup(group, prepare, setups, self._payload, action.forked, listener)
+        nodes = [place.node for place in action.places]
+        installing = partial(self._tell_of_install, nodes)
+        listener = _Listener(lease, action.generation, receivers, self._leftovers, self._post, installing)
+        workers = WorkerGroup(group, prepare, setups, nodes, self._payload, action.forked, listener)
         self._open[lease] = _OpenSlot(group, workers, listener, action.places)
 
     def assign(self, action: act.Assign) -> None:
@@ -188,6 +194,14 @@ class RaySlots:
         self._removals.append(threading.Thread(target=work, name="trialyard-slot", daemon=True))
         self._removals[-1].start()
 
+    def _tell_of_install(self, nodes: list[str], bundle: int) -> None:
+        line = Output(
+            _NO_TRIAL, f"Installing the job's packages on {nodes[bundle]}. Its trials wait for that."
+        )
+        # In one step, since the threads of several slots may come here together.
+        if self._installing.setdefault(nodes[bundle], line) is line:
+            self._post_without_slot([line])
+
     def _post_without_slot(self, messages: list[Message]) -> None:
         """Output and warnings, which count even once their slot has closed."""
         if messages:
@@ -212,13 +226,23 @@ class _Listener:
     """Turns what one generation of a slot's workers says into events. It runs on their threads."""
 
     def __init__(
-        self, slot: int, generation: int, receivers: list[Receiver], leftovers: Leftovers, post: Post
+        self,
+        slot: int,
+        generation: int,
+        receivers: list[Receiver],
+        leftovers: Leftovers,
+        post: Post,
+        installing: Callable[[int], None],
     ) -> None:
+        self._installing = installing
         self.generation, self.is_dismissed, self.has_run = generation, False, False
         self.running: dict[int, tuple[int, int]] = {}
         """By rank, the trial and the attempt whose end, and so whose files, have yet to come."""
         self._slot, self._receivers, self._leftovers, self._post = slot, receivers, leftovers, post
         self._unhandled = threading.Semaphore(_UNHANDLED_BATCHES)
+
+    def installing(self, bundle: int) -> None:
+        self._installing(bundle)
 
     def ready(self, ranks: list[Ready] | None) -> None:
         self._post(events.SlotReady(self._slot, self.generation, ranks), None)
@@ -251,6 +275,11 @@ class _Listener:
             event = broke(Breakage.UNREADABLE_CHECKPOINT, error.reason, error.trial)
         elif isinstance(cause, ScratchError):
             event = broke(Breakage.SCRATCH, str(cause))
+        elif isinstance(cause, InstallError):
+            # It ends the job at once, with no other slot tried and no node blamed.
+            event = TrialyardError(
+                f"{cause}\nA resume tries the same requirements. To change them, run again."
+            )
         elif isinstance(error, TrialyardError):
             event = error  # The experiment's own disk is full, which no other slot would change.
         elif isinstance(error, driver.OutOfMemoryError):

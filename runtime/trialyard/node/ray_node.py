@@ -37,7 +37,11 @@ class RayNode:
         self._channel: grpc.Channel | None = None
         self._closed = threading.Event()
         self._to_launcher: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        ours = {"TRIALYARD_SCRATCH": str(temp.scratch), "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
+        ours = {
+            "TRIALYARD_SCRATCH": str(temp.scratch),
+            "TRIALYARD_OVERLAYS": str(temp.overlays),
+            "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+        }
         self.launcher = Child("trialyard.engine.launcher", settings, os.environ | env | ours)
         threading.Thread(target=self._write_to_launcher, name="launcher-writer", daemon=True).start()
 

@@ -22,6 +22,8 @@ class TempFolder:
         self._roots = [Path(root) for root in roots]
         self.path = self._roots[0]
         self.scratch, self.ray = self.path / "scratch", self.path / "ray"
+        self.overlays = self.path / "overlays"
+        """Jobs' own packages. They outlive a restart of Ray."""
         self._folders = [self.scratch]
         self._root_descriptors: dict[Path, int] = {}
         self._socket_descriptors: dict[Path, int] = {}

@@ -42,8 +42,10 @@ class Launcher(Protocol):
 class Forker:
     """Launches through a fork server, which runs `module`."""
 
-    def __init__(self, module: str, scratch: ScratchFolder, setup: Setup) -> None:
-        self._module, self._scratch, self._rank = module, scratch, setup.rank
+    def __init__(
+        self, module: str, scratch: ScratchFolder, setup: Setup, python: str = sys.executable
+    ) -> None:
+        self._module, self._scratch, self._rank, self._python = module, scratch, setup.rank, python
         self._timeout = setup.rules.timeout
         self._server: subprocess.Popen[bytes] | None = None
 
@@ -52,7 +54,7 @@ class Forker:
             self._channel, theirs = Pipe()
             with theirs:
                 command = [
-                    sys.executable,
+                    self._python,
                     "-P",
                     "-m",
                     self._module,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from trialyard.libraries import version_differences
 from trialyard.model.messages import Setup, Warned
+from trialyard.worker.overlay import Overlay
 from trialyard.worker.package import Package
 from trialyard.worker.trial_files import is_missing
 
@@ -18,13 +19,26 @@ def node_warnings(setup: Setup, package: Package | None) -> Iterator[Warned]:
 
 
 def _problems(setup: Setup, package: Package | None) -> Iterator[str]:
-    drivers = setup.script.versions
+    overlay = Overlay.of_lease(setup.lease)
+    chosen = overlay.chosen if overlay else []
+    drivers = {name: version for name, version in setup.script.versions.items() if name not in chosen}
     if ours := version_differences(drivers, setup.script.mentioned):
         both = ", ".join(
             f"{name} {version} where the driver has {drivers[name]}" for name, version in ours.items()
         )
-        pins = " ".join(f"{name}=={drivers[name]}" for name in ours)
-        yield f"has {both}. Its trials use its own. To match the driver, run there: pip install {pins}"
+        pins = [f"{name}=={drivers[name]}" for name in ours]
+        yield (
+            f"has {both}. Its trials use its own. To match the driver, pass runtime_env={{'pip': {pins}}}, "
+            f"or run there: pip install {' '.join(pins)}"
+        )
+    if overlay and overlay.conflicts:
+        # Each begins with a distribution's name. Those that the job's code names come first.
+        found = sorted(overlay.conflicts, key=lambda each: each.split()[0] not in setup.script.mentioned)
+        named = "; ".join(found[:_NAMED]) + (f"; and {len(found) - _NAMED} more" if found[_NAMED:] else "")
+        yield (
+            f"has libraries that the job's packages do not suit: {named}. If trials use one of those, add it "
+            "to runtime_env's pip, so that versions are chosen which fit together."
+        )
     for name, target in setup.folders.links.items():
         if is_missing(target):
             yield f"lacks {target}, so its trials have no link {name}. Mount or copy it to that path."
