@@ -36,7 +36,8 @@ def test_a_trial_crosses_between_hosts_that_share_no_disk_as_their_link_is_cut_a
     near.start_head("--node-ip-address", NEAR, "--num-cpus", 0)
     far.address, far.env["TRIALYARD_TOKEN"] = near.address, near.home.token()
     far.env["TRIALYARD_ADDRESS"] = near.address
-    assert "--num-cpus 0" in far.python("-c", "import trialyard as ty; ty.init()", status=1)
+    reserves = "import trialyard as ty\nwith ty.reserve(options={'node_wait_timeout': 9}): pass"
+    assert "--num-cpus 0" in far.python("-c", reserves, status=1)
     far.join("far", "--node-ip-address", FAR, "--num-cpus", 1)
 
     with Stepping(near, tmp_path / "crossing", storage_path=str(tmp_path / "disk")) as sweep:

@@ -140,8 +140,14 @@ class Namespace(Host):
         assert done.returncode == 0, done.stderr
         return done.stdout
 
-    def wire(self, ip, other, other_ip):
-        self.run(f"ip link add name lan type veth peer name lan netns {other.pid}")
+    def wire(self, ip, other, other_ip, link="lan"):
+        self.run(f"ip link add name {link} type veth peer name {link} netns {other.pid}")
         for host, address in ((self, ip), (other, other_ip)):
-            host.run(f"ip address add {address}/24 dev lan")
-            host.run("ip link set lan up")
+            host.run(f"ip address add {address}/24 dev {link}")
+            host.run(f"ip link set {link} up")
+
+    def live_on(self, disk):
+        """Moves its home, its temporary files and the folder that its commands start in to its own disk."""
+        self.home = Home(self.disk / "home")
+        self.env |= {"TRIALYARD_HOME": str(disk / "home"), "TMPDIR": str(disk)}
+        self.prefix = [*self.prefix, "env", f"--chdir={disk}"]

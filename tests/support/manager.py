@@ -10,10 +10,13 @@ from contextlib import suppress
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.cluster import wait_until
+from trialyard.manager.downloads import Downloads
+from trialyard.manager.job_folders import JobFolders
 from trialyard.manager.loop import Manager
 from trialyard.manager.server import bound_server
 from trialyard.manager.service import Service
 from trialyard.manager.store import Store
+from trialyard.manager.submissions import Submissions
 from trialyard.model.errors import TrialyardError
 from trialyard.model.options import resolve_options
 from trialyard.model.quantities import parse_amounts
@@ -49,6 +52,8 @@ def scrape(dashboard_url):
 class LiveManager:
     def __init__(self, folder, queues=None):
         self._path, self._queues = folder / "manager.db", parse_queues(queues)
+        self.jobs = folder / "jobs"
+        """Where submitted jobs are stored. No driver is ever started for them."""
         self._ready = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
 
@@ -66,7 +71,9 @@ class LiveManager:
     async def _serve(self):
         store = Store(self._path)
         self._loop, self.manager = asyncio.get_running_loop(), Manager(store, self._queues)
-        server, port = await bound_server([Service(self.manager)], TOKEN, "127.0.0.1", 0)
+        folders = JobFolders(self.jobs, self._path.with_name("doubts"))
+        parts = [Service(self.manager), Submissions(self.manager, folders), Downloads(self.manager)]
+        server, port = await bound_server(parts, TOKEN, "127.0.0.1", 0)
         self.manager.dashboard.listen("127.0.0.1", 0, TOKEN)
         self.address, self.url = f"127.0.0.1:{port}", self.manager.dashboard.url("127.0.0.1")
         self.root = self.url.partition("?")[0]

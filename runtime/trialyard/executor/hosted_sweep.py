@@ -10,8 +10,9 @@ from trialyard.client.job_stream import JobStream
 from trialyard.executor.code import Code
 from trialyard.executor.experiment import Experiment
 from trialyard.executor.hosted import Assignment, serve
+from trialyard.executor.packages import add_packages_to_path
 from trialyard.executor.resuming import check_references
-from trialyard.model.errors import TrialyardError, exit_status_of
+from trialyard.model.errors import InvalidRequestError, TrialyardError, exit_status_of
 from trialyard.model.job_updates import Steered
 from trialyard.model.settings import checked_settings
 from trialyard.storage import folder, job_folder
@@ -45,7 +46,14 @@ def _load(store: Store, assignment: Assignment) -> Experiment:
     code = _latest_code(store, resumes)
     check_references(code, store.path)
     variables.adopt(code.env.env_vars)
-    space, plan = code.unpack(store.path)
+    try:
+        space, plan = code.unpack(store.path)
+    except InvalidRequestError:
+        # A job's packages are for its trials. The head installs them only if the search needs them too.
+        if not code.env.pip:
+            raise
+        add_packages_to_path(code, assignment.packages)
+        space, plan = code.unpack(store.path)
     if resumes:
         samples = store.meta("settings")["num_samples"]
         store.reopen(

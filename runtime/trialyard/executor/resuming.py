@@ -118,7 +118,8 @@ def _new_code(client: Client, job: pb.Job, change: Resumption) -> Code:
 
 def _with_trainable(code: Code, change: Resumption, space: ParamSpace, plan: Plan, storage: Path) -> Code:
     adapted = adapt(change.trainable, None, None)
-    new = pack(adapted.trainable, adapted.origin, space, plan, change.env or code.env, code.folders, storage)
+    env, earlier = (change.env, None) if change.env else (code.env, code)
+    new = pack(adapted.trainable, adapted.origin, space, plan, env, code.folders, storage, earlier)
     return replace(new, space=code.space, plan=code.plan, sweep=code.sweep)
 
 

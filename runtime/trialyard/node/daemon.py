@@ -25,7 +25,7 @@ from trialyard.node.machine import Machine
 from trialyard.node.ray_node import RayNode
 from trialyard.node.settings import NodeSettings, is_loopback
 from trialyard.node.supervision import SupervisedManager
-from trialyard.node.temp_folder import TempFolder
+from trialyard.node.temp_folder import OVERLAYS, TempFolder
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import UnreachableError
 from trialyard.rpc.client import Client
@@ -125,7 +125,7 @@ class Daemon:
                 "store": str(self._home.manager_store),
                 "jobs": node.storage_path or str(self._home.jobs),
                 "doubts": str(self._home.path / "jobs-in-doubt"),
-                "packages": self._record.folders[0],
+                "packages": os.path.join(self._record.folders[0], OVERLAYS),
                 "max_drivers": node.max_drivers
                 or max(DEFAULT_MAX_DRIVERS, self._machine.memory // _DRIVER_BYTES),
                 "log": str(self._home.logs / "manager.log"),

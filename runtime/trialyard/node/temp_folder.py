@@ -11,6 +11,8 @@ from pathlib import Path
 
 from trialyard.trial.scratch import remove_tree, storage_problem
 
+OVERLAYS = "overlays"
+
 
 class TempFolder:
     """The folder as one start of Ray uses it. Making one clears the sessions of earlier starts.
@@ -22,6 +24,8 @@ class TempFolder:
         self._roots = [Path(root) for root in roots]
         self.path = self._roots[0]
         self.scratch, self.ray = self.path / "scratch", self.path / "ray"
+        self.overlays = self.path / OVERLAYS
+        """Jobs' own packages. They outlive a restart of Ray."""
         self._folders = [self.scratch]
         self._root_descriptors: dict[Path, int] = {}
         self._socket_descriptors: dict[Path, int] = {}

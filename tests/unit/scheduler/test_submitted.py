@@ -1,0 +1,248 @@
+"""Jobs whose drivers the head runs, and changes to jobs that are active."""
+
+from dataclasses import replace
+
+import pytest
+
+from support.core import FakeCluster, node, request
+from trialyard.model.errors import InfeasibleError, InvalidRequestError
+from trialyard.model.job_updates import Change
+from trialyard.model.options import resolve_options
+from trialyard.model.slots import Order
+from trialyard.model.specs import JobSpec, Submission
+from trialyard.rpc.waits import wait_text
+from trialyard.scheduler import events
+from trialyard.scheduler.hosting import CRASHES, IDLE_SECONDS, StaleDriverError
+from trialyard.scheduler.job_table import HISTORY
+from trialyard.scheduler.state import DriverState
+
+
+def head(cpu=1, ray_id="ray-head"):
+    return replace(node("head", cpu), ray_id=ray_id, head_id=ray_id)
+
+
+def submit(cluster, name, resources=None, script=False, **options):
+    size = {} if script else {"num_samples": 3, "grid_size": 2, "trials": 6}
+    spec = JobSpec(name, name, resolve_options(options), **size)
+    cluster.send(events.JobSubmitted(spec, Submission("", script, None if script else request(resources))))
+    return cluster.core.by_key[name]
+
+
+def driven(cluster):
+    return [job.spec.name for job in cluster.ledger.with_driver]
+
+
+def connect(cluster, job):
+    cluster.send(events.JobConnected(replace(job.spec, driver=job.hosting.drivers)))
+
+
+def exits(cluster, job, **how):
+    cluster.send(events.DriverExited(job.number, job.hosting.drivers, "was killed by SIGSEGV.", **how))
+    cluster.clean()
+
+
+def finish(cluster, job):
+    connect(cluster, job)
+    cluster.send(events.JobEnded(job.number, "finished", "", 0, job.hosting.drivers, job.controls.revision))
+    exits(cluster, job)
+
+
+def steer(cluster, job, **change):
+    cluster.send(events.JobSteered(job.number, Change(**change)))
+
+
+def why(cluster, job):
+    return wait_text(job.spec, cluster.core.explainer().explain(job))
+
+
+def test_a_waiting_job_has_no_driver_and_keeps_its_place_among_attached_ones():
+    cluster = FakeCluster(head())
+    first = cluster.run("first")
+    second, third, fourth = submit(cluster, "second"), cluster.run("third"), submit(cluster, "fourth")
+    assert (driven(cluster), second.state, second.pending) == ([], "waiting", 6)
+    assert "3rd in line" in why(cluster, fourth)
+    cluster.restart()
+    first.finish()
+    assert (driven(cluster), third.held) == (["second"], 0)
+    finish(cluster, cluster.core.by_key["second"])
+    assert (driven(cluster), third.held) == ([], 1)
+
+
+def test_a_repeated_submit_makes_no_second_job():
+    cluster = FakeCluster(head())
+    assert submit(cluster, "once") is submit(cluster, "once")
+    assert len(cluster.ledger.jobs) == 1
+
+
+def test_scripts_wait_for_a_driver_by_priority_and_then_in_order():
+    cluster = FakeCluster(head())
+    cluster.ledger.max_drivers = 1
+    jobs = [submit(cluster, name, script=True, priority=5 * (name == "d")) for name in "abcd"]
+    assert "3rd in line. The head runs 1 such jobs, which is max_drivers" in why(cluster, jobs[2])
+    order = []
+    while running := list(cluster.ledger.with_driver):
+        order += driven(cluster)
+        finish(cluster, *running)
+    assert order == ["a", "d", "b", "c"]
+
+
+def test_max_drivers_holds_sweeps_back_too_but_neither_for_scripts_nor_for_lower_priorities():
+    cluster = FakeCluster(head(cpu=8))
+    cluster.ledger.max_drivers = 2
+    for name in ("s1", "s2"):
+        submit(cluster, name, script=True)
+    held_back = [submit(cluster, name) for name in "abc"][-1]
+    submit(cluster, "urgent", priority=1)
+    assert driven(cluster) == ["s1", "s2", "a", "b", "urgent"]
+    assert "max_drivers" in why(cluster, held_back)
+    assert not held_back.leases
+
+
+def test_a_driver_that_keeps_crashing_fails_its_job_with_the_cause_but_a_power_cut_does_not_count():
+    cluster = FakeCluster(head())
+    job = submit(cluster, "fragile")
+    for _ in range(2 * CRASHES):
+        exits(cluster, job, with_head=True)
+    for _ in range(CRASHES):
+        assert not job.outcome
+        exits(cluster, job)
+    assert (job.outcome, job.exit_status, job.is_over) == ("failed", 1, True)
+    assert job.outcome_reason.endswith("The last was killed by SIGSEGV.")
+
+
+def test_a_driver_that_gets_on_between_its_crashes_is_started_again_and_again():
+    cluster = FakeCluster(head())
+    job = submit(cluster, "unlucky")
+    for left in range(CRASHES, -1, -1):
+        connect(cluster, job)
+        cluster.send(events.JobUpdated(job.number, 1, pending=left, driver=job.hosting.drivers))
+        exits(cluster, job)
+    assert (job.outcome, driven(cluster)) == ("", ["unlucky"])
+
+
+def test_an_earlier_driver_is_refused_and_what_it_says_changes_nothing():
+    cluster = FakeCluster(head())
+    job = submit(cluster, "replaced")
+    exits(cluster, job)
+    with pytest.raises(StaleDriverError):
+        cluster.send(events.JobConnected(replace(job.spec, driver=1)))
+    cluster.send(events.JobEnded(job.number, "failed", driver=1))
+    assert (job.state, job.hosting.drivers) == ("running", 2)
+
+
+def test_a_script_that_has_started_is_never_run_again_and_its_sweep_can_be_resumed():
+    cluster = FakeCluster(head())
+    script = submit(cluster, "script", script=True)
+    exits(cluster, script)
+    connect(cluster, script)
+    cluster.send(
+        events.JobConnected(JobSpec("k", "script", num_samples=1, grid_size=1, trials=1, script=script.id))
+    )
+    sweep = cluster.core.by_key["k"]
+    assert cluster.core.find_job("script") is script
+    exits(cluster, script, with_head=True)
+    assert (script.outcome, sweep.outcome, driven(cluster)) == ("failed", "failed", [])
+    cluster.send(events.JobReopened(sweep.number, "its-folder"))
+    assert (sweep.outcome, list(cluster.ledger.with_driver)) == ("", [sweep])
+    with pytest.raises(InvalidRequestError, match="has not ended"):
+        cluster.send(events.JobDeleted(script.number))
+
+
+def test_a_cancel_catches_a_job_whose_driver_is_just_starting():
+    cluster = FakeCluster(head())
+    job = submit(cluster, "regretted")
+    cluster.send(events.JobEnded(job.number, "cancelled"))
+    connect(cluster, job)
+    assert (job.state, job.hosting.driver, job.is_over) == ("cancelled", DriverState.KILLED, False)
+    exits(cluster, job)
+    assert job.is_over
+    assert cluster.all_free()
+
+
+def test_a_paused_job_loses_its_driver_and_gets_one_again_to_stop_a_trial():
+    cluster = FakeCluster(head())
+    job = submit(cluster, "paused")
+    connect(cluster, job)
+    steer(cluster, job, paused=True)
+    cluster.send(events.JobUpdated(job.number, 1, returned=tuple(job.leases), applied=1, driver=1))
+    cluster.clean()
+    cluster.wait(IDLE_SECONDS + 1)
+    exits(cluster, job)
+    assert (job.state, driven(cluster), job.hosting.crashes) == ("paused", [], 0)
+    steer(cluster, job, stop_trial=5)
+    assert (driven(cluster), job.leases) == (["paused"], {})
+
+
+def test_samples_that_a_finishing_driver_missed_get_another_driver():
+    cluster = FakeCluster(head())
+    job = submit(cluster, "late")
+    connect(cluster, job)
+    steer(cluster, job, add_samples=2)
+    assert (job.trials, job.pending) == (10, 10)
+    cluster.send(events.JobEnded(job.number, "finished", driver=1))
+    exits(cluster, job)
+    assert (job.outcome, driven(cluster)) == ("", ["late"])
+
+
+def test_a_new_head_starts_the_drivers_of_the_old_one_again():
+    cluster = FakeCluster(head())
+    job = submit(cluster, "survivor")
+    connect(cluster, job)
+    cluster.send(events.NodeAbsent("ray-head"))
+    assert job.hosting.driver == DriverState.KILLED
+    exits(cluster, job)
+    assert "head's own node is not up" in why(cluster, job)
+    cluster.send(events.NodeJoined(head(ray_id="ray-new")))
+    assert (driven(cluster), job.hosting.crashes) == (["survivor"], 0)
+
+
+def test_a_waiting_job_whose_nodes_never_come_fails_as_its_driver_would_have():
+    cluster = FakeCluster(head())
+    job = submit(cluster, "hopeful", {"gpu": 1}, node_wait_timeout=5)
+    cluster.wait(6)
+    assert (job.outcome, job.exit_status) == ("failed", 2)
+    assert "no node has any 'GPU'" in job.outcome_reason
+
+
+def test_a_submitted_job_stays_until_it_is_deleted():
+    cluster = FakeCluster(head())
+    finish(cluster, job := submit(cluster, "kept"))
+    for number in range(HISTORY + 1):
+        cluster.core.handle(events.JobConnected(JobSpec(f"{number}", "other")), 0)
+        cluster.core.handle(events.JobEnded(cluster.core.by_key[f"{number}"].number, "finished"), 0)
+    cluster.tick()
+    assert cluster.core.find_job("kept") is job
+    assert job not in cluster.core.recent_jobs()
+    cluster.send(events.JobDeleted(job.number))
+    assert ("job", str(job.number)) not in cluster.store
+
+
+@pytest.mark.parametrize(("adaptive", "order"), [(True, Order.EVICT), (False, Order.RETURN)])
+def test_a_move_to_a_smaller_queue_recalls_what_that_has_no_room_for(adaptive, order):
+    cluster = FakeCluster(head(cpu=3), queues={"small": {"limit": {"CPU": 1}}})
+    sweep = cluster.run("moved", trials=9, adaptive=adaptive)
+    steer(cluster, sweep.job, options={"queue": "small"})
+    cluster.restart()
+    assert sweep.orders == [Order.KEEP, order, order]
+
+
+def test_a_higher_priority_preempts_and_a_change_is_validated_as_a_new_job_is():
+    queues = {"small": {"limit": {"CPU": 1}, "max_priority": 3}}
+    cluster = FakeCluster(head(cpu=2), queues=queues)
+    holder = cluster.run("holder", {"cpu": 2}, adaptive=True)
+    job = submit(cluster, "promoted", {"cpu": 2})
+    for change, error, says in [
+        ({"options": {"queue": "smal"}}, InvalidRequestError, "Did you mean 'small'"),
+        ({"options": {"queue": "small", "priority": 4}}, InvalidRequestError, "above the maximum"),
+        ({"options": {"queue": "small"}}, InfeasibleError, "limited to 1 CPU"),
+        ({"stop_trial": 6}, InvalidRequestError, "its last is trial-00005"),
+        ({"add_samples": 10**9}, InvalidRequestError, "too many"),
+    ]:
+        with pytest.raises(error, match=says):
+            steer(cluster, job, **change)
+    with pytest.raises(InvalidRequestError, match="older trialyard"):
+        steer(cluster, holder.job, paused=True)
+    assert not job.controls.revision
+    steer(cluster, job, options={"priority": 1})
+    cluster.settle()
+    assert (holder.held, driven(cluster)) == (0, ["promoted"])
