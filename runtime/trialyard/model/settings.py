@@ -3,6 +3,7 @@
 import secrets
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from datetime import timedelta
 from typing import Any
 
 from trialyard.model import limits
@@ -31,6 +32,8 @@ class Settings:
     verbose: int
     rank_by: str = LAST
     """Which of a trial's values of `metric` is its score."""
+    time_budget_s: float | None = None
+    max_failed_trials: int | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"options": self.options.as_dict()}
@@ -65,10 +68,12 @@ def checked_settings(given: Mapping[str, Any]) -> Settings:
     cap, timeout, seed = given["max_concurrent_trials"], given["trial_timeout"], given["seed"]
     if timeout is not None and finite_number(timeout, "trial_timeout", None) <= 0:
         raise InvalidRequestError(f"trial_timeout must be above 0 seconds, but is {timeout!r}.")
-    verbose = given["verbose"]
+    verbose, points = given["verbose"], given.get("points_to_evaluate")
+    # Every point is run and counts as a sample, so a sample that is added later comes after them all.
+    least_samples = len(points) if isinstance(points, list | tuple) else 0
     return Settings(
         name=limits.check_name(given["name"], "name"),
-        num_samples=whole_number(given["num_samples"], "num_samples", 1),
+        num_samples=max(whole_number(given["num_samples"], "num_samples", 1), least_samples),
         metric=None if metric is None else limits.check_name(metric, "metric"),
         mode=mode,
         adaptive=checked_flag(given["adaptive"], "adaptive"),
@@ -81,6 +86,8 @@ def checked_settings(given: Mapping[str, Any]) -> Settings:
         seed=secrets.randbits(31) if seed is None else whole_number(seed, "seed", None),
         verbose=int(verbose) if isinstance(verbose, bool) else whole_number(verbose, "verbose", 0),
         rank_by=rank_by,
+        time_budget_s=_checked_budget(given.get("time_budget_s")),
+        max_failed_trials=_checked_failed_trials(given.get("max_failed_trials")),
     )
 
 
@@ -88,6 +95,26 @@ def checked_flag(value: object, what: str) -> bool:
     if not isinstance(value, bool):
         raise InvalidRequestError(f"{what} must be True or False, but is {value!r}.")
     return value
+
+
+def _checked_budget(budget: object) -> float | None:
+    if budget is None:
+        return None
+    seconds = budget.total_seconds() if isinstance(budget, timedelta) else budget
+    if (checked := finite_number(seconds, "time_budget_s", None)) <= 0:
+        raise InvalidRequestError(f"time_budget_s must be above 0 seconds, but is {seconds!r}.")
+    return checked
+
+
+def _checked_failed_trials(count: object) -> int | None:
+    if count is None:
+        return None
+    if (checked := whole_number(count, "max_failed_trials", None)) < 1:
+        raise InvalidRequestError(
+            f"max_failed_trials must be at least 1, but is {checked}. The sweep ends once that many trials "
+            "have failed: give 1 to end it at the first, or leave it out for no bound."
+        )
+    return checked
 
 
 def _checked_stop(stop: object) -> dict[str, float]:

@@ -7,6 +7,14 @@ from trialyard.model.quantities import add_into, plain
 from trialyard.rpc import manager_pb2 as pb
 
 Record = dict[str, Any]
+ATTACHED, EXEC, SWEEP, SCRIPT = "attached", "exec", "sweep", "script"
+"""The kinds of job. The last two are submitted."""
+ACTIVE = ("waiting", "running", "paused")
+
+
+def is_kept(job: pb.Job) -> bool:
+    """Whether the head keeps its files until it is deleted."""
+    return job.kind in (SWEEP, SCRIPT) or bool(job.spec.script)
 
 
 def node_record(node: pb.Node) -> Record:
@@ -57,6 +65,10 @@ def job_record(job: pb.Job) -> Record:
         "waiting_reason": job.waiting_reason or None,
         "held": plain(job.held),
         "path": job.spec.path or None,
+        "kind": job.kind or ATTACHED,
+        "script": job.spec.script or None,
+        "trials": job.spec.trials or None,
+        "max_concurrent_trials": job.spec.max_concurrent_trials or None,
     }
 
 

@@ -14,6 +14,8 @@ class HolderStatus(IntEnum):
     ITSELF = auto()
     PINNED = auto()
     """A `ty.reserve` block, which is never asked back."""
+    EXEC = auto()
+    """The command of a `trialyard exec`, which is never asked back either."""
     ENDING = auto()
     EVICTING = auto()
     SUSPENDED = auto()
@@ -149,4 +151,19 @@ class Suspended:
     """The job's driver is stopped, as by Ctrl-Z."""
 
 
-Wait = InQueue | OwnSlots | Suspended
+@dataclass(frozen=True, slots=True)
+class Paused:
+    job_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class NoDriver:
+    """The job was submitted, and the head has no room for its driver."""
+
+    position: int
+    """Among the jobs that wait as it does, from 1."""
+    max_drivers: int
+    """0 while the head's own node is down."""
+
+
+Wait = InQueue | OwnSlots | Suspended | Paused | NoDriver
