@@ -111,7 +111,8 @@ def test_a_library_of_another_version_is_named_once_with_both_and_the_fix(cluste
             import joblib
         ty.run(train, num_samples=4, resources={"cpu": 2})
     """
-    output = drivers.start(cluster.env | {"PYTHONPATH": str(tmp_path / "site")}, source).finish()
+    search_path = f"{tmp_path / 'site'}:{Path(ty.__file__).parents[1]}"
+    output = drivers.start(cluster.env | {"PYTHONPATH": search_path}, source).finish()
     (warning,) = [line for line in output.splitlines() if "where the driver has" in line]
     assert f"joblib {__import__('joblib').__version__} where the driver has 0.1" in warning
     assert "pip install joblib==0.1" in warning and "selenium" not in warning
