@@ -79,6 +79,14 @@
   smoke_test:
     run: {timeout: 600}
 
+- name: submitted_jobs
+  group: benchmarks
+  run:
+    script: python benchmarks/submitted_jobs.py
+    timeout: 1800
+  smoke_test:
+    run: {timeout: 600}
+
 - name: packing
   group: benchmarks
   run:

@@ -17,6 +17,7 @@ from pathlib import Path
 import psutil
 
 import trialyard as ty
+from trialyard.client.finding import require_client
 
 MB = 10**6
 BUDGET_MB = 300
@@ -95,19 +96,22 @@ def downloads(folder, megabytes, followers):
     job = ty.submit(save, param_space={"megabytes": megabytes})
     job.wait()
     manager = psutil.Process(json.loads(trialyard("status", "--json"))["manager_pid"])
-    idle = statistics.median(grant_milliseconds() for _ in range(20))
     with ExitStack() as stack:
+        client = stack.enter_context(require_client())
+        idle = [tick_milliseconds(client, job) for _ in range(20 + megabytes // 10)]
         waiting = ty.submit(print, resources={"absent": 1}, options={"node_wait_timeout": 3600})
         for _ in range(followers):
-            follower = stack.enter_context(subprocess.Popen([*COMMAND, "logs", waiting.id, "--follow"]))
+            follower = stack.enter_context(
+                subprocess.Popen([*COMMAND, "logs", waiting.id, "--follow"], stderr=subprocess.DEVNULL)
+            )
             while not psutil.Process(follower.pid).net_connections():
                 time.sleep(0.05)
         stack.callback(waiting.cancel)
-        began, peak, grants = time.monotonic(), 0, []
+        began, peak, ticks = time.monotonic(), 0, []
         pull = psutil.Popen([*COMMAND, "pull", job.id, folder / "pulled"], stdout=subprocess.DEVNULL)
         while pull.poll() is None:
             peak = max(peak, *resident([pull, manager, *manager.children()]).values())
-            grants.append(grant_milliseconds())
+            ticks.append(tick_milliseconds(client, job))
         seconds = time.monotonic() - began
     if (ty.load(folder / "pulled").trials[0].checkpoint / "weights").stat().st_size != megabytes * MB:
         sys.exit("The checkpoint did not arrive whole.")
@@ -115,8 +119,10 @@ def downloads(folder, megabytes, followers):
         "pulled_mb": megabytes,
         "pull_seconds": seconds,
         "pull_peak_mb_of_any_process": peak,
-        "grant_ms_idle": idle,
-        "grant_ms_during_pull": statistics.median(grants),
+        "tick_ms_idle": statistics.median(idle),
+        "tick_ms_idle_longest": max(idle),
+        "tick_ms_during_pull": statistics.median(ticks),
+        "tick_ms_during_pull_longest": max(ticks),
     }
 
 

@@ -1,5 +1,7 @@
 """Kills nodes, the manager and the driver at random during a sweep, and compares it with a calm one.
 
+That is done twice: to an attached sweep, and to a submitted one that is also steered before each kill.
+
 It starts a cluster of its own. It exits with status 1 if the results differ, a finished trial ran again, or
 anything is still held at the end.
 """
@@ -14,7 +16,10 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 import trialyard as ty
 
@@ -44,29 +49,26 @@ def train(config):
             ty.report({"value": value}, checkpoint=folder if step % 2 else None)
 
 
+def arguments(shared, seed):
+    space = {"start": ty.uniform(0, 1), "rate": ty.uniform(3, 4), "pause": ty.randint(1, STEPS + 1)}
+    return {"param_space": space | {"shared": str(shared)}, "metric": "value", "mode": "max", "seed": seed}
+
+
 def drive(shared, trials, seed):
     if (shared / "sweep").exists():
         ty.resume(shared / "sweep")
-        return
-    space = {"start": ty.uniform(0, 1), "rate": ty.uniform(3, 4), "pause": ty.randint(1, STEPS + 1)}
-    ty.run(
-        train,
-        param_space=space | {"shared": str(shared)},
-        num_samples=trials,
-        metric="value",
-        mode="max",
-        seed=seed,
-        name="sweep",
-        storage_path=shared,
-        verbose=0,
-    )
+    else:
+        ty.run(
+            train, num_samples=trials, name="sweep", storage_path=shared, verbose=0, **arguments(shared, seed)
+        )
 
 
 class Sweep:
     """A sweep whose driver is a process of its own."""
 
     def __init__(self, cluster, shared, trials, seed):
-        self.shared, self._env = shared, os.environ | cluster.env
+        self.shared, self._env, self._cluster = shared, os.environ | cluster.env, cluster
+        self._trials, self._seed, self.path = trials, seed, shared / "sweep"
         self._command = [
             sys.executable,
             __file__,
@@ -81,6 +83,24 @@ class Sweep:
     def start(self):
         self.driver = subprocess.Popen(self._command, env=self._env)
 
+    def steer(self, number):
+        """An attached sweep is left alone."""
+
+    def kill_driver(self):
+        self.close()
+        manager_pid(self._cluster)
+        self.start()
+
+    def close(self):
+        self.driver.kill()
+        self.driver.wait()
+
+    def failure(self):
+        return self.driver.poll() and f"The driver ended with status {self.driver.returncode}."
+
+    def wait(self):
+        self.driver.wait(PATIENCE_SECONDS)
+
     def allow(self, trials):
         os.truncate(self.shared / "allowed", trials)
 
@@ -90,19 +110,19 @@ class Sweep:
     def finished(self):
         if not self.starts():
             return set()
-        return {trial.id for trial in ty.load(self.shared / "sweep") if trial.status == "completed"}
+        return {trial.id for trial in ty.load(self.path) if trial.status == "completed"}
 
     def await_finished(self, count):
         def reached():
-            if self.driver.poll():
-                sys.exit(f"The driver ended with status {self.driver.returncode}.")
+            if failure := self.failure():
+                sys.exit(failure)
             return len(self.finished()) >= count
 
         if not eventually(reached):
             sys.exit(f"The sweep is stuck at {len(self.finished())} finished trials.")
 
     def outcome(self):
-        self.driver.wait(PATIENCE_SECONDS)
+        self.wait()
         return [
             (
                 t.id,
@@ -112,8 +132,46 @@ class Sweep:
                 t.history,
                 (t.checkpoint / "state").read_text(),
             )
-            for t in ty.load(self.shared / "sweep")
+            for t in ty.load(self.path)
         ]
+
+
+class SubmittedSweep(Sweep):
+    """Nobody starts its driver again but the head. It is submitted with one sample too few."""
+
+    def start(self):
+        self._job = ty.submit(train, num_samples=self._trials - 1, **arguments(self.shared, self._seed))
+        self.path = Path(json.loads(self._command_line("jobs", "--json"))[-1]["path"])
+
+    def steer(self, number):
+        if not number:
+            self._command_line("update", self._job.id, "--add-samples", "1")
+        elif number % 2:
+            self._command_line("pause", self._job.id)
+            self._command_line("resume", self._job.id)
+        else:
+            changes = ("-cfg", f"priority={number}", "--max-concurrent-trials", str(2 + number % 3))
+            self._command_line("update", self._job.id, *changes)
+
+    def kill_driver(self):
+        """It is the process that runs in the job's folder. After a restart of the manager it is an orphan."""
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.cwd() == str(self.path.parent):
+                    process.kill()
+
+    def close(self):
+        self._job.cancel()
+
+    def failure(self):
+        return self._job.state == "failed" and self._command_line("why", self._job.id)
+
+    def wait(self):
+        self._job.wait(PATIENCE_SECONDS)
+
+    def _command_line(self, *words):
+        ty.nodes()  # This waits for a manager that is restarting.
+        return subprocess.check_output([sys.executable, "-m", "trialyard", *words], env=self._env, text=True)
 
 
 def eventually(condition):
@@ -136,10 +194,7 @@ def strike(fault, cluster, sweep, chance):
     elif fault == "manager":
         os.kill(manager_pid(cluster), signal.SIGKILL)
     else:
-        sweep.driver.kill()
-        sweep.driver.wait()
-        manager_pid(cluster)
-        sweep.start()
+        sweep.kill_driver()
 
 
 def run_chaos(cluster, sweep, trials, faults, chance):
@@ -150,6 +205,7 @@ def run_chaos(cluster, sweep, trials, faults, chance):
         sweep.await_finished(number * window + chance.randint(1, window))
         seen.append((sweep.finished(), len(sweep.starts())))
         print(f"{len(seen[-1][0])} of {trials} trials have finished. Killing a {fault}.", flush=True)
+        sweep.steer(number)
         strike(fault, cluster, sweep, chance)
     sweep.allow(trials)
     sweep.await_finished(trials)
@@ -162,22 +218,24 @@ def compare(trials, kills, seed):
     faults = chance.sample(FAULTS * (kills // len(FAULTS)), kills)
     nodes = [{"name": "head", "num_cpus": 0}, *({"name": name, "num_cpus": 2} for name in WORKERS)]
     with tempfile.TemporaryDirectory() as folder, ty.LocalCluster(nodes) as cluster:
-        calm, stormy = (Sweep(cluster, Path(folder, name), trials, seed) for name in ("calm", "stormy"))
-        outcomes, total = [], ty.cluster_resources()
-        for sweep, its_faults in ((calm, []), (stormy, faults)):
+        calm, attached = (Sweep(cluster, Path(folder, name), trials, seed) for name in ("calm", "attached"))
+        submitted = SubmittedSweep(cluster, Path(folder, "submitted"), trials, seed)
+        outcomes, ran_again, total = [], [], ty.cluster_resources()
+        for sweep, its_faults in ((calm, []), (attached, faults), (submitted, faults)):
             sweep.start()
             try:
-                ran_again = run_chaos(cluster, sweep, trials, its_faults, chance)
+                ran_again += run_chaos(cluster, sweep, trials, its_faults, chance)
                 outcomes.append(sweep.outcome())
             finally:
-                sweep.driver.kill()
-                sweep.driver.wait()
+                sweep.close()
         return {
             "seed": seed,
             "trials": trials,
             "kills": dict(Counter(faults)),
-            "attempts": len(stormy.starts()),
-            "trials_that_differ": sum(one != other for one, other in zip(*outcomes, strict=True)),
+            "attempts": {"attached": len(attached.starts()), "submitted": len(submitted.starts())},
+            "trials_that_differ": sum(
+                not one == two == three for one, two, three in zip(*outcomes, strict=True)
+            ),
             "finished_trials_run_again": len(ran_again),
             "free_equals_total": eventually(lambda: ty.available_resources() == total),
         }

@@ -21,7 +21,13 @@ def snippets(page, language):
     "source",
     [
         pytest.param(source, id=f"{page}-{number}")
-        for page in ("README.md", "docs/sweeps.md", "docs/code-and-files.md", "docs/requests.md")
+        for page in (
+            "README.md",
+            "docs/sweeps.md",
+            "docs/jobs.md",
+            "docs/code-and-files.md",
+            "docs/requests.md",
+        )
         for number, source in enumerate(snippets(page, "python"))
     ],
 )
