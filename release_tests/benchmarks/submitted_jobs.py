@@ -82,13 +82,11 @@ def save(config):
         ty.report({}, checkpoint=folder)
 
 
-def grant_milliseconds():
-    """From asking for a lease to the answer that it has ended: a few of the manager's ticks,
-    and Ray's group.
-    """
+def tick_milliseconds(client, ended):
+    """The manager answers a cancel, of a job that has ended too, only after its next tick."""
+    time.sleep(0.02)
     began = time.monotonic()
-    with ty.reserve():
-        pass
+    client.cancel(ended.id)
     return (time.monotonic() - began) * 1000
 
 

@@ -103,8 +103,10 @@ def test_a_managers_store_gives_back_its_ended_jobs_and_its_draining_node(fixtur
 
     states = {name: node.state for name, node in core.ledger.nodes.items()}
     assert states == {"head": "alive", "worker": "draining"}
-    outcomes = {job.spec.name: job.outcome for job in core.ledger.jobs.values()}
+    outcomes = {job.spec.name: job.outcome for job in core.ledger.jobs.values() if not job.hosting}
     assert (len(outcomes), outcomes["running"], outcomes["replicas"]) == (8, "failed", "")
+    submitted = [(job.state, job.num_samples) for job in core.ledger.jobs.values() if job.hosting]
+    assert submitted == [("paused", 2)] * (fixture.name >= "manager-3")
 
 
 def contents(path):
