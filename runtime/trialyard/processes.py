@@ -108,6 +108,10 @@ def is_running(pid: int) -> bool:
     return bool(fields) and (fields[0] not in b"ZX" or int(fields[17]) > 1)
 
 
+def signal_name(number: int) -> str:
+    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
+
+
 def become_subreaper() -> None:
     """Orphans among our descendants become our children, for us to reap."""
     _LIBC.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)

@@ -42,6 +42,7 @@ import trialyard as ty
 from recurrence import advance
 
 def train(config):
+    assert not {"OF_THE_HEAD", "OF_THE_LAPTOP"} & set(os.environ)
     saved = ty.get_checkpoint()
     done, value = json.loads((saved / "state").read_text()) if saved else (0, config["start"])
     for step in range(done + 1, 5):
@@ -88,6 +89,7 @@ def test_a_laptop_submits_goes_away_steers_and_fetches_while_the_head_loses_powe
     head, worker, laptop = hosts
     (head.disk / "cluster.yaml").write_text("storage_path: experiments")
     flags = ("--node-ip-address", HEAD, "--num-cpus", 0, "--config", "cluster.yaml")
+    head.env["OF_THE_HEAD"] = laptop.env["OF_THE_LAPTOP"] = "private"
     head.start_head(*flags)
     worker.address, worker.env["TRIALYARD_TOKEN"] = head.address, head.home.token()
     worker.join("worker", "--node-ip-address", WORKER, "--num-cpus", 2)

@@ -94,8 +94,9 @@ def test_a_submitted_function_is_steered_outlives_its_driver_and_is_fetched_and_
         assert [report["step"] for report in trial.history] == list(range(1, len(trial.history) + 1))
     assert not list(Path(os.environ["TRIALYARD_HOME"]).glob("fetched/*/trial-*"))
     assert int((results.best.checkpoint / "step").read_text()) == results.best.score
-    assert (results.trials[3].path / "ended").read_text() == "hello"
+    fetched = results.trials[3].path
     cli("delete", job.id)
+    assert (fetched / "ended").read_text() == "hello"
     assert not Path(shown["path"]).parent.exists()
     assert record(cluster, "steered") is None
 
@@ -134,6 +135,7 @@ def test_a_script_runs_once_with_its_folder_and_the_sweep_that_it_left_is_resume
 import os, sys, time, trialyard as ty
 print(open("data.txt").read(), sys.argv[1:])
 open("began", "a").write("once")
+os.rename("data.txt", "moved.txt")
 os.environ["FROM_SCRIPT"] = "7"
 
 def train(config):
@@ -155,7 +157,10 @@ ty.run(train, name="begun", options={{"priority": 1}})
     cli("wait", "begun")
     cli("pull", script, "pulled")
     assert [trial.metrics["value"] for trial in ty.load("pulled")] == [7]
-    assert {each.name: each.read_text() for each in Path("pulled/script").iterdir()} == {"began": "once"}
+    assert {each.name: each.read_text() for each in Path("pulled/script").iterdir()} == {
+        "began": "once",
+        "moved.txt": "beside",
+    }
 
 
 @pytest.mark.slow

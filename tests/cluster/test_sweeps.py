@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 import trialyard as ty
-from trialyard.executor import experiment, loop
+from trialyard.executor import loop
 from trialyard.rpc.client import Client
 
 
@@ -188,13 +188,13 @@ def test_one_snapshot_a_tick_with_a_thousand_trials_pending(cluster, monkeypatch
     read = Client.snapshot
 
     class Watched(loop.Executor):
-        def run(self):
+        def run(self, *given):
             executors.append(self)
             with monkeypatch.context() as patch:
                 patch.setattr(Client, "snapshot", lambda *a: reads.append(self.ticks) or read(*a))
-                super().run()
+                super().run(*given)
 
-    monkeypatch.setattr(experiment, "Executor", Watched)
+    monkeypatch.setattr(loop, "Executor", Watched)
     results = ty.run(
         lambda c: {},
         num_samples=1000,

@@ -71,7 +71,7 @@ class LiveManager:
     async def _serve(self):
         store = Store(self._path)
         self._loop, self.manager = asyncio.get_running_loop(), Manager(store, self._queues)
-        folders = JobFolders(self.jobs, self._path.with_name("doubts"))
+        folders = JobFolders(self._path.parent)
         parts = [Service(self.manager), Submissions(self.manager, folders), Downloads(self.manager)]
         server, port = await bound_server(parts, TOKEN, "127.0.0.1", 0)
         self.manager.dashboard.listen("127.0.0.1", 0, TOKEN)

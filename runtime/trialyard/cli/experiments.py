@@ -51,7 +51,9 @@ def resume(
 
         job = loaded_job(code, {})
         change = replace(
-            change, trainable=job_files.command_of(job), env=checked_runtime_env(job_files.private_env(job))
+            change,
+            trainable=job_files.command_of(job),
+            env=checked_runtime_env(job.run_arguments["runtime_env"]),
         )
     if isinstance(found := folder_or_job(path), Path):
         return finish(resume_folder(found, change))

@@ -119,16 +119,11 @@ def delete(address: str | None, job: str) -> None:
     """
     from trialyard.client.finding import require_client
     from trialyard.client.following import title_of
-    from trialyard.client.pulling import forget_fetched
     from trialyard.rpc.records import ATTACHED
     from trialyard.text import printable
 
     with require_client(address) as client:
-        found = client.job(job)
-        sweeps = [client.job(each) for each in found.sweeps]
-        client.delete(found.id)
-    for each in (found, *sweeps):
-        forget_fetched(each)
+        found = client.delete(job)
     stays = f" It was not submitted, so {printable(found.spec.path)} stays."
     click.echo(f"{title_of(found)} is deleted.{stays * bool(found.kind == ATTACHED and found.spec.path)}")
 

@@ -178,8 +178,7 @@ def started() -> Connection:
     if not (found := existing()) or found.is_embedded:
         raise TrialyardError(
             "No cluster is running on this machine, and an embedded one would end with this process. Start "
-            "one with "
-            "`trialyard start --head`, or name one with TRIALYARD_ADDRESS and TRIALYARD_TOKEN."
+            "one with `trialyard start --head`, or name one with TRIALYARD_ADDRESS and TRIALYARD_TOKEN."
         )
     return found
 

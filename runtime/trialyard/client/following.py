@@ -11,12 +11,13 @@ from trialyard.model.errors import BAD_INPUT_STATUS, InfeasibleError, TrialyardE
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import UnreachableError
 from trialyard.rpc.client import Client
-from trialyard.rpc.records import SCRIPT
+from trialyard.rpc.records import SCRIPT, is_kept
 from trialyard.storage import folder
 from trialyard.storage.output_log import read_log
 from trialyard.text import printable, printable_lines
 
 _CALL_SECONDS, _RETRY_SECONDS, _QUIET_SECONDS = 15, 0.25, 5
+_PAST_ANY_END = 2**60
 
 
 class WaitTimeoutError(TrialyardError, TimeoutError):
@@ -38,10 +39,32 @@ def until_over(client: Client, job: pb.Job, timeout: float | None = None) -> pb.
             if time.monotonic() < deadline:
                 absence.wait()
             continue
-        if latest.uid != job.uid:
-            raise TrialyardError(f"The cluster was started anew, and no longer knows {title_of(job)}.")
-        job, absence = latest, _Absence(client)
+        job, absence = _same_job(latest, job), _Absence(client)
     return job
+
+
+def look_up_again(client: Client, job: pb.Job) -> pb.Job:
+    return _same_job(client.job(job.id), job)
+
+
+def _same_job(found: pb.Job, meant: pb.Job) -> pb.Job:
+    """Ids start again from 1 in a cluster that was stopped with no submitted job."""
+    if found.uid != meant.uid:
+        raise TrialyardError(f"The cluster was started anew, and its {meant.id} is another job now.")
+    return found
+
+
+def is_served(client: Client, job: pb.Job) -> bool:
+    """Whether the head sends the job's files. It may not be allowed to read those of another Unix user."""
+    if is_kept(job) or not job.on_head:
+        return job.on_head
+    try:
+        list(client.read_log(pb.LogRequest(job=job.id, offset=_PAST_ANY_END)))
+    except UnreachableError:
+        raise
+    except TrialyardError:
+        return False
+    return True
 
 
 def error_of_job(job: pb.Job) -> TrialyardError | None:
@@ -75,7 +98,7 @@ def log_of(
     offset: int = 0,
 ) -> Iterator[bytes]:
     """With `follow` it ends when the job is over. The other arguments are those of `LogRequest`."""
-    if not job.on_head:
+    if not is_served(client, job):
         yield from read_log(local_experiment(job), trial, follow)
         return
     request = pb.LogRequest(job=job.id, trial=trial, follow=follow, terminal=terminal, offset=offset)

@@ -1,14 +1,13 @@
 """A job's experiment on this machine: pulled whole, or read with its files fetched as they are used."""
 
 import json
-import shutil
 import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
 from trialyard.client.downloading import download
-from trialyard.client.following import local_experiment, log_of, title_of
+from trialyard.client.following import is_served, local_experiment, log_of, look_up_again, title_of
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import trial_id
 from trialyard.model.param_space import ParamSpace
@@ -41,7 +40,7 @@ def results_of(client: Client, job: pb.Job, space: ParamSpace | None = None, fet
     """Without `fetches`, its paths are those on the head."""
     if not (sweep := sweep_of(client, job)):
         return Results(Path(job.spec.path), [], {"name": job.spec.name, "metric": None, "mode": None})
-    if not sweep.on_head:
+    if not is_served(client, sweep):
         return read_results(local_experiment(sweep), space)
     fetcher = _Fetcher(client, sweep)
     with tempfile.TemporaryDirectory(prefix="trialyard-") as temporary:
@@ -50,20 +49,11 @@ def results_of(client: Client, job: pb.Job, space: ParamSpace | None = None, fet
         return read_results(fetcher.folder if fetches else Path(sweep.spec.path), space, copy)
 
 
-def forget_fetched(job: pb.Job) -> None:
-    if job.uid:
-        shutil.rmtree(_fetched_folder(job), ignore_errors=True)
-
-
-def _fetched_folder(job: pb.Job) -> Path:
-    return Home().fetched / folder.folder_name(job.uid)
-
-
 class _Fetcher:
     """Brings a part of the experiment into this machine's folder for it, once."""
 
     def __init__(self, client: Client, job: pb.Job) -> None:
-        self.folder, self._job_id = _fetched_folder(job), job.id
+        self.folder, self._job = Home().fetched / folder.folder_name(job.uid), pb.Job(id=job.id, uid=job.uid)
         self._address, self._token = client.address, client.token
         self._fetched: set[str] = set()
 
@@ -73,7 +63,11 @@ class _Fetcher:
             return
         Home().create()
         with Client(self._address, self._token or Home().token()) as client:
-            download(client, pb.DownloadRequest(job=self._job_id, paths=[name] * bool(name)), self.folder)
+            download(
+                client,
+                pb.DownloadRequest(job=look_up_again(client, self._job).id, paths=[name] * bool(name)),
+                self.folder,
+            )
         self._fetched.add(name)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -106,11 +100,16 @@ def origin_of(path: Path) -> dict[str, Any]:
 
 def _pull_script(client: Client, job: pb.Job, target: Path) -> None:
     sweeps = [client.job(each) for each in job.sweeps]
-    for sweep in sweeps:
-        if len(sweeps) == 1:
-            _pull_sweep(client, sweep, target, None)
-        else:
-            pull(client, sweep, target / folder.folder_name(f"{sweep.id}-{sweep.spec.name}"))
+    if len(sweeps) == 1:
+        _pull_sweep(client, sweeps[0], target, None)
+    elif sweeps and (target / folder.DATABASE).exists():
+        raise InvalidRequestError(
+            f"{target} holds one sweep of {title_of(job)}, which has {len(sweeps)}. Choose another folder."
+        )
+    # Already now, so that a pull which is cut short from here on can be made again.
+    _note_origin(job, target)
+    for sweep in sweeps if len(sweeps) > 1 else ():
+        pull(client, sweep, target / folder.folder_name(f"{sweep.id}-{sweep.spec.name}"))
     download(client, pb.DownloadRequest(job=job.id, script_folder=True), target / _SCRIPT_FILES)
     with folder.writing(target):
         (target / _SCRIPT_LOG).unlink(missing_ok=True)
@@ -119,13 +118,14 @@ def _pull_script(client: Client, job: pb.Job, target: Path) -> None:
 
 
 def _pull_sweep(client: Client, job: pb.Job, target: Path, trial: int | None) -> None:
-    if not job.on_head:
+    if not is_served(client, job):
         raise InvalidRequestError(
             f"{title_of(job)} is not kept on the head. It is in {local_experiment(job)}."
         )
     if trial is not None and 0 < job.spec.trials <= trial:
         raise InvalidRequestError(f"{title_of(job)} has no {trial_id(trial)}.")
-    is_refresh = (target / folder.DATABASE).exists()
+    # After a pull of one trial, the older checkpoints of the others are all that this machine has of them.
+    is_refresh = trial is None and (target / folder.DATABASE).exists()
     paths = [] if trial is None else [folder.DATABASE, trial_id(trial)]
     download(client, pb.DownloadRequest(job=job.id, paths=paths), target)
     if is_refresh:
@@ -151,6 +151,7 @@ def _check_target(job: pb.Job, target: Path) -> None:
 
 def _note_origin(job: pb.Job, target: Path) -> None:
     with folder.writing(target):
+        target.mkdir(parents=True, exist_ok=True)
         (target / _ORIGIN).unlink(missing_ok=True)
         (target / _ORIGIN).write_text(json.dumps({"job": job.id, "uid": job.uid, "epoch": _epoch_of(target)}))
 

@@ -59,7 +59,9 @@ class Code:
     set_by_script: list[str] = field(default_factory=list)
     """The names of the variables that it set. Their values may be secrets, and are not stored."""
     warnings: list[str] = field(default_factory=list)
-    """They are not stored."""
+    """Neither these nor the next field are stored."""
+    passes_variables: bool = True
+    """Trials also get their driver's variables. Not on the head, where those are the administrator's."""
     provenance: dict[str, Any] = field(default_factory=dict)
 
     @property
@@ -70,7 +72,10 @@ class Code:
     def with_variables(self, variables: Mapping[str, str]) -> "Code":
         """They are stored as `env_vars` are, which beat them, so that a driver on the head has them too."""
         return replace(
-            self, env=replace(self.env, env_vars={**variables, **self.env.env_vars}), set_by_script=[]
+            self,
+            env=replace(self.env, env_vars={**variables, **self.env.env_vars}),
+            set_by_script=[],
+            passes_variables=False,
         )
 
     def write(self, experiment: Path, generation: int) -> None:

@@ -17,7 +17,7 @@ from trialyard.executor.states import SlotState
 from trialyard.executor.steering import Steering
 from trialyard.executor.trials import Shape, Trials
 from trialyard.model import job_updates as updates
-from trialyard.model.errors import InfeasibleError, TrialyardError
+from trialyard.model.errors import DismissedError, InfeasibleError, TrialyardError
 from trialyard.model.job_updates import JobState, Progress
 from trialyard.model.messages import Decision, Outcome
 from trialyard.model.request import Request
@@ -116,6 +116,8 @@ class Controller:
                 self._refused(number, reason)
             case updates.Steered():
                 self.steering.apply(event)
+            case updates.JobEnded(outcome=updates.DISMISSED):
+                self._actions.append(act.Exit(DismissedError()))
             case updates.JobEnded(job_id, outcome, reason):
                 verb = "was cancelled" if outcome == "cancelled" else "was ended by the manager"
                 self._actions.append(act.Exit(TrialyardError(f"Job {job_id} {verb}. {reason}".strip())))

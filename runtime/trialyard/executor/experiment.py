@@ -65,7 +65,9 @@ class Experiment:
         """Takes the options of the submitted script that this process runs. The script's variables are stored
         too, since the head may have to resume the sweep without it.
         """
-        options = replace(self.settings.options, **given_options(script.options, script.given_options))
+        wait = max(self.settings.options.node_wait_timeout, script.options.node_wait_timeout)
+        given = given_options(script.options, script.given_options)
+        options = replace(replace(self.settings.options, **given), node_wait_timeout=wait)
         self.settings = replace(self.settings, options=options)
         self.code = self.code.with_variables(variables.set_by_script())
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple, NoReturn
 
 from trialyard.children import Parent
-from trialyard.model.errors import TrialyardError
+from trialyard.model.errors import DismissedError, TrialyardError
 from trialyard.model.job_updates import Controls
 from trialyard.model.options import Options
 from trialyard.model.specs import JobSpec
@@ -34,7 +34,8 @@ def serve(work: Callable[[Assignment], None]) -> NoReturn:
     os.chdir(folder := Path(settings["folder"]))
     status = 0
     try:
-        work(Assignment(settings["id"], spec, controls, folder, Path(settings["packages"])))
+        with suppress(DismissedError):
+            work(Assignment(settings["id"], spec, controls, folder, Path(settings["packages"])))
     except TrialyardError as error:
         print(error, file=sys.stderr)
         status = 1

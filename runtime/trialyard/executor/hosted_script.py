@@ -6,7 +6,6 @@ It loads no Ray. Each sweep that the script begins is a job of its own, which na
 import json
 import os
 import queue
-import signal
 import subprocess
 import sys
 from contextlib import suppress
@@ -56,7 +55,7 @@ def run(assignment: Assignment) -> None:
             script.wait(_STOP_SECONDS)
     status = script.returncode
     if status < 0:
-        job.finish("failed", f"The script was killed by {signal.Signals(-status).name}.", 128 - status)
+        job.finish("failed", f"The script was killed by {processes.signal_name(-status)}.", 128 - status)
     elif status:
         job.finish("failed", f"The script exited with status {status}.", status)
     else:

@@ -3,6 +3,7 @@
 import faulthandler
 import traceback
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from trialyard.client import connection, variables
@@ -43,7 +44,7 @@ def run(assignment: Assignment) -> None:
 
 def _load(store: Store, assignment: Assignment) -> Experiment:
     resumes = sorted((assignment.folder / job_folder.RESUMES).glob("*"))
-    code = _latest_code(store, resumes)
+    code = replace(_latest_code(store, resumes), passes_variables=False)
     check_references(code, store.path)
     variables.adopt(code.env.env_vars)
     try:

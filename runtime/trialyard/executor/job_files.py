@@ -1,14 +1,12 @@
 """Running a job, or only saying what running it would do."""
 
 import itertools
-import re
 import shlex
 import sys
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from trialyard.client import connection, jobs
+from trialyard.client import jobs
 from trialyard.client.folders import working_dir
 from trialyard.client.requirements import package_entries
 from trialyard.client.validation import validate
@@ -60,32 +58,15 @@ def command_of(job: Job) -> Command:
 
 
 def run_job(job: Job) -> Results:
-    given: dict[str, Any] = job.run_arguments | {"runtime_env": _env_to_run_with(job)}
-    return api.run(command_of(job), **given)
+    return api.run(command_of(job), **job.run_arguments)
 
 
 def submit_job(job: Job, name: str | None) -> jobs.Job:
-    given: dict[str, Any] = dict(job.run_arguments, runtime_env=private_env(job))
+    given = dict(job.run_arguments)
     if given.pop("storage_path"):
         print(f"Warning: {job.path} has storage_path, but the head keeps a submitted job.", file=sys.stderr)
     name = given["name"] if name is None else name
     return api.submit(command_of(job), **given | {"name": _default_name(job) if name is None else name})
-
-
-def private_env(job: Job) -> dict[str, Any]:
-    """Its `runtime_env`, for a job that anyone may pull. A job file with `env_vars` is then not shipped with
-    its folder, since the shipped files are a part of the experiment.
-    """
-    env, file = job.run_arguments["runtime_env"], job.path.absolute().parent.resolve() / job.path.name
-    if not (env.get("env_vars") and file.is_relative_to(env["working_dir"])):
-        return dict(env)
-    pattern = "/" + re.sub(r"([][*?!# \\])", r"\\\1", str(file.relative_to(env["working_dir"])))
-    return dict(env, excludes=[*(env.get("excludes") or ()), pattern])
-
-
-def _env_to_run_with(job: Job) -> dict[str, Any]:
-    cluster = connection.existing() if job.run_arguments["runtime_env"].get("env_vars") else None
-    return private_env(job) if cluster and not cluster.has_node else job.run_arguments["runtime_env"]
 
 
 def dry_run(job: Job) -> list[str]:

@@ -23,7 +23,7 @@ from trialyard.executor.leftovers import Leftovers
 from trialyard.executor.replicas import place_variables
 from trialyard.model.errors import TrialyardError
 from trialyard.model.job_updates import Place
-from trialyard.model.messages import Ended, Kept, Message, Output, Ready, Rules, Setup, Started
+from trialyard.model.messages import Ended, Kept, Message, Output, Ready, Rules, Setup, Started, Variables
 from trialyard.model.quantities import plain
 from trialyard.storage.receiver import Receiver
 from trialyard.storage.records import AttemptRow
@@ -65,7 +65,11 @@ class RaySlots:
             driver.Package(code.modules),
             driver.share(code.trainable),
             driver.share(code.space),
-            SharedVariables(drivers_variables(code.env.env_vars)),
+            SharedVariables(
+                drivers_variables(code.env.env_vars)
+                if code.passes_variables
+                else Variables({}, {}, code.env.env_vars)
+            ),
             has_packages=bool(code.env.pip),
         )
         self._leftovers = Leftovers(code, self._files, living, self._post_without_slot)

@@ -90,8 +90,7 @@ def resume_on_head(client: Client, job: pb.Job, change: Resumption) -> pb.Job:
         if change.trainable is not None or change.retry_failed:
             raise InvalidRequestError(
                 f"{title_of(job)} is {job.state}, and only a sweep that has ended can retry its failed "
-                f"trials or take new code. Wait for it, or run `trialyard cancel {job.id}`, and resume it "
-                "then."
+                f"trials or take new code. Wait for it, or run `trialyard cancel {job.id}`, first."
             )
         return client.steer(job.id, Change(paused=False, add_samples=change.add_samples)).job
     code = None if change.trainable is None else _new_code(client, job, change)

@@ -61,17 +61,15 @@ def resume(client: Client, job: pb.Job, code: Code | None, retry_failed: bool, a
 def _for_the_head(client: Client, code: Code) -> Code:
     if code.holds_references:
         raise InvalidRequestError(
-            "The trainable or param_space holds Ray objects or actors, which end with this process, so the "
-            "sweep cannot be submitted. Pass the data itself, or submit the whole script with `trialyard "
-            "submit`."
+            "The trainable or param_space holds Ray objects or actors, which end with this process. Pass the "
+            "data itself, or send the whole script with `trialyard submit`."
         )
     if not (theirs := client.cluster().python_version):
         raise older_head(client.address)
     if theirs != PYTHON_VERSION and code.holds_bytecode:
         raise InvalidRequestError(
-            f"This is Python {PYTHON_VERSION}, and the cluster's is {theirs}, which cannot load a function "
-            f"that this one has pickled. Use Python {theirs} here, or send the source with `trialyard submit "
-            "SCRIPT`."
+            f"This is Python {PYTHON_VERSION}, and the cluster's is {theirs}, which cannot load its "
+            f"functions. Use Python {theirs} here, or send the source with `trialyard submit SCRIPT`."
         )
     for text in code.warnings:
         print(printable(text), file=sys.stderr)

@@ -6,7 +6,6 @@ A driver outlives the manager that started it, so that its trials do. The next m
 import asyncio
 import logging
 import os
-import signal
 from collections.abc import Callable, Coroutine, Mapping
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -71,7 +70,7 @@ class Drivers:
         await self._await_exit(job, lambda: child.process.poll() is None)
         child.stop()
         if (status := child.process.returncode) < 0:
-            return f"was killed by {signal.Signals(-status).name}.", False
+            return f"was killed by {processes.signal_name(-status)}.", False
         last = await asyncio.to_thread(_last_line, output, offset)
         return f"exited with status {status}{': ' * bool(last)}{last or '.'}", False
 

@@ -3,6 +3,7 @@
 It takes a `DownloadRequest` on standard input, and writes `Files` messages, each after its length.
 """
 
+import json
 import os
 import signal
 import struct
@@ -25,7 +26,10 @@ def main() -> None:
     top, request = Path(sys.argv[1]), pb.DownloadRequest.FromString(sys.stdin.buffer.read())
     try:
         if request.script_folder:
-            pieces = pieces_changed_since(top, top.with_name(job_folder.SCRIPT).stat().st_mtime_ns)
+            start = top.with_name(job_folder.SCRIPT)
+            pieces = pieces_changed_since(
+                top, start.stat().st_ctime_ns, json.loads(start.read_bytes())["links"]
+            )
         else:
             pieces = experiment_pieces(top, list(map(inner_path, request.paths)), set(request.have))
         for batch in batches_of(pieces):

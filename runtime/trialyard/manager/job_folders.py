@@ -30,8 +30,9 @@ class JobFolders:
     is noted as in doubt, and a manager that starts removes each such folder that no job names.
     """
 
-    def __init__(self, root: Path, doubts: Path) -> None:
-        self.root, self._drafts, self._doubts = root, root / ".incoming", doubts
+    def __init__(self, home: Path, storage_path: str | None = None) -> None:
+        self.root = Path(storage_path or home / "jobs")
+        self._drafts, self._doubts = self.root / ".incoming", home / "jobs-in-doubt"
 
     def clear_leftovers(self, in_use: Collection[str]) -> None:
         remove_tree(self._drafts)
@@ -51,7 +52,7 @@ class JobFolders:
             return Draft(Path(tempfile.mkdtemp(dir=self._drafts)), names)
 
     def doubt(self, path: Path) -> None:
-        """The note is a short link, which takes no block of the disk. So a full one can still be emptied."""
+        """The note is a link to the folder, since a link is made whole or not at all."""
         with _storing(self._doubts):
             self._doubts.mkdir(exist_ok=True)
             self._note_of(path).unlink(missing_ok=True)

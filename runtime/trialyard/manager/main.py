@@ -22,14 +22,16 @@ from trialyard.manager.store import Store
 from trialyard.manager.submissions import Submissions
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.queues import parse_queues
+from trialyard.scheduler.ledger import DEFAULT_MAX_DRIVERS
 from trialyard.web.dashboard import Dashboard
 
 
 async def serve(parent: Parent) -> None:
     settings = parent.settings
     manager = Manager(Store(Path(settings["store"])), parse_queues(settings["queues"]))
-    manager.core.ledger.max_drivers = settings["max_drivers"]
-    service, folders = Service(manager), JobFolders(Path(settings["jobs"]), Path(settings["doubts"]))
+    manager.core.ledger.max_drivers = settings.get("max_drivers", DEFAULT_MAX_DRIVERS)
+    home = Path(settings["store"]).parent
+    service, folders = Service(manager), JobFolders(home, settings.get("storage_path"))
     execs = ExecService(manager, settings["token"])
     parts = [service, Submissions(manager, folders), Downloads(manager), execs]
     # First, so that of two ports that are both taken, the user hears of the one that they chose.
@@ -38,7 +40,11 @@ async def serve(parent: Parent) -> None:
     service.dashboard_url = manager.dashboard.url(settings["host"])
     execs.address = f"{settings['host']}:{port}"
     for_drivers = {"address": execs.address, "token": settings["token"]}
-    Drivers(manager, settings["family"], for_drivers | {"packages": settings["packages"]})
+    Drivers(
+        manager,
+        settings["family"],
+        for_drivers | {"packages": settings.get("packages", str(home / "overlays"))},
+    )
     await server.start()
     parent.send({"port": port, "dashboard_port": dashboard_port, "has_run": True})
     logging.info("the manager listens on port %d, and its dashboard on %d", port, dashboard_port)

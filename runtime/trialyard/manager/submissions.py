@@ -1,8 +1,8 @@
 """The gRPC methods that make, resume and delete submitted jobs, each together with its files."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Collection
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from trialyard.manager import views
 from trialyard.manager.job_folders import Draft, JobFolders
 from trialyard.manager.loop import Manager
 from trialyard.manager.service import Context, checked_dry_run
-from trialyard.model.errors import InvalidRequestError
+from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.specs import Submission
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
@@ -91,7 +91,9 @@ class Submissions:
             place = None
             try:
                 own = self._folder_to_resume_in(job)
-                place = own / job_folder.RESUMES / str(time.time_ns())
+                # It has the name that an earlier try would have left, if the manager died before its commit.
+                place = own / job_folder.RESUMES / f"{job.controls.revision + 1:010d}"
+                await asyncio.to_thread(remove_tree, place)
                 await asyncio.to_thread(draft.move_to, place)
                 await self._manager.apply(events.JobReopened(job.number, str(own), add_samples))
                 place = None
@@ -133,7 +135,9 @@ class Submissions:
         if not job.hosting:
             return await self._manager.apply(events.JobDeleted(job.number))
         path = Path(job.hosting.submission.folder)
-        await asyncio.to_thread(self._folders.doubt, path)
+        # A full disk may have no room for the note, and deleting is how it is emptied.
+        with suppress(TrialyardError):
+            await asyncio.to_thread(self._folders.doubt, path)
         try:
             await self._manager.apply(events.JobDeleted(job.number))
         finally:

@@ -18,6 +18,10 @@ class InfeasibleError(TrialyardError):
     """A well-formed request that this cluster could never grant."""
 
 
+class DismissedError(TrialyardError):
+    """Ends a driver on the head whose job goes on without it. No user sees it."""
+
+
 def exit_status_of(error: BaseException) -> int:
     """Of a command that ends with this error."""
     return BAD_INPUT_STATUS if isinstance(error, InvalidRequestError | InfeasibleError) else 1

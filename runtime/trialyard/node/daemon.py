@@ -123,8 +123,7 @@ class Daemon:
                 "dashboard_port": node.dashboard_port,
                 "queues": node.queues,
                 "store": str(self._home.manager_store),
-                "jobs": node.storage_path or str(self._home.jobs),
-                "doubts": str(self._home.path / "jobs-in-doubt"),
+                "storage_path": node.storage_path,
                 "packages": os.path.join(self._record.folders[0], OVERLAYS),
                 "max_drivers": node.max_drivers
                 or max(DEFAULT_MAX_DRIVERS, self._machine.memory // _DRIVER_BYTES),

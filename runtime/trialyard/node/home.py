@@ -42,8 +42,6 @@ class Home:
         self.token_file = self.path / "token"
         self.manager_store = self.path / "manager.db"
         self.logs = self.path / "logs"
-        self.jobs = self.path / "jobs"
-        """On the head, where submitted jobs are kept unless the cluster's file names another folder."""
         self.fetched = self.path / "fetched"
         """What this machine has fetched of jobs' results."""
         self._nodes = self.path / "nodes"

@@ -241,6 +241,8 @@ class Core:
         self._index(node)
         self._needs_pass = self._capacity_changed = True
         self._job_table.note_new_node()
+        if spec.is_head:
+            self._hosted.note_new_head()
 
     def _lose(self, node: Node) -> None:
         if node.state == NodeState.DEAD:

@@ -8,6 +8,7 @@ This module only sets `Hosting.driver`. The manager starts and kills the process
 """
 
 import math
+from dataclasses import replace
 
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.slots import Ending
@@ -19,11 +20,11 @@ from trialyard.scheduler.state import DriverState, Hosting, Job
 from trialyard.scheduler.validation import queue_for
 
 CRASHES = 5
-"""A job fails when its driver has crashed so many times in a row."""
+"""A job fails when its driver has crashed so many times with no trial ended in between."""
 IDLE_SECONDS = 20
 """A driver that has held no lease for this long, while its job waits or is paused, is dismissed."""
-_STEADY_SECONDS = 60
-"""A driver that lived this long did not crash "in a row" with the one before."""
+REBOOT_SECONDS = 3600
+"""How long a job that has outlived a head waits for nodes, which may come up long after the new head."""
 _START_SECONDS = 900
 """Before it connects, a driver may have to install its job's packages."""
 _ABSENT_SECONDS = _LEAVE_SECONDS = 60
@@ -105,19 +106,16 @@ class HostedJobs:
         assert job.hosting
         hosting, left = job.hosting, job.running + job.pending
         is_crash = not (event.with_head or hosting.is_dismissed) or hosting.is_overdue
-        got_on = left < hosting.trials_left or (
-            hosting.has_run and now > hosting.started_at + _STEADY_SECONDS
-        )
-        cause = "did not answer, and was killed" if hosting.is_overdue else event.cause
-        hosting.crashes = (0 if got_on and not hosting.is_overdue else hosting.crashes) + is_crash
+        cause = "did not answer, and was killed." if hosting.is_overdue else event.cause
+        hosting.crashes = (0 if left < hosting.trials_left else hosting.crashes) + is_crash
         hosting.driver, hosting.is_overdue = DriverState.NONE, False
         del self._ledger.with_driver[job]
         self._take_leases(job)
         if job.outcome:
             return
         if job.is_script and hosting.has_run:
-            reason = f"Its process {cause}. A script is never run twice, but its sweeps can be resumed."
-            self._table.end(job, "failed", reason, now)
+            rule = "A script is never run twice, but its sweeps can be resumed."
+            self._table.end(job, "failed", f"Its process {cause.removesuffix('.')}. {rule}", now)
         elif hosting.crashes >= CRASHES:
             self._table.end(
                 job, "failed", f"Its driver crashed {CRASHES} times in a row. The last {cause}", now
@@ -125,14 +123,23 @@ class HostedJobs:
         else:
             self._wait(job, now)
 
+    def note_new_head(self) -> None:
+        """A request that the nodes of the moment cannot hold is refused. For a job whose requests are not
+        known yet, that must not happen only because the head has come back before the other nodes.
+        """
+        for job in self._ledger.jobs.values():
+            if job.hosting and not (job.outcome or job.has_known_request):
+                wait = max(job.spec.options.node_wait_timeout, REBOOT_SECONDS)
+                job.spec = replace(job.spec, options=replace(job.spec.options, node_wait_timeout=wait))
+                self._ledger.decisions.jobs[job] = None
+
     def note(self, job: Job) -> None:
         """Call it after a change that may decide whether the job needs a driver before it holds a lease."""
-        hosting = job.hosting
-        is_idle = hosting and hosting.driver == DriverState.NONE and not job.outcome
+        is_due = bool(job.hosting and job.hosting.is_due)
         if (
-            hosting
-            and is_idle
-            and (hosting.is_due or not (hosting.submission.request or job.controls.paused))
+            job.needs_driver
+            and not job.outcome
+            and (is_due or not (job.has_known_request or job.controls.paused))
         ):
             self._ledger.awaiting_driver[job] = None
         else:
@@ -175,7 +182,7 @@ class HostedJobs:
         assert job.hosting
         hosting = job.hosting
         hosting.driver, hosting.drivers, hosting.is_due = DriverState.STARTING, hosting.drivers + 1, False
-        hosting.started_at = hosting.busy_at = now
+        hosting.busy_at = now
         hosting.deadline, hosting.trials_left = now + _START_SECONDS, job.pending
         if not job.has_known_request:
             job.asks, job.feasible = {}, set()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from trialyard.model.quantities import GPU, STEP, Amounts, add_into
+from trialyard.model.quantities import GPU, STEP, Amounts, add_into, total_of
 from trialyard.model.queues import QueueConfig
 from trialyard.model.slots import Ending, Order
 from trialyard.model.specs import NodeSpec
@@ -13,7 +13,7 @@ from trialyard.scheduler.pending import PendingQueue
 from trialyard.scheduler.placement import Placement
 from trialyard.scheduler.policy import BestFit, Policy
 from trialyard.scheduler.pool import Pool
-from trialyard.scheduler.quota import Excess, add_use, excess
+from trialyard.scheduler.quota import Excess, add_use, excess, within_guarantee
 from trialyard.scheduler.state import Ask, Job, Lease, Node, NodeState, Queue, amounts_of
 
 DEFAULT_MAX_DRIVERS = 8
@@ -108,15 +108,19 @@ class Ledger:
 
     def has_room_for_driver(self, job: Job, promised: Iterable[Job] = ()) -> bool:
         """Jobs with a known request and those without are counted apart, so that scripts which wait for
-        their sweeps cannot keep other sweeps out. Nor can sweeps of a lower priority, since a job could not
-        preempt them without a driver.
+        their sweeps cannot keep other sweeps out. Nor can sweeps that the job might preempt, since it could
+        not do so without a driver: those of a lower priority, or of other queues while it is within its own
+        queue's guarantee.
         """
-        is_known = job.has_known_request
-        rivals = (
-            other.has_known_request == is_known and not (is_known and other.priority < job.priority)
-            for other in (*self.with_driver, *promised)
-        )
-        return self.head is not None and sum(rivals) < self.max_drivers
+        request = job.hosting and job.hosting.submission.request
+        rivals = [
+            other for other in (*self.with_driver, *promised) if other.has_known_request == bool(request)
+        ]
+        if request:
+            rivals = [other for other in rivals if other.priority >= job.priority]
+        if request and within_guarantee(job.queue, total_of(request.bundles)):
+            rivals = [other for other in rivals if other.queue is job.queue]
+        return self.head is not None and len(rivals) < self.max_drivers
 
     def in_line_for_drivers(self) -> list[Job]:
         return sorted(self.awaiting_driver, key=lambda job: (-job.priority, job.number))

@@ -69,7 +69,7 @@ _JOB_FIELDS = (
 )
 _LATER_JOB_FIELDS = ("exit_status", "applied", "on_head")
 """Formats 1 and 2 stored none of these, nor controls or hosting."""
-_HOSTING_FIELDS = ("drivers", "crashes", "has_run", "is_due", "started_at", "trials_left")
+_HOSTING_FIELDS = ("drivers", "crashes", "has_run", "is_due", "trials_left")
 _LEASE_FIELDS = ("id", "granted_at", "since", "owed", "deadline")
 
 

@@ -82,9 +82,8 @@ class Hosting:
     """Some driver has connected."""
     is_due: bool = False
     """It needs a driver for something that takes no lease, such as marking a trial as stopped."""
-    started_at: float = 0.0
     trials_left: int = 0
-    """Both as of the latest driver's start. The fields below are not stored."""
+    """As of the latest driver's start. The fields below are not stored."""
     busy_at: float = 0.0
     deadline: float = math.inf
     """When the driver is killed, unless it has connected or exited by then."""

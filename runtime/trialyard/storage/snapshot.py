@@ -52,16 +52,19 @@ def experiment_pieces(experiment: Path, paths: Collection[str], have: Collection
             yield from _file_pieces(folder.DATABASE, 0o644, stack.enter_context(open(copy.name, "rb")))
 
 
-def pieces_changed_since(top: Path, time_ns: int) -> Iterator[Piece]:
+def pieces_changed_since(top: Path, time_ns: int, made_by_us: Collection[str]) -> Iterator[Piece]:
     """The files that a script has written in its folder, apart from its experiments."""
 
     def is_left_out(name: str) -> bool:
-        return name.endswith("__pycache__") or os.path.exists(top / name / folder.DATABASE)
+        return (
+            name in made_by_us or name.endswith("__pycache__") or os.path.exists(top / name / folder.DATABASE)
+        )
 
     for name in sorted(os.listdir(top)):
         for entry in _walk(top, name, is_left_out):
             with suppress(FileNotFoundError):
-                if _is_file(top / entry) and (top / entry).stat().st_mtime_ns > time_ns:
+                # By the time of its inode, since a file that was moved or unpacked keeps its own.
+                if (top / entry).lstat().st_ctime_ns > time_ns:
                     yield from _pieces(top, entry)
 
 
@@ -108,10 +111,6 @@ def _walk(top: Path, name: str, is_left_out: Callable[[str], bool] = lambda _: F
         if path.is_dir() and not path.is_symlink():
             with suppress(FileNotFoundError):
                 waiting += [f"{entry}/{each}" for each in sorted(os.listdir(path), reverse=True)]
-
-
-def _is_file(path: Path) -> bool:
-    return path.is_file() and not path.is_symlink()
 
 
 def _pieces(top: Path, name: str) -> Iterator[Piece]:

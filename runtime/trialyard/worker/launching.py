@@ -109,8 +109,5 @@ def describe_death(ended: Exit, bundle: dict[str, float]) -> str:
     if ended.status == -signal.SIGKILL:
         return f"The trial's process was killed by SIGKILL, most often a sign that memory ran out. {memory}"
     if ended.status < 0:
-        name = next(
-            (each.name for each in signal.Signals if each == -ended.status), f"signal {-ended.status}"
-        )
-        return f"The trial's process crashed: it was killed by {name}."
+        return f"The trial's process crashed: it was killed by {processes.signal_name(-ended.status)}."
     return f"The trial's process exited with status {ended.status} before the trainable returned."

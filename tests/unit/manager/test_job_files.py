@@ -118,7 +118,7 @@ def test_an_upload_that_is_cut_short_too_large_or_finds_the_disk_full_leaves_not
 
 
 def test_a_folder_whose_job_was_never_stored_is_removed_at_the_next_start(tmp_path):
-    folders = job_folders.JobFolders(tmp_path / "jobs", tmp_path / "doubts")
+    folders = job_folders.JobFolders(tmp_path)
     for name in ("stored", "orphan", "the admin's"):
         (folders.root / name).mkdir(parents=True)
     for name in ("stored", "orphan"):

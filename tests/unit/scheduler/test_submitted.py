@@ -12,7 +12,7 @@ from trialyard.model.slots import Order
 from trialyard.model.specs import JobSpec, Submission
 from trialyard.rpc.waits import wait_text
 from trialyard.scheduler import events
-from trialyard.scheduler.hosting import CRASHES, IDLE_SECONDS, StaleDriverError
+from trialyard.scheduler.hosting import CRASHES, IDLE_SECONDS, REBOOT_SECONDS, StaleDriverError
 from trialyard.scheduler.job_table import HISTORY
 from trialyard.scheduler.state import DriverState
 
@@ -98,6 +98,23 @@ def test_max_drivers_holds_sweeps_back_too_but_neither_for_scripts_nor_for_lower
     assert not held_back.leases
 
 
+def test_max_drivers_keeps_no_queue_from_its_guarantee():
+    cluster = FakeCluster(head(cpu=4), queues={"owner": {"guarantee": {"CPU": 1}}})
+    cluster.ledger.max_drivers = 1
+    for name, queue in (("a", "default"), ("b", "default"), ("own", "owner"), ("beyond", "owner")):
+        submit(cluster, name, queue=queue)
+    assert driven(cluster) == ["a", "own"]
+
+
+def test_a_script_that_outlives_its_head_waits_for_the_nodes_to_come_back():
+    cluster = FakeCluster(head())
+    script = submit(cluster, "script", script=True)
+    assert not script.spec.options.node_wait_timeout
+    cluster.send(events.NodeAbsent("ray-head"))
+    cluster.send(events.NodeJoined(head(ray_id="ray-new")))
+    assert script.spec.options.node_wait_timeout == REBOOT_SECONDS
+
+
 def test_a_driver_that_keeps_crashing_fails_its_job_with_the_cause_but_a_power_cut_does_not_count():
     cluster = FakeCluster(head())
     job = submit(cluster, "fragile")
@@ -105,6 +122,8 @@ def test_a_driver_that_keeps_crashing_fails_its_job_with_the_cause_but_a_power_c
         exits(cluster, job, with_head=True)
     for _ in range(CRASHES):
         assert not job.outcome
+        connect(cluster, job)
+        cluster.wait(1000)
         exits(cluster, job)
     assert (job.outcome, job.exit_status, job.is_over) == ("failed", 1, True)
     assert job.outcome_reason.endswith("The last was killed by SIGSEGV.")
