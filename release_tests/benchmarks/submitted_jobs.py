@@ -57,20 +57,23 @@ def resident(processes):
 
 
 def waiting_jobs(count):
-    """The memory that all processes of the cluster gain, while a reservation holds its only CPU."""
+    """The memory that the cluster's processes gain, while a reservation holds its only CPU.
+
+    A process that shrinks or ends meanwhile, as those of earlier jobs do, is not set against the others.
+    """
     with ty.reserve():
-        before, began = sum(resident(psutil.Process().children(recursive=True)).values()), time.monotonic()
+        before, began = resident(psutil.Process().children(recursive=True)), time.monotonic()
         jobs = [ty.submit(print, num_samples=10) for _ in range(count)]
         seconds, states = time.monotonic() - began, {job.state for job in jobs}
         trialyard("status")
-        after = sum(resident(psutil.Process().children(recursive=True)).values())
+        after = resident(psutil.Process().children(recursive=True))
         for job in jobs:
             job.cancel()
     if states != {"waiting"}:
         sys.exit(f"The jobs were {states}, and should all have waited.")
     return {
         "waiting_jobs": count,
-        "waiting_jobs_extra_mb": after - before,
+        "waiting_jobs_extra_mb": sum(max(0, size - before.get(each, 0)) for each, size in after.items()),
         "submits_a_second": count / seconds,
     }
 
