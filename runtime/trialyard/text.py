@@ -44,10 +44,10 @@ def error_line(error: str) -> str:
     return " ... ".join([first, *rest[-1:]])
 
 
-def stopped_early(trial: str, reports: int, is_ranked_by_best: bool) -> str:
-    """For a best trial that a pruner stopped."""
+def stopped_early(trial: str, reports: int, suggests_rank_by: bool) -> str:
+    """For a best trial that a pruner, a user or a bound stopped."""
     text = f"The best trial, {trial}, was stopped early, after {reports:,} report{'s' * (reports != 1)}."
-    if is_ranked_by_best:
+    if not suggests_rank_by:
         return text
     return (
         f"{text} Trials that ran on may have done better before they overfit: "

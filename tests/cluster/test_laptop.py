@@ -6,7 +6,7 @@ from contextlib import ExitStack
 import pytest
 
 from support.cluster import wait_until
-from support.hosts import Namespace
+from support.hosts import Host, Namespace
 
 pytestmark = pytest.mark.slow
 
@@ -98,6 +98,13 @@ def test_a_laptop_submits_goes_away_steers_and_fetches_while_the_head_loses_powe
     (laptop.disk / "project/sweep.py").write_text(SWEEP)
     (laptop.disk / "project/recurrence.py").write_text("def advance(x): return 3.9 * x * (1 - x)")
     hold = str(tmp_path / "disk" / "hold")
+
+    # As in a container that has the head's network, but not its files.
+    has_node = ("-c", "from trialyard.client import connection; print(connection.current().has_node)")
+    container = Host(tmp_path / "container")
+    container.prefix = ["nsenter", f"--target={head.pid}", "--net"]
+    container.env |= {"TRIALYARD_ADDRESS": head.address, "TRIALYARD_TOKEN": head.home.token()}
+    assert [each.python(*has_node).strip() for each in (head, container)] == ["True", "False"]
 
     calm = laptop.python("project/sweep.py", "run", hold)
     assert (laptop.disk / "trialyard_results/calm/experiment.db").exists()

@@ -112,7 +112,7 @@ def test_a_start_that_cannot_work_says_why_and_harms_nothing(started, tmp_path):
 
 
 @pytest.mark.skipif(os.geteuid() != 0 or not shutil.which("setpriv"), reason="It acts as a second user.")
-def test_another_user_of_the_heads_machine_drives_through_a_node_of_their_own(started):
+def test_another_user_of_the_heads_machine_submits_or_drives_through_a_node_of_their_own(started):
     head, _ = started
     script = (
         "import trialyard as ty; print(ty.run(lambda config: {'x': 7}, verbose=0).trials[0].metrics['x'])"
@@ -128,9 +128,12 @@ def test_another_user_of_the_heads_machine_drives_through_a_node_of_their_own(st
             "TRIALYARD_TOKEN": head.home.token(),
             "TRIALYARD_ADDRESS": head.address,
         }
-        assert "only those of other users" in colleague.python("-c", script, status=1)
+        reserves = "import trialyard as ty; ty.reserve().__enter__()"
+        assert "only those of other users" in colleague.python("-c", reserves, status=1)
+        assert "7" in colleague.python("-c", script).split()
         colleague.join("colleague", "--num-cpus", 0)
         assert "7" in colleague.python("-c", script).split()
+        assert [job["kind"] for job in head.status()["jobs"][-2:]] == ["sweep", "attached"]
 
 
 def test_a_blocking_node_ends_with_its_command_however_that_ends(started):

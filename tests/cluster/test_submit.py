@@ -3,9 +3,11 @@
 import json
 import os
 import signal
+import sys
 import tempfile
 import time
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -16,6 +18,8 @@ import trialyard as ty
 from support.cluster import job as record
 from support.cluster import wait_until
 from trialyard.cli.main import main
+from trialyard.client.connection import Connection
+from trialyard.executor import submitting
 
 
 @pytest.fixture
@@ -24,10 +28,10 @@ def cli(cluster, monkeypatch):
     for name in ("TRIALYARD_ADDRESS", "TRIALYARD_TOKEN"):
         monkeypatch.setenv(name, cluster.env[name])
 
-    def run(*arguments, status=0):
+    def run(*arguments, status=0, stderr=False):
         done = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
         assert done.exit_code == status, done.output
-        return done.stderr if status else done.stdout
+        return done.stderr if status or stderr else done.stdout
 
     return run
 
@@ -50,12 +54,11 @@ def statuses(job):
 
 def driver_of(job):
     folder = Path(job["path"]).parent
-    found = [
-        each
-        for each in psutil.Process().children(recursive=True)
-        if "hosted_sweep" in "".join(each.cmdline())
-    ]
-    return next(each for each in found if each.cwd() == str(folder))
+    for each in psutil.Process().children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            if "hosted_sweep" in "".join(each.cmdline()) and each.cwd() == str(folder):
+                return each
+    pytest.fail(f"No driver runs in {folder}.")
 
 
 def test_a_submitted_function_is_steered_outlives_its_driver_and_is_fetched_and_deleted(
@@ -102,7 +105,7 @@ def test_a_submitted_function_is_steered_outlives_its_driver_and_is_fetched_and_
 
 
 @pytest.mark.slow
-def test_a_job_files_failed_trial_is_retried_with_mended_code(cli, tmp_path):
+def test_a_job_files_failed_trial_is_retried_with_mended_code(cluster, cli, tmp_path):
     (folder := tmp_path / "project").mkdir()
     (folder / "job.yaml").write_text(
         "command: sh train.sh {x}\nparam_space: {x: {grid_search: [1, 2]}}\nruntime_env: {env_vars: {KEY: "
@@ -116,7 +119,19 @@ def test_a_job_files_failed_trial_is_retried_with_mended_code(cli, tmp_path):
     cli("pull", job, "pulled")
 
     (folder / "train.sh").write_text('echo "mended has ${#KEY}"')
-    cli("resume", "mended", "--retry-failed", "--code", folder / "job.yaml")
+    (other := tmp_path / "other.yaml").write_text("command: echo {y}\nparam_space: {y: 1}")
+    assert "does not fit the sweep" in cli("resume", job, "--retry-failed", "--code", other, status=2)
+    assert cli("resume", job, "--code", folder / "job.yaml", stderr=True) == ""
+    cli("wait", job, status=1)
+    (folder / "job.yaml").write_text(
+        "command: sh train.sh {x}\nparam_space: {x: {grid_search: [3]}}\nresources: {cpu: 2}\n"
+        "max_failures: 1\nruntime_env: {env_vars: {OTHER: hush}}"
+    )
+    flags = ("--retry-failed", "--code", folder / "job.yaml", "-cfg", "priority=2")
+    assert "in max_failures, param_space, resources, which" in cli("resume", "mended", *flags, stderr=True)
+    cli("wait", job)
+    assert record(cluster, "mended")["priority"] == 2
+    assert "no trial runs" in cli("resume", job)
     cli("wait", job)
     assert cli("logs", job, "--trial", 1).endswith("mended has 4\n")
     cli("pull", job, "pulled")
@@ -178,6 +193,21 @@ def test_a_driver_that_keeps_crashing_or_cannot_load_its_sweep_fails_the_job_wit
         raising.wait()
     with pytest.raises(ty.TrialyardError, match=r"crashed 5 times in a row.*SIGABRT"):
         crashing.wait()
+
+
+@pytest.mark.slow
+def test_the_folder_of_a_run_that_went_away_from_a_machine_with_no_node_leads_to_its_job(cli, monkeypatch):
+    monkeypatch.setattr(Connection, "has_node", False)
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(submitting, "follow", lambda *_: sys.exit())
+        ty.run(lambda config: {"x": 7}, name="lid")
+    with pytest.raises(ty.InvalidRequestError, match="exists already"):
+        ty.run(print, name="lid")
+    job = ty.get_job("lid")
+    assert f"trialyard pull {job.id} " in cli("results", "trialyard_results/lid", status=2)
+    assert ty.resume("trialyard_results/lid").trials[0].metrics["x"] == 7
+    cli("delete", job.id)
+    assert "no longer has" in cli("resume", "trialyard_results/lid", "--add-samples", 1, status=2)
 
 
 def test_an_attached_sweep_is_steered_and_read_as_a_submitted_one_is(cluster, cli, drivers, tmp_path):

@@ -132,7 +132,7 @@ def test_a_command_gets_its_folder_and_links_and_only_what_it_changed_comes_back
     done = cli(cluster.env, "run", "job/job.yaml", cwd=tmp_path)
     (trial,) = load(tmp_path)
     assert {path.name: path.read_text() for path in trial.path.iterdir()} == {
-        "output.log": "changed\ndata\njob.yaml\nsame\n",
+        "output.log": "changed\ndata\nsame\n",
         "model.pt": "store/images",
         "changed": "010\n",
         "moved": "job/same",

@@ -154,7 +154,10 @@ def stop(node_name: str | None) -> None:
 
 
 def _active_jobs(home: Any) -> list[tuple[str, bool]]:
-    """The name of each, and whether it outlives its head. `stop` must work even if that does not answer."""
+    """Those of a head on this machine: the name of each, and whether it outlives that head.
+
+    `stop` must work even if the head does not answer.
+    """
     from contextlib import suppress
 
     from trialyard.model.errors import TrialyardError
@@ -162,7 +165,9 @@ def _active_jobs(home: Any) -> list[tuple[str, bool]]:
     from trialyard.rpc.records import ACTIVE, SCRIPT, SWEEP
     from trialyard.text import brief
 
-    if address := home.address():
+    if (address := home.address()) and any(
+        each.head and home.is_running(each.name) for each in home.records()
+    ):
         with suppress(TrialyardError), Client(address, home.token(), timeout=2) as client:
             return [
                 (brief(job.spec.name), job.kind == SWEEP or (job.kind == SCRIPT and job.state != "running"))

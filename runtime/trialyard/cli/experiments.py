@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from trialyard.cli.shared import COUNT, address_option, trial_option, use_address
+from trialyard.cli.shared import COUNT, address_option, cfg_option, trial_option, use_address
 
 if TYPE_CHECKING:
     from trialyard.executor.resuming import Resumption
@@ -25,8 +25,14 @@ if TYPE_CHECKING:
     metavar="FILE",
     help="Take the command, the files and the runtime_env of this job file from here on.",
 )
+@cfg_option("Scheduler options, which replace the stored ones.")
 def resume(
-    address: str | None, path: str, retry_failed: bool, add_samples: int | None, code: Path | None
+    address: str | None,
+    path: str,
+    retry_failed: bool,
+    add_samples: int | None,
+    code: Path | None,
+    overrides: tuple[str, ...],
 ) -> None:
     """Finish the experiment in PATH, each unfinished trial from its checkpoint, or carry JOB on.
 
@@ -38,13 +44,15 @@ def resume(
       trialyard resume job-7 --retry-failed --code job.yaml
     """
     from dataclasses import replace
+    from functools import partial
 
     from trialyard.client.finding import folder_or_job, require_client
     from trialyard.executor import job_files
     from trialyard.executor.resuming import Resumption, resume_folder
+    from trialyard.model.options import cast_options
 
     use_address(address)
-    change = Resumption(None, retry_failed, add_samples or 0)
+    change = Resumption(None, retry_failed, add_samples or 0, options=cast_options(",".join(overrides)))
     if code:
         from trialyard.cli.run import loaded_job
         from trialyard.model.runtime_env import checked_runtime_env
@@ -54,6 +62,7 @@ def resume(
             change,
             trainable=job_files.command_of(job),
             env=checked_runtime_env(job.run_arguments["runtime_env"]),
+            check=partial(job_files.check_as_new_code, job),
         )
     if isinstance(found := folder_or_job(path), Path):
         return finish(resume_folder(found, change))
@@ -71,7 +80,7 @@ def _resume_job(client: "Client", job: "Job", change: "Resumption") -> None:
         return finish(resume_folder(local_experiment(job), change))
     due = [job]
     if job.kind == SCRIPT and job.state not in ACTIVE:
-        if change == Resumption():
+        if change == Resumption(options=change.options):
             due = [each for each in map(client.job, job.sweeps) if each.state != "finished"]
         else:
             due = list(filter(None, [sweep_of(client, job)]))
@@ -81,7 +90,12 @@ def _resume_job(client: "Client", job: "Job", change: "Resumption") -> None:
             )
     for each in due:
         resume_on_head(client, each, change)
-        click.echo(f"{title_of(each)} goes on. To follow it: trialyard logs {each.id} --follow")
+        if each.state == "finished" and not (change.retry_failed or change.add_samples):
+            click.echo(
+                f"{title_of(each)} has finished, so no trial runs without --retry-failed or --add-samples."
+            )
+        else:
+            click.echo(f"{title_of(each)} goes on. To follow it: trialyard logs {each.id} --follow")
 
 
 def finish(found: "Results") -> None:

@@ -51,7 +51,8 @@ def job_lines(jobs: list[Record], with_all: bool = False) -> list[str]:
         counts = [str(job[key]) for key in ("priority", "running", "pending")]
         kind = f"sweep of {job['script']}" if job["script"] else job["kind"]
         rows.append([job["id"], brief(job["name"], 26), job["state"], job["queue"], *counts, kind])
-    return table_lines(rows) if jobs else ["No jobs."]
+    more = ["`trialyard jobs --all` lists the earlier ones too."] * (len(rows) - 1 < len(jobs))
+    return [*table_lines(rows), *more] if jobs else ["No jobs."]
 
 
 def wrapped(reason: str) -> str:

@@ -1,5 +1,6 @@
 """`trialyard submit`: a job that the head keeps and runs."""
 
+import shlex
 from pathlib import Path
 
 import click
@@ -31,6 +32,7 @@ def submit(
     from trialyard.client import connection
     from trialyard.client.following import title_of
     from trialyard.model.options import cast_options
+    from trialyard.text import printable
 
     use_address(address)
     options = cast_options(",".join(overrides))
@@ -38,7 +40,9 @@ def submit(
         from trialyard.client.scripts import submit_script
 
         job = submit_script(connection.started().client, file, arguments, options, name)
-        job_id, title = job.id, title_of(job)
+        # A mistyped option of ours has gone to the script too, which the user should see.
+        given = f", with the arguments {printable(shlex.join(arguments))}," * bool(arguments)
+        job_id, title = job.id, title_of(job) + given
     elif file.suffix.lower() not in (".yaml", ".yml", ".json") and (
         arguments or file.suffix in (".ipynb", ".sh")
     ):

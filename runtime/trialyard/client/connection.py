@@ -103,7 +103,7 @@ class Connection:
         """The address of the node to go through, and its folder if Ray could mistake another for it."""
         here, mine = self._nodes_here()
         if not mine:
-            which = "only those of other users" if here else "none"
+            which = "only those of other users or containers" if here else "none"
             raise TrialyardError(
                 f"This needs a node of its own user on its own machine, and {socket.gethostname()} has "
                 f"{which}. Run the script on the head with `trialyard submit`, or join this machine with "
@@ -117,7 +117,7 @@ class Connection:
     def _nodes_here(self) -> tuple[list[pb.NodeSpec], list[pb.NodeSpec]]:
         """Those of this machine, and those of them that this user can attach to."""
         here = [node.spec for node in self.snapshots.living() if _is_here(node.spec)]
-        return here, [spec for spec in here if not _is_another_users(spec.agent_pid)]
+        return here, [spec for spec in here if _sees_folder(spec) and not _is_another_users(spec.agent_pid)]
 
 
 def _is_here(node: pb.NodeSpec) -> bool:
@@ -127,6 +127,11 @@ def _is_here(node: pb.NodeSpec) -> bool:
     host, _, port = node.ray_address.rpartition(":")
     is_tunnelled = is_loopback(host) and port.isdecimal() and is_local(host, int(port))
     return is_local(node.ip) and not is_tunnelled
+
+
+def _sees_folder(node: pb.NodeSpec) -> bool:
+    """A container may share a node's network and not its files. Ray would abort for lack of its sockets."""
+    return not node.temp_folder or os.path.isdir(node.temp_folder)
 
 
 def _is_another_users(pid: int) -> bool:

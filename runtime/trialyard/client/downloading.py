@@ -1,8 +1,10 @@
 """Writes the files that the head sends into a folder: all of them or none, and never outside that folder."""
 
+import fcntl
 import os
 import shutil
 import tempfile
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +13,7 @@ from pathlib import Path, PurePosixPath
 
 from trialyard.model.errors import TrialyardError
 from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.access import UnreachableError
 from trialyard.rpc.client import Client
 from trialyard.rpc.files import piece_from
 from trialyard.storage import checkpoints, folder
@@ -18,13 +21,33 @@ from trialyard.text import printable
 from trialyard.trial.scratch import remove_tree
 from trialyard.worker.pieces import write_pieces
 
+DRAFT_PREFIX = ".incoming-"
 _MOST_HELD, _NAMED = 50_000, 3
+_RETRY_SECONDS, _PAUSE_SECONDS = 30, 0.25
 
 
 def download(client: Client, request: pb.DownloadRequest, target: Path) -> None:
-    """They are laid over what `target` holds. Its checkpoints are not sent again."""
+    """They are laid over what `target` holds. Its checkpoints are not sent again.
+
+    If the connection breaks, it starts again, for `_RETRY_SECONDS` after the first break.
+    """
     held = (str(path.relative_to(target)) for path in target.glob("trial-*/checkpoint_*"))
     request.have.extend(list(filter(checkpoints.is_checkpoint, held))[:_MOST_HELD])
+    give_up_at = None
+    while True:
+        try:
+            return _download_once(client, request, target)
+        except UnreachableError:
+            give_up_at = give_up_at or time.monotonic() + _RETRY_SECONDS
+            if time.monotonic() > give_up_at:
+                raise UnreachableError(
+                    f"The connection to {client.address} broke before the files had arrived. They are still "
+                    "on the head, so try again."
+                ) from None
+        time.sleep(_PAUSE_SECONDS)
+
+
+def _download_once(client: Client, request: pb.DownloadRequest, target: Path) -> None:
     with _draft_in(target) as draft:
         links: dict[str, str] = {}
         for message in client.download(request):
@@ -44,7 +67,8 @@ def _draft_in(target: Path) -> Iterator[Path]:
     made, draft = [each for each in (target, *target.parents) if not each.exists()], None
     try:
         target.mkdir(parents=True, exist_ok=True)
-        yield (draft := Path(tempfile.mkdtemp(prefix=".incoming-", dir=target)))
+        with _clear_of_old_drafts(target):
+            yield (draft := Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=target)))
         made = []
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
@@ -57,6 +81,25 @@ def _draft_in(target: Path) -> Iterator[Path]:
         for each in made:
             with suppress(OSError):
                 each.rmdir()
+
+
+@contextmanager
+def _clear_of_old_drafts(target: Path) -> Iterator[None]:
+    """Every download holds a shared lock on its target. So one that finds itself alone can remove the drafts
+    there, which killed ones have left.
+    """
+    descriptor = os.open(target, os.O_RDONLY)
+    try:
+        # A network filesystem may have no locks for folders. Then nothing is cleared.
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            for each in target.glob(f"{DRAFT_PREFIX}*"):
+                remove_tree(each)
+        with suppress(OSError):
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def _make_links(draft: Path, links: dict[str, str]) -> None:

@@ -18,6 +18,10 @@ from trialyard.model.runtime_env import RuntimeEnv
 IGNORE_FILE = ".trialyardignore"
 _LEFT_OUT_BY_DEFAULT = [".*", "__pycache__/"]
 _LARGEST_NAMED, _NOTABLE_SHARE, _LOOKED_AT = 3, 0.01, 10_000
+_ADVICE = (
+    f"In runtime_env, name what trials do not need under `excludes` (or in {IGNORE_FILE}), and data that the "
+    "nodes can reach under `links`. What a trial writes under an excluded name is not kept."
+)
 
 
 class WorkingDir(NamedTuple):
@@ -59,7 +63,7 @@ def _outermost(links: dict[str, str]) -> dict[str, str]:
     return {name: to for name, to in links.items() if not any(str(p) in links for p in Path(name).parents)}
 
 
-def working_dir(env: RuntimeEnv, storage: Path) -> WorkingDir:
+def working_dir(env: RuntimeEnv, storage: Path, advice: str = _ADVICE) -> WorkingDir:
     """All that the folder holds, but hidden files, Python environments and experiments."""
     assert env.working_dir
     if not (folder := Path(env.working_dir)).is_dir():
@@ -72,7 +76,7 @@ def working_dir(env: RuntimeEnv, storage: Path) -> WorkingDir:
         if path.is_file():
             files[name], size = path, size + size_of(path)
             if len(files) > limits.SHIPPED_FILES or size > limits.SHIPPED_BYTES:
-                raise too_large(folder, files.values(), filter(Path.is_file, paths))
+                raise too_large(folder, files.values(), filter(Path.is_file, paths), advice)
         elif not path.is_symlink():
             subfolders.add(name)
         else:
@@ -106,6 +110,20 @@ def walk(
                 yield path
 
 
+def is_job_file_with_variables(path: Path) -> bool:
+    """Such a file is not shipped to trials. Its values may be secrets, and the shipped files are a part of
+    the experiment, which anyone may pull.
+    """
+    with suppress(OSError, InvalidRequestError):
+        content = path.read_bytes() if path.suffix != ".py" else b""
+        if any("env_vars".encode(each) in content for each in ("utf-8", "utf-16-le")):
+            from trialyard.userfiles.yaml_tree import load  # Few sweeps need YAML, which is slow to import.
+
+            env = (root := load(path).root).child("runtime_env")
+            return bool(root.child("command") and env and (found := env.child("env_vars")) and found.value)
+    return False
+
+
 def size_of(path: Path) -> int:
     with suppress(OSError):
         return path.stat().st_size
@@ -124,10 +142,15 @@ def _largest_folders(folder: Path, files: Iterable[Path]) -> str:
         return max(sizes[name] / limits.SHIPPED_BYTES, counts[name] / limits.SHIPPED_FILES)
 
     largest = [name for name in nlargest(_LARGEST_NAMED, sizes, key=share) if share(name) > _NOTABLE_SHARE]
-    return ", ".join(f"{name}/ ({format_bytes(sizes[name])}, {counts[name]:,} files)" for name in largest)
+    return ", ".join(
+        f"{name}/ ({format_bytes(sizes[name])}, {counts[name]:,} file{'s' * (counts[name] != 1)})"
+        for name in largest
+    )
 
 
-def too_large(folder: Path, files: Iterable[Path], rest: Iterable[Path] = ()) -> InvalidRequestError:
+def too_large(
+    folder: Path, files: Iterable[Path], rest: Iterable[Path] = (), advice: str = _ADVICE
+) -> InvalidRequestError:
     """`files` are those that were found until the limit was passed. Some of the `rest` are looked at too."""
     found = list(files)
     cause = f"{found[-1]} passes it"
@@ -138,7 +161,5 @@ def too_large(folder: Path, files: Iterable[Path], rest: Iterable[Path] = ()) ->
         cause += f". Its largest folders are {subfolders}"
     return InvalidRequestError(
         f"{folder} is too large to send to the nodes: the limit is {limits.SHIPPED_FILES:,} files and "
-        f"{format_bytes(limits.SHIPPED_BYTES)}, and {cause}. In runtime_env, name what trials do not need "
-        f"under `excludes` (or in {IGNORE_FILE}), and data that the nodes can reach under `links`. What a "
-        "trial writes under an excluded name is not kept."
+        f"{format_bytes(limits.SHIPPED_BYTES)}, and {cause}. {advice}"
     )

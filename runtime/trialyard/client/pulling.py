@@ -6,7 +6,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
-from trialyard.client.downloading import download
+from trialyard.client.downloading import DRAFT_PREFIX, download
 from trialyard.client.following import is_served, local_experiment, log_of, look_up_again, title_of
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import trial_id
@@ -19,8 +19,6 @@ from trialyard.storage import checkpoints, folder
 from trialyard.storage.results import Copy, Results, read_results
 from trialyard.storage.store import Reader
 
-_ORIGIN = "pulled.json"
-"""In a folder that was pulled: from which job, and the experiment's epoch at the time."""
 _SCRIPT_FILES, _SCRIPT_LOG = "script", "script.log"
 
 
@@ -87,13 +85,13 @@ def pull(client: Client, job: pb.Job, target: Path, trial: int | None = None) ->
         _pull_sweep(client, sweep, target, trial)
     else:
         _pull_script(client, job, target)
-    _note_origin(job, target)
+    note_origin(job, target)
 
 
 def origin_of(path: Path) -> dict[str, Any]:
     """Empty unless the folder was pulled, and has not been resumed on this machine since."""
     with suppress(OSError, ValueError, KeyError):
-        if (origin := json.loads((path / _ORIGIN).read_bytes()))["epoch"] == _epoch_of(path):
+        if (origin := json.loads((path / folder.ORIGIN).read_bytes()))["epoch"] == _epoch_of(path):
             return dict(origin)
     return {}
 
@@ -107,7 +105,7 @@ def _pull_script(client: Client, job: pb.Job, target: Path) -> None:
             f"{target} holds one sweep of {title_of(job)}, which has {len(sweeps)}. Choose another folder."
         )
     # Already now, so that a pull which is cut short from here on can be made again.
-    _note_origin(job, target)
+    note_origin(job, target)
     for sweep in sweeps if len(sweeps) > 1 else ():
         pull(client, sweep, target / folder.folder_name(f"{sweep.id}-{sweep.spec.name}"))
     download(client, pb.DownloadRequest(job=job.id, script_folder=True), target / _SCRIPT_FILES)
@@ -139,7 +137,7 @@ def _pull_sweep(client: Client, job: pb.Job, target: Path, trial: int | None) ->
 def _check_target(job: pb.Job, target: Path) -> None:
     try:
         is_taken = target.exists() and any(
-            not each.name.startswith(".incoming-") for each in target.iterdir()
+            not each.name.startswith(DRAFT_PREFIX) for each in target.iterdir()
         )
     except OSError as error:
         raise InvalidRequestError(f"{target} cannot be pulled into: {error.strerror}.") from None
@@ -149,11 +147,13 @@ def _check_target(job: pb.Job, target: Path) -> None:
         )
 
 
-def _note_origin(job: pb.Job, target: Path) -> None:
+def note_origin(job: pb.Job, target: Path) -> None:
     with folder.writing(target):
         target.mkdir(parents=True, exist_ok=True)
-        (target / _ORIGIN).unlink(missing_ok=True)
-        (target / _ORIGIN).write_text(json.dumps({"job": job.id, "uid": job.uid, "epoch": _epoch_of(target)}))
+        (target / folder.ORIGIN).unlink(missing_ok=True)
+        (target / folder.ORIGIN).write_text(
+            json.dumps({"job": job.id, "uid": job.uid, "epoch": _epoch_of(target)})
+        )
 
 
 def _epoch_of(path: Path) -> int:

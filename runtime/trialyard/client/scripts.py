@@ -17,6 +17,11 @@ from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.client import Client
 from trialyard.storage import folder, job_folder
 
+_ADVICE = (
+    f"Name what the script does not need in a file {folders.IGNORE_FILE} beside it, or make it a link to a "
+    "folder that the head has too."
+)
+
 
 def submit_script(
     client: Client, script: Path, arguments: Sequence[str], options: Mapping[str, Any], name: str | None
@@ -24,7 +29,7 @@ def submit_script(
     base = script.absolute().parent.resolve()
     name = check_name(folder.default_name(script.stem, "script") if name is None else name, "--name")
     spec = JobSpec(uuid.uuid4().hex, name, resolve_options(options), given_options=tuple(options))
-    found = folders.working_dir(RuntimeEnv(working_dir=str(base)), base / folder.DEFAULT_STORAGE)
+    found = folders.working_dir(RuntimeEnv(working_dir=str(base)), base / folder.DEFAULT_STORAGE, _ADVICE)
     # Trials must not be shipped what the script was not, so the patterns travel although their file is
     # hidden.
     always = {each.name: each for each in (script, base / folders.IGNORE_FILE) if each.is_file()}

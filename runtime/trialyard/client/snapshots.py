@@ -74,7 +74,7 @@ class Snapshots:
         try:
             job = self._impatient.job(job_id)
         except UnreachableError:
-            text = "The manager does not answer. Running trials go on, and no new slot is granted meanwhile."
+            text = "The manager does not answer. What runs goes on, and nothing new is granted meanwhile."
             return Wait(text, frozenset([UnreachableError]))
         causes = frozenset((each.kind, *each.holders, each.outside) for each in job.wait_causes)
         relevant = [each for each in job.wait_causes if each.kind not in _NEVER_ITS_NODES]

@@ -37,7 +37,7 @@ def upload(client: Client, header: pb.SubmitHeader, files: Files) -> pb.Job:
             return client.submit(_uploads(header, files, unreadable))
         except UnreachableError:
             give_up_at = give_up_at or time.monotonic() + _RETRY_SECONDS
-            if header.resume or time.monotonic() > give_up_at:
+            if header.HasField("resume") or time.monotonic() > give_up_at:
                 raise UnreachableError(
                     f"The connection to {client.address} broke before the head had answered. It has stored "
                     "either all of this request or nothing; `trialyard jobs` shows which."

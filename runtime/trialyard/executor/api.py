@@ -15,7 +15,7 @@ from trialyard.client import connection
 from trialyard.client.finding import folder_or_job
 from trialyard.client.following import local_experiment, title_of
 from trialyard.client.jobs import Job
-from trialyard.client.pulling import sweep_of
+from trialyard.client.pulling import note_origin, sweep_of
 from trialyard.executor import submitting
 from trialyard.executor.code import Plan
 from trialyard.executor.experiment import Experiment, store_new
@@ -25,7 +25,7 @@ from trialyard.interop.adapt import adapt
 from trialyard.interop.computed import ComputingSpace
 from trialyard.model import limits
 from trialyard.model.checks import whole_number
-from trialyard.model.errors import InvalidRequestError
+from trialyard.model.errors import InvalidRequestError, did_you_mean
 from trialyard.model.param_space import warnings_about_trainable
 from trialyard.model.points import with_points
 from trialyard.model.quantities import memory_bytes
@@ -86,7 +86,11 @@ def run(
         if not (cluster := connection.current()).has_node:
             job = submitting.submit(cluster.client, experiment)
             until_stored.pop_all()
+            # If this process goes away, the folder still leads to the job, and keeps its name taken.
+            note_origin(job, path)
             submitting.follow(cluster.client, job, path)
+            if experiment.settings.verbose:
+                print(printable(f"{experiment.settings.name}: the results are now in {path}"))
         else:
             store = running.enter_context(closing(Store(path)))
             experiment.validate()
@@ -106,7 +110,11 @@ def submit(trainable: Any, **arguments: Any) -> Job:
             "ty.submit takes no storage_path, since the head keeps the experiment. `trialyard pull JOB DIR` "
             "copies it here."
         )
-    given = inspect.signature(run).bind(trainable, **{"chdir_to_trial_dir": True} | arguments)
+    signature = inspect.signature(run)
+    for name in arguments.keys() - signature.parameters.keys():
+        hint = did_you_mean(name, signature.parameters)
+        raise TypeError(f"submit() got an unexpected keyword argument {name!r}.{hint}")
+    given = signature.bind(trainable, **{"chdir_to_trial_dir": True} | arguments)
     given.apply_defaults()
     experiment = _new_experiment(given.arguments, folder.storage_folder(None))
     client = connection.started().client
@@ -130,7 +138,11 @@ def resume(
         trainable, checked_flag(retry_failed, "retry_failed"), whole_number(add_samples, "add_samples")
     )
     is_name = isinstance(path, str) and os.sep not in path and not folder.is_experiment(path)
-    found = folder_or_job(str(path), connection.existing_client) if is_name else folder.existing_folder(path)
+    found = (
+        folder_or_job(str(path), connection.existing_client)
+        if is_name
+        else folder.existing_folder(path, or_awaiting_pull=True)
+    )
     if isinstance(found, Path):
         return resume_folder(found, change)
     client = connection.current().client

@@ -24,7 +24,7 @@ from trialyard.model.quantities import describe, total_of
 from trialyard.model.settings import BEST, UNLIMITED, Settings
 from trialyard.storage import folder
 from trialyard.storage.configs import config_from
-from trialyard.storage.records import FAILED
+from trialyard.storage.records import FAILED, PRUNED
 from trialyard.text import brief, duration, error_line, pairs, printable, printable_lines, stopped_early
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class Display:
 
     def __init__(self, settings: Settings, path: Path) -> None:
         self._settings, self._path = settings, path
-        self._name = printable(settings.name)
+        self._name, self._job_id = printable(settings.name), ""
         self._began = self._line_at = time.monotonic()
         self._frame_at = self._explained_at = self._waiting_since = 0.0
         self._wait, self._line = Wait(), ""
@@ -69,6 +69,7 @@ class Display:
                     prefix = f"({trial_id(trial)}) " if trial >= 0 else ""
                     self._print("".join(f"{prefix}{line}\n" for line in text.splitlines()))
                 case act.ShowSubmitted(job_id):
+                    self._job_id = job_id
                     decisions.append(f"submitted as {job_id}")
                     self._say(f"{self._name}: submitted as {job_id}; results go to {self._path}")
                 case act.ShowFailure(is_retried=True):
@@ -105,13 +106,16 @@ class Display:
     def warn(self, text: str) -> None:
         self._print(f"{text}\n", to_stderr=True)
 
-    def show_unfinished(self, trials: Trials) -> None:
+    def show_unfinished(self, trials: Trials, is_kept_on_head: bool = False) -> None:
         """`ty.run` is about to raise, so its caller gets no results, and needs to be told where they are."""
         path = str(self._path)
         resume = f"ty.resume({path!r})" if _is_in_notebook() else f"trialyard resume {shlex.quote(path)}"
+        load = f"ty.load({path!r})"
+        if is_kept_on_head and self._job_id:
+            resume, load = f"trialyard resume {self._job_id}", f"trialyard pull {self._job_id} FOLDER"
         self.warn(
             f"{trials.done:,} of {trials.total:,} trials have ended and are stored. To carry on: {resume}\n"
-            f"To load what is done: ty.load({path!r})"
+            f"To load what is done: {load}"
         )
 
     def update(self, controller: Controller, wait: Wait) -> None:
@@ -142,7 +146,8 @@ class Display:
                 self._say(self._best(trials, "Best: "))
                 if best.pruned:
                     by_best = self._settings.rank_by == BEST
-                    self._say(stopped_early(trial_id(best.number), best.reports, by_best))
+                    is_pruned = best.pruned == PRUNED
+                    self._say(stopped_early(trial_id(best.number), best.reports, is_pruned and not by_best))
                 if trials.unranked:
                     self._say(
                         f"Not ranked: {trials.unranked:,} that completed with {self._settings.metric!r} "

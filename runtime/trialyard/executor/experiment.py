@@ -137,7 +137,7 @@ class Experiment:
             Executor(cluster, spec, controller, calls, store, display, self.code, rules).run(steered)
         except BaseException:
             if not spec.driver:
-                display.show_unfinished(trials)
+                display.show_unfinished(trials, is_kept_on_head=bool(spec.script))
             raise
         finally:
             display.close(trials)

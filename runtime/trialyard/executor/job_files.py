@@ -3,14 +3,17 @@
 import itertools
 import shlex
 import sys
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from trialyard.client import jobs
-from trialyard.client.folders import working_dir
+from trialyard.client.folders import is_job_file_with_variables, working_dir
 from trialyard.client.requirements import package_entries
 from trialyard.client.validation import validate
 from trialyard.executor import api
+from trialyard.executor.code import Plan
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import trial_id
 from trialyard.model.param_space import ParamSpace
@@ -18,13 +21,14 @@ from trialyard.model.points import with_points
 from trialyard.model.quantities import format_bytes
 from trialyard.model.resources import layout_of
 from trialyard.model.runtime_env import checked_runtime_env
-from trialyard.model.settings import checked_settings
+from trialyard.model.settings import Settings, checked_settings
 from trialyard.search.policy import RandomPolicy
 from trialyard.storage import folder
 from trialyard.storage.results import Results
 from trialyard.text import printable, table_lines
-from trialyard.userfiles.arguments import filled
+from trialyard.userfiles.arguments import check_names, filled
 from trialyard.userfiles.job_file import Job
+from trialyard.userfiles.job_spaces import parameter_names
 from trialyard.worker.command import Command
 
 
@@ -69,6 +73,42 @@ def submit_job(job: Job, name: str | None) -> jobs.Job:
     return api.submit(command_of(job), **given | {"name": _default_name(job) if name is None else name})
 
 
+def check_as_new_code(job: Job, settings: Settings, space: ParamSpace, plan: Plan) -> None:
+    """For `resume --code`, where the job's command is to run with the stored sweep's other arguments."""
+    roots = [space.root, *(point.space.root for point in space.points)]
+    try:
+        check_names(job.command, {name for root in roots for name in parameter_names(root)})
+    except InvalidRequestError as error:
+        raise InvalidRequestError(
+            f"The command of {job.path} does not fit the sweep, which keeps its own param_space: {error}"
+        ) from None
+    if unused := _differences(job.run_arguments, settings, space, plan):
+        text = (
+            f"Warning: {job.path} differs from the sweep in {', '.join(unused)}, which --code does not "
+            "change. It takes only the command, the files and runtime_env."
+        )
+        print(printable(text), file=sys.stderr)
+
+
+def _differences(given: Mapping[str, Any], settings: Settings, space: ParamSpace, plan: Plan) -> list[str]:
+    """A value that the file leaves to chance or to the command line is none, nor are samples added since."""
+    new = checked_settings({**given, "name": settings.name})
+    new = replace(
+        new,
+        seed=settings.seed if given["seed"] is None else new.seed,
+        options=replace(settings.options, **{name: getattr(new.options, name) for name in given["options"]}),
+        num_samples=max(new.num_samples, settings.num_samples),
+    )
+    differs = {name: value != vars(settings)[name] for name, value in vars(new).items()} | {
+        # As text, since the stored space may hold arrays, whose comparison has no single truth value.
+        "param_space": repr(ParamSpace(given["param_space"]).root) != repr(space.root),
+        "resources": callable(plan.resources) or layout_of(given["resources"]) != layout_of(plan.resources),
+        "search": given["search"] != plan.search,
+        "early_stopping": given["early_stopping"] != plan.early_stopping,
+    }
+    return [name for name, is_different in differs.items() if is_different]
+
+
 def dry_run(job: Job) -> list[str]:
     """Raises as `run_job` would, and books and stores nothing."""
     given = job.run_arguments
@@ -100,4 +140,5 @@ def dry_run(job: Job) -> list[str]:
 def _files(job: Job) -> dict[str, Path]:
     env = checked_runtime_env(job.run_arguments["runtime_env"])
     package_entries(env, storage_of(job))  # For its errors, such as a requirements file that is missing.
-    return working_dir(env, storage_of(job)).files
+    files = working_dir(env, storage_of(job)).files
+    return {name: path for name, path in files.items() if not is_job_file_with_variables(path)}

@@ -84,7 +84,7 @@ def pack(
         parts[0].data,
         parts[1].data,
         planned.data,
-        zipped(entries | packages),
+        zipped(_without_secrets(entries | packages)),
         parts[0].holds_references or parts[1].holds_references,
         script=script,
         folders=kept,
@@ -93,6 +93,14 @@ def pack(
         warnings=warnings + variables.withheld(env.env_vars),
         provenance=provenance(Path(env.working_dir or next(iter(own.main_roots), ".")), script.versions),
     )
+
+
+def _without_secrets(entries: dict[str, Path | bytes]) -> dict[str, Path | bytes]:
+    return {
+        name: each
+        for name, each in entries.items()
+        if isinstance(each, bytes) or not folders.is_job_file_with_variables(each)
+    }
 
 
 def _stored_packages(code: Code) -> dict[str, Path | bytes]:

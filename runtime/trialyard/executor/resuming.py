@@ -1,9 +1,11 @@
 """Takes a stored sweep up again: in this process, or on the head if it is kept there."""
 
 import tempfile
+from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from trialyard.client import connection
 from trialyard.client.downloading import download
@@ -19,7 +21,7 @@ from trialyard.model.errors import InvalidRequestError
 from trialyard.model.job_updates import Change
 from trialyard.model.param_space import ParamSpace
 from trialyard.model.runtime_env import RuntimeEnv
-from trialyard.model.settings import checked_settings
+from trialyard.model.settings import Settings, checked_settings
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.client import Client
 from trialyard.rpc.records import ACTIVE, SWEEP, is_kept
@@ -38,6 +40,9 @@ class Resumption:
     add_samples: int = 0
     env: RuntimeEnv | None = None
     """With a trainable, it replaces the stored one."""
+    check: Callable[[Settings, ParamSpace, Plan], None] | None = None
+    """Raises if the trainable does not fit the stored sweep."""
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 def resume_folder(place: Path, change: Resumption) -> Results:
@@ -48,7 +53,12 @@ def resume_folder(place: Path, change: Resumption) -> Results:
             job = cluster.client.job(origin["job"])
         if job and job.uid == origin["uid"] and (sweep := sweep_of(cluster.client, job)) and is_kept(sweep):
             return resume_and_follow(cluster.client, sweep, change, place)
-    return _resume_here(place, change)
+        if (not job or job.uid != origin["uid"]) and folder.is_experiment(place):
+            raise InvalidRequestError(
+                f"{place} is a copy of {origin['job']}, which the head at {cluster.client.address} no longer "
+                "has. To resume the copy itself, move it to a machine that has a node."
+            )
+    return _resume_here(folder.existing_folder(place), change)
 
 
 def _resume_here(place: Path, change: Resumption) -> Results:
@@ -56,13 +66,15 @@ def _resume_here(place: Path, change: Resumption) -> Results:
     if needs_migration(place) and (cluster := connection.existing()):
         cluster.check_version()
     with closing(Store(place)) as store:
-        settings, generation = checked_settings(store.meta("settings")), store.meta("generation")
+        stored, generation = store.meta("settings"), store.meta("generation")
+        stored["options"] |= change.options
+        settings = checked_settings(stored)
         code = Code.read(place, generation)
         space, plan = code.unpack(place)
         if change.trainable is None:
             code = replace(code, warnings=list(unset_since(code.set_by_script)))
         else:
-            code = _with_trainable(code, change, space, plan, place.parent)
+            code = _with_trainable(code, change, settings, space, plan, place.parent)
         total = space.trial_count(settings.num_samples)
         options = replace(
             settings.options, node_wait_timeout=max(settings.options.node_wait_timeout, REJOIN_SECONDS)
@@ -76,6 +88,8 @@ def _resume_here(place: Path, change: Resumption) -> Results:
             if change.trainable is not None:
                 code.write(place, generation + 1)
                 store.set_meta(generation=generation + 1)
+            if change.options:
+                store.set_meta(settings=stored)
             store.reopen(total, retry_failed=change.retry_failed, add_samples=change.add_samples)
             experiment.end_earlier_job(place)
             experiment.execute(store)
@@ -86,15 +100,16 @@ def resume_on_head(client: Client, job: pb.Job, change: Resumption) -> pb.Job:
     """For a sweep that the head keeps, or any job that is paused. It returns once the head has
     stored that.
     """
+    steering = Change(paused=False, options=change.options, add_samples=change.add_samples)
     if job.state in ACTIVE:
         if change.trainable is not None or change.retry_failed:
             raise InvalidRequestError(
                 f"{title_of(job)} is {job.state}, and only a sweep that has ended can retry its failed "
                 f"trials or take new code. Wait for it, or run `trialyard cancel {job.id}`, first."
             )
-        return client.steer(job.id, Change(paused=False, add_samples=change.add_samples)).job
+        return client.steer(job.id, steering).job
     code = None if change.trainable is None else _new_code(client, job, change)
-    return submitting.resume(client, job, code, change.retry_failed, change.add_samples)
+    return submitting.resume(client, job, code, change.retry_failed, steering)
 
 
 def resume_and_follow(client: Client, job: pb.Job, change: Resumption, target: Path | None) -> Results:
@@ -112,10 +127,15 @@ def _new_code(client: Client, job: pb.Job, change: Resumption) -> Code:
         )
         with closing(Reader(place)) as reader:
             code = Code.read(place, reader.meta("generation"))
-        return _with_trainable(code, change, *code.unpack(place), folder.storage_folder(None))
+            settings = checked_settings(reader.meta("settings"))
+        return _with_trainable(code, change, settings, *code.unpack(place), folder.storage_folder(None))
 
 
-def _with_trainable(code: Code, change: Resumption, space: ParamSpace, plan: Plan, storage: Path) -> Code:
+def _with_trainable(
+    code: Code, change: Resumption, settings: Settings, space: ParamSpace, plan: Plan, storage: Path
+) -> Code:
+    if change.check:
+        change.check(settings, space, plan)
     adapted = adapt(change.trainable, None, None)
     env, earlier = (change.env, None) if change.env else (code.env, code)
     new = pack(adapted.trainable, adapted.origin, space, plan, env, code.folders, storage, earlier)

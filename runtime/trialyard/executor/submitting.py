@@ -48,14 +48,14 @@ def submit(client: Client, experiment: Experiment) -> pb.Job:
         return upload(client, header, files_under(path, job_folder.EXPERIMENT))
 
 
-def resume(client: Client, job: pb.Job, code: Code | None, retry_failed: bool, add_samples: int) -> pb.Job:
+def resume(client: Client, job: pb.Job, code: Code | None, retry_failed: bool, change: Change) -> pb.Job:
     """Has the head take up a sweep that has ended there. `code` replaces its trainable."""
     files: dict[str, Path | bytes] = {job_folder.RETRY_FAILED: b""} if retry_failed else {}
     with tempfile.TemporaryDirectory(prefix="trialyard-") as temporary:
         if code:
             _for_the_head(client, code).write_to(path := Path(temporary, job_folder.NEW_CODE))
             files |= files_under(path, job_folder.NEW_CODE)
-        return upload(client, pb.SubmitHeader(resume=job.id, add_samples=add_samples), files)
+        return upload(client, pb.SubmitHeader(resume=convert.change_to(job.id, change)), files)
 
 
 def _for_the_head(client: Client, code: Code) -> Code:

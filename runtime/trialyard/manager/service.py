@@ -64,17 +64,19 @@ class Service:
         return self._snapshots.encoded()
 
     async def GetStatus(self, message: pb.GetStatusRequest, context: Context) -> pb.Status:
+        jobs = [] if message.without_jobs else views.job_views(self._manager, message.all_jobs)
         return pb.Status(
             manager_pid=os.getpid(),
             dashboard_url=self.dashboard_url,
             nodes=views.measured_nodes(self._manager),
             queues=views.queue_views(self._manager),
-            jobs=[] if message.without_jobs else views.job_views(self._manager, message.all_jobs),
+            jobs=jobs if message.knows_paused else map(views.without_pause, jobs),
         )
 
     async def GetJob(self, message: pb.JobName, context: Context) -> pb.Job:
         job = self._core.find_job(message.job)
-        return views.full_job_view(self._manager, job, self._reasons.of(job))
+        view = views.full_job_view(self._manager, job, self._reasons.of(job))
+        return view if message.knows_paused else views.without_pause(view)
 
     async def Wait(self, message: pb.JobName, context: Context) -> pb.Job:
         job = self._core.find_job(message.job)

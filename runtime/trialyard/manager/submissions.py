@@ -11,6 +11,7 @@ from trialyard.manager.job_folders import Draft, JobFolders
 from trialyard.manager.loop import Manager
 from trialyard.manager.service import Context, checked_dry_run
 from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.model.job_updates import Change
 from trialyard.model.specs import Submission
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
@@ -34,7 +35,7 @@ class Submissions:
 
     async def Submit(self, uploads: AsyncIterator[pb.Upload], context: Context) -> pb.Job:
         first = await anext(uploads, pb.Upload())
-        job = await (self._resume if first.header.resume else self._submit)(first, uploads)
+        job = await (self._resume if first.header.HasField("resume") else self._submit)(first, uploads)
         return views.full_job_view(self._manager, job)
 
     async def Delete(self, message: pb.JobName, context: Context) -> pb.Job:
@@ -81,12 +82,12 @@ class Submissions:
         return by_key[event.spec.key]
 
     async def _resume(self, first: pb.Upload, uploads: AsyncIterator[pb.Upload]) -> Job:
-        job = self._core.find_job(first.header.resume)
+        job, change = self._core.find_job(first.header.resume.job), convert.change_from(first.header.resume)
         draft = await self._receive(first, uploads, (job_folder.RETRY_FAILED, job_folder.NEW_CODE))
-        await asyncio.shield(self._reopen(job, draft, first.header.add_samples))
+        await asyncio.shield(self._reopen(job, draft, change))
         return job
 
-    async def _reopen(self, job: Job, draft: Draft, add_samples: int) -> None:
+    async def _reopen(self, job: Job, draft: Draft, change: Change) -> None:
         async with self._storing:
             place = None
             try:
@@ -95,7 +96,9 @@ class Submissions:
                 place = own / job_folder.RESUMES / f"{job.controls.revision + 1:010d}"
                 await asyncio.to_thread(remove_tree, place)
                 await asyncio.to_thread(draft.move_to, place)
-                await self._manager.apply(events.JobReopened(job.number, str(own), add_samples))
+                await self._manager.apply(
+                    events.JobReopened(job.number, str(own), change.add_samples, change.options)
+                )
                 place = None
             finally:
                 if place:
@@ -107,6 +110,8 @@ class Submissions:
         self._core.check_resumable(job)
         owner = job if job.hosting else self._core.find_job(job.spec.script)
         assert owner.hosting
+        if not Path(job.spec.path).is_dir():
+            raise TrialyardError(f"The head no longer has {job.spec.path}, where {job.title} was kept.")
         return Path(owner.hosting.submission.folder, "" if owner is job else job.id)
 
     async def _receive(

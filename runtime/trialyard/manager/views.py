@@ -81,6 +81,13 @@ def full_job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -
     return view
 
 
+def without_pause(view: pb.Job) -> pb.Job:
+    """For a client from before jobs could be paused. The job's waiting reason still says that it is."""
+    if view.state == "paused":
+        view.state = "running" if view.running else "waiting"
+    return view
+
+
 def job_views(manager: Manager, all_jobs: bool = False) -> list[pb.Job]:
     ledger, explainer = manager.core.ledger, manager.core.explainer()
     views, budget = [], _NODES_WALKED

@@ -111,11 +111,11 @@ class Client:
         return self._call(self._stub.GetSnapshot, message, pb.Snapshot)
 
     def status(self, without_jobs: bool = False, all_jobs: bool = False) -> pb.Status:
-        message = pb.GetStatusRequest(without_jobs=without_jobs, all_jobs=all_jobs)
+        message = pb.GetStatusRequest(without_jobs=without_jobs, all_jobs=all_jobs, knows_paused=True)
         return self._call(self._stub.GetStatus, message, pb.Status)
 
     def job(self, id_or_name: str) -> pb.Job:
-        return self._call(self._stub.GetJob, pb.JobName(job=id_or_name), pb.Job)
+        return self._call(self._stub.GetJob, pb.JobName(job=id_or_name, knows_paused=True), pb.Job)
 
     def cancel(self, id_or_name: str) -> pb.Job:
         return self._call(self._stub.Cancel, pb.JobName(job=id_or_name), pb.Job)

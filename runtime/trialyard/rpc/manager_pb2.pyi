@@ -356,6 +356,7 @@ class NodeSpec(google.protobuf.message.Message):
     HEAD_ID_FIELD_NUMBER: builtins.int
     RAY_ADDRESS_FIELD_NUMBER: builtins.int
     GPU_IDS_FIELD_NUMBER: builtins.int
+    TEMP_FOLDER_FIELD_NUMBER: builtins.int
     name: builtins.str
     ray_id: builtins.str
     """Ray's id for the node; new each time that its Ray processes start."""
@@ -364,6 +365,8 @@ class NodeSpec(google.protobuf.message.Message):
     head_id: builtins.str
     """The `ray_id` of the head whose Ray cluster this node joined; its own, for the head."""
     ray_address: builtins.str
+    temp_folder: builtins.str
+    """It holds Ray's sockets, so only a process that sees it can attach through this node."""
     @property
     def total(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
@@ -384,8 +387,9 @@ class NodeSpec(google.protobuf.message.Message):
         head_id: builtins.str = ...,
         ray_address: builtins.str = ...,
         gpu_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        temp_folder: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent_pid", b"agent_pid", "gpu_ids", b"gpu_ids", "head_id", b"head_id", "ip", b"ip", "labels", b"labels", "name", b"name", "ray_address", b"ray_address", "ray_id", b"ray_id", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_pid", b"agent_pid", "gpu_ids", b"gpu_ids", "head_id", b"head_id", "ip", b"ip", "labels", b"labels", "name", b"name", "ray_address", b"ray_address", "ray_id", b"ray_id", "temp_folder", b"temp_folder", "total", b"total"]) -> None: ...
 
 global___NodeSpec = NodeSpec
 
@@ -1404,16 +1408,20 @@ class GetStatusRequest(google.protobuf.message.Message):
 
     WITHOUT_JOBS_FIELD_NUMBER: builtins.int
     ALL_JOBS_FIELD_NUMBER: builtins.int
+    KNOWS_PAUSED_FIELD_NUMBER: builtins.int
     without_jobs: builtins.bool
     all_jobs: builtins.bool
     """Also the ended jobs before the last 200."""
+    knows_paused: builtins.bool
+    """As in JobName."""
     def __init__(
         self,
         *,
         without_jobs: builtins.bool = ...,
         all_jobs: builtins.bool = ...,
+        knows_paused: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["all_jobs", b"all_jobs", "without_jobs", b"without_jobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all_jobs", b"all_jobs", "knows_paused", b"knows_paused", "without_jobs", b"without_jobs"]) -> None: ...
 
 global___GetStatusRequest = GetStatusRequest
 
@@ -1452,14 +1460,20 @@ class JobName(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     JOB_FIELD_NUMBER: builtins.int
+    KNOWS_PAUSED_FIELD_NUMBER: builtins.int
     job: builtins.str
     """An id or a name."""
+    knows_paused: builtins.bool
+    """Without it, GetJob gives a paused job as running or waiting, since an older client would take any
+    other state for an end.
+    """
     def __init__(
         self,
         *,
         job: builtins.str = ...,
+        knows_paused: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "knows_paused", b"knows_paused"]) -> None: ...
 
 global___JobName = JobName
 
@@ -1590,16 +1604,16 @@ class SubmitHeader(google.protobuf.message.Message):
     IS_SCRIPT_FIELD_NUMBER: builtins.int
     REQUEST_FIELD_NUMBER: builtins.int
     RESUME_FIELD_NUMBER: builtins.int
-    ADD_SAMPLES_FIELD_NUMBER: builtins.int
     is_script: builtins.bool
-    resume: builtins.str
-    """The ended job to resume. Of the rest, only `add_samples` then counts."""
-    add_samples: builtins.int
     @property
     def spec(self) -> global___JobSpec: ...
     @property
     def request(self) -> global___Request:
         """What each trial needs. Left out, the job waits for a driver, which then says."""
+
+    @property
+    def resume(self) -> global___SteerRequest:
+        """In place of the rest: the ended job to resume, with the options and samples that it is to get."""
 
     def __init__(
         self,
@@ -1607,11 +1621,10 @@ class SubmitHeader(google.protobuf.message.Message):
         spec: global___JobSpec | None = ...,
         is_script: builtins.bool = ...,
         request: global___Request | None = ...,
-        resume: builtins.str = ...,
-        add_samples: builtins.int = ...,
+        resume: global___SteerRequest | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["request", b"request", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["add_samples", b"add_samples", "is_script", b"is_script", "request", b"request", "resume", b"resume", "spec", b"spec"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request", "resume", b"resume", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["is_script", b"is_script", "request", b"request", "resume", b"resume", "spec", b"spec"]) -> None: ...
 
 global___SubmitHeader = SubmitHeader
 

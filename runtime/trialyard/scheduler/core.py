@@ -19,6 +19,7 @@ from trialyard.scheduler.planner import Carryover, Pass
 from trialyard.scheduler.policy import Policy, default_policy
 from trialyard.scheduler.sampler import SAMPLING_THRESHOLD
 from trialyard.scheduler.state import Job, Lease, Node, NodeState, amounts_of
+from trialyard.scheduler.validation import queue_for
 
 NODE_RECONNECT_SECONDS = 15.0
 """Seconds that agents have to find a manager that has restarted."""
@@ -94,8 +95,8 @@ class Core:
             case events.JobSteered(number, change):
                 for job in steering.steer(self.ledger, self._job_table, self._existing(number), change):
                     self._hosted.note(job)
-            case events.JobReopened(number, folder, add_samples):
-                self._reopen(self._existing(number), folder, add_samples)
+            case events.JobReopened(number, folder, add_samples, options):
+                self._reopen(self._existing(number), folder, Change(False, options, add_samples=add_samples))
             case events.JobDeleted(number):
                 self._job_table.delete(self._existing(number))
             case events.DriverExited(number, driver):
@@ -195,8 +196,9 @@ class Core:
             job.hosting.is_due = True
         self._hosted.dismiss(job, self._now)
 
-    def _reopen(self, job: Job, folder: str, add_samples: int) -> None:
-        change = Change(paused=False, add_samples=add_samples)
+    def _reopen(self, job: Job, folder: str, change: Change) -> None:
+        # Its queue may have gone from the cluster's file since it ran.
+        queue_for(self.ledger, replace(job.spec.options, **change.options))
         steering.check_change(self.ledger, job, change)
         self._hosted.reopen(job, folder, self._now)
         # A trial that had failed when someone tried to stop it must be free to run again.

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from trialyard.model.job_updates import Change
 from trialyard.model.quantities import Amounts
@@ -170,6 +171,7 @@ class JobReopened:
     job: int
     folder: str
     add_samples: int = 0
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from trialyard.scheduler import events
 from trialyard.scheduler.job_table import JobTable
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.state import DriverState, Hosting, Job
-from trialyard.scheduler.validation import queue_for
 
 CRASHES = 5
 """A job fails when its driver has crashed so many times with no trial ended in between."""
@@ -58,7 +57,6 @@ class HostedJobs:
             raise InvalidRequestError(f"{job.title} has not ended. Wait for it, or cancel it first.")
         if job.is_script or not job.is_kept:
             raise InvalidRequestError(f"{job.title} is not a sweep that the head keeps.")
-        queue_for(self._ledger, job.spec.options)
 
     def reopen(self, job: Job, folder: str, now: float) -> None:
         """Takes up a sweep that has ended. One that a submitted script began gets `folder` as its own."""

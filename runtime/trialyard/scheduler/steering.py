@@ -16,7 +16,8 @@ from trialyard.scheduler.validation import check_permanent_limits, missing_nodes
 def steer(ledger: Ledger, table: JobTable, job: Job, change: Change) -> list[Job]:
     """Returns the jobs that it changed: for a script, also the sweeps that it is running."""
     if job.outcome:
-        hint = f" `trialyard resume {job.id} --add-samples N` takes it up again." * bool(change.add_samples)
+        flag = "--add-samples N" if change.add_samples else "-cfg K=V" if change.options else ""
+        hint = f" `trialyard resume {job.id} {flag}` takes it up again." * bool(flag and job.trials)
         raise InvalidRequestError(f"{job.title} has ended: {job.outcome}.{hint}")
     changes = _for_script(table, job, change) if job.is_script else {job: change}
     for each, its_change in changes.items():

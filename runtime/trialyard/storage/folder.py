@@ -4,8 +4,10 @@ import fcntl
 import glob
 import hashlib
 import itertools
+import json
 import os
 import re
+import shlex
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -24,6 +26,8 @@ DECISIONS = "driver.log"
 CODE = "code"
 VARIABLES = "variables.json"
 """Beside each generation of the code: the values of its `env_vars`, which may be secrets."""
+ORIGIN = "pulled.json"
+"""In a copy of a job that the head keeps: which job, and the experiment's epoch when it was pulled."""
 LOCK = "lock"
 DEFAULT_STORAGE = "trialyard_results"
 _LOCK_SECONDS = 1
@@ -81,15 +85,24 @@ def is_experiment(path: str | os.PathLike[str]) -> bool:
     return os.path.isfile(os.path.join(os.path.expanduser(path), DATABASE))
 
 
-def existing_folder(path: object) -> Path:
+def awaits_pull(path: str | os.PathLike[str]) -> bool:
+    """Whether it was made for a job on the head, by a `ty.run` that went away before that had ended."""
+    return os.path.isfile(os.path.join(os.path.expanduser(path), ORIGIN)) and not is_experiment(path)
+
+
+def existing_folder(path: object, or_awaiting_pull: bool = False) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidRequestError(f"path must be an experiment's folder, but is {path!r}.")
     folder = Path(path).expanduser().absolute()
-    if not is_experiment(folder):
+    if not (is_experiment(folder) or (or_awaiting_pull and awaits_pull(folder))):
         inside = sorted(map(os.path.dirname, glob.glob(f"{glob.escape(str(folder))}/*/{DATABASE}")))
         hint = f" It holds {len(inside)}, such as {inside[-1]}." if inside else ""
         if is_experiment(Path(DEFAULT_STORAGE, path)):
             hint = f" Did you mean {Path(DEFAULT_STORAGE, path)}?"
+        if awaits_pull(folder) and not inside:
+            with suppress(OSError, ValueError, KeyError):
+                job = json.loads((folder / ORIGIN).read_bytes())["job"]
+                hint = f" To fetch it from the head: trialyard pull {job} {shlex.quote(str(folder))}"
         raise InvalidRequestError(f"{folder} is not an experiment: it has no {DATABASE}.{hint}")
     return folder
 

@@ -19,7 +19,7 @@ from trialyard.model.settings import BEST, LAST
 from trialyard.storage import folder
 from trialyard.storage.configs import config_from
 from trialyard.storage.constants import Unpacker, whole_patch
-from trialyard.storage.records import FAILED, PENDING, RUNNING, AttemptOutcome, ReportRow, TrialRow
+from trialyard.storage.records import FAILED, PENDING, PRUNED, RUNNING, AttemptOutcome, ReportRow, TrialRow
 from trialyard.storage.store import Reader, StoredTrial, rescored
 from trialyard.storage.trial_files import files_folder
 from trialyard.text import stopped_early
@@ -298,7 +298,8 @@ class Results:
         """What to know before trusting the best trial. Mostly empty."""
         if not (ranked and ranked[0]._row.pruned):
             return self._ended_by
-        early = stopped_early(ranked[0].id, ranked[0]._row.reports, self._rank_by == BEST)
+        row = ranked[0]._row
+        early = stopped_early(ranked[0].id, row.reports, row.pruned == PRUNED and self._rank_by != BEST)
         return f"{self._ended_by} {early}".lstrip()
 
     def _tally(self) -> str:

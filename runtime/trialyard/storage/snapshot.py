@@ -56,9 +56,7 @@ def pieces_changed_since(top: Path, time_ns: int, made_by_us: Collection[str]) -
     """The files that a script has written in its folder, apart from its experiments."""
 
     def is_left_out(name: str) -> bool:
-        return (
-            name in made_by_us or name.endswith("__pycache__") or os.path.exists(top / name / folder.DATABASE)
-        )
+        return name in made_by_us or name.endswith("__pycache__") or _holds_only_experiments(top / name)
 
     for name in sorted(os.listdir(top)):
         for entry in _walk(top, name, is_left_out):
@@ -66,6 +64,14 @@ def pieces_changed_since(top: Path, time_ns: int, made_by_us: Collection[str]) -
                 # By the time of its inode, since a file that was moved or unpacked keeps its own.
                 if (top / entry).lstat().st_ctime_ns > time_ns:
                     yield from _pieces(top, entry)
+
+
+def _holds_only_experiments(path: Path) -> bool:
+    """It is one, or it is their `storage_path`."""
+    with suppress(OSError):
+        inside = list(path.iterdir())
+        return folder.is_experiment(path) or (bool(inside) and all(map(folder.is_experiment, inside)))
+    return False
 
 
 def _copy_database(source: Path, target: str) -> dict[str, bool]:

@@ -253,12 +253,7 @@ class _Reader:
         with self.at(("chdir_to_trial_dir",)):
             if not keys.chdir_to_trial_dir:
                 raise InvalidRequestError("a command always starts in a folder of its own. Remove this key.")
-        env, file = keys.runtime_env | {"working_dir": folder.resolve()}, path.parent.resolve() / path.name
-        # The shipped files are a part of the experiment, which anyone may pull, and variables may be secrets.
-        if env.get("env_vars") and file.is_relative_to(folder.resolve()) and not self.problems:
-            pattern = "/" + re.sub(r"([][*?!# \\])", r"\\\1", str(file.relative_to(folder.resolve())))
-            env["excludes"] = [*(keys.runtime_env.get("excludes") or ()), pattern]
-        return env
+        return keys.runtime_env | {"working_dir": folder.resolve()}
 
     def _options(self, keys: _Keys) -> dict[str, Any]:
         options = {}

@@ -4,12 +4,14 @@ import configparser
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 """As a requirements file names one."""
+
+_CREDENTIALS = re.compile(r"(?<=://)([^/\s]+@)")
 
 _AS_VARIABLES = {
     "timeout": ["UV_HTTP_TIMEOUT"],
@@ -37,7 +39,7 @@ def installer_settings(requirements: list[str], given: Mapping[str, str]) -> Ins
     """
     pip = _pip_settings(given)
     variables = {name: value for name, value in given.items() if not _NOT_FOR_OVERLAYS.fullmatch(name)}
-    lines = [VARIABLE.sub(lambda found: given.get(found[1], found[0]), line) for line in requirements]
+    lines = [_filled(line, given) for line in requirements]
 
     def take(option: str) -> list[str]:
         """Removes the option's lines, and returns their values."""
@@ -72,6 +74,24 @@ def installer_settings(requirements: list[str], given: Mapping[str, str]) -> Ins
             value = value.partition(".")[0] if key.endswith("timeout") else value
             variables = dict.fromkeys(names, value) | variables
     return InstallerSettings(lines, variables)
+
+
+def as_credentials(value: str) -> str:
+    """Otherwise a password's `/` or `#` would end the URL's host, and uv would look the rest up, and show it.
+
+    A value that is percent-encoded already stays as it is, and so does the colon of `user:password`.
+    """
+    return quote(value, safe="%:", errors="surrogateescape")
+
+
+def _filled(line: str, variables: Mapping[str, str]) -> str:
+    """As in pip, a variable that is not set stays as it is written."""
+
+    def fill(text: str, spell: Callable[[str], str]) -> str:
+        return VARIABLE.sub(lambda each: spell(variables[each[1]]) if each[1] in variables else each[0], text)
+
+    parts = enumerate(_CREDENTIALS.split(line))
+    return "".join(fill(part, as_credentials if position % 2 else str) for position, part in parts)
 
 
 def _pip_settings(variables: Mapping[str, str]) -> dict[str, str]:

@@ -17,7 +17,7 @@ from uv import find_uv_bin
 from trialyard.libraries import installed_versions
 from trialyard.model.requirements import PROJECT, REQUIREMENTS, Summary, without_credentials
 from trialyard.text import printable_lines
-from trialyard.worker.installer_settings import VARIABLE, installer_settings
+from trialyard.worker.installer_settings import VARIABLE, as_credentials, installer_settings
 from trialyard.worker.node_libraries import NodeLibraries
 from trialyard.worker.overlay_cache import BuildSite
 
@@ -41,6 +41,7 @@ class Build:
         text = (source / REQUIREMENTS).read_text("utf-8")
         hidden = {*private, *VARIABLE.findall(text), *filter(_SECRET_NAME.search, variables)}
         self._hidden = {name: variables[name] for name in hidden & variables.keys()}
+        self._unset = sorted(set(VARIABLE.findall(text)) - variables.keys())
         try:
             self._settings = installer_settings(text.splitlines(), variables)
         except (configparser.Error, ValueError) as error:
@@ -99,6 +100,11 @@ class Build:
             for name, pin in pins.items():
                 if re.search(rf"(?<![\w.-]){re.escape(pin)}|URLs for package `{name}`", message):
                     raise BuildError(f"{self._refusal(name)} uv said:\n{message}")
+            if self._unset:
+                raise BuildError(
+                    f"they use ${{{self._unset[0]}}}, which the job does not have. Give it in the "
+                    f"env_vars of runtime_env. uv said:\n{message}"
+                )
             raise BuildError(f"uv said:\n{message}")
 
     def _check_imports(self, python: Path, site: BuildSite) -> None:
@@ -133,7 +139,7 @@ class Build:
     def _without_secrets(self, message: str) -> str:
         for name, value in sorted(self._hidden.items(), key=lambda each: -len(each[1])):
             # uv shows a URL without its user and password, or with stars in their place.
-            for form in (value, re.sub(r"^\w+://([^/]*@)?", "", value).rstrip("/")):
+            for form in (value, as_credentials(value), re.sub(r"^\w+://([^/]*@)?", "", value).rstrip("/")):
                 if len(form) >= _SHORTEST_SECRET:
                     message = message.replace(form, f"${{{name}}}")
         return without_credentials(message)

@@ -2,7 +2,9 @@
 
 import errno
 import os
+import shutil
 import threading
+import zipfile
 from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,9 +19,11 @@ from trialyard.client import connection, uploading
 from trialyard.client.downloading import download
 from trialyard.client.following import log_of
 from trialyard.client.pulling import pull
+from trialyard.executor import submitting
 from trialyard.manager import job_folders
 from trialyard.manager.store import Store, forget_cluster
 from trialyard.model import limits
+from trialyard.model.job_updates import Change
 from trialyard.model.specs import JobSpec
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
@@ -212,6 +216,60 @@ def test_a_folder_with_other_files_is_not_pulled_into(head, tmp_path):
     (tmp_path / "mine" / "notes").touch()
     with pytest.raises(ty.InvalidRequestError, match="not empty"):
         pull(head.client, job, tmp_path / "mine")
+
+
+def test_a_download_outlasts_a_cut_and_clears_what_a_killed_one_left(tmp_path):
+    def answers(_):
+        tries.append(sorted(os.listdir(tmp_path)))
+        yield pb.Files(pieces=[{"path": b"first", "data": b"1"}])
+        if len(tries) == 1:
+            # Another download into the same folder must leave this one's draft alone.
+            download(SimpleNamespace(download=lambda _: []), pb.DownloadRequest(), tmp_path)
+            assert os.listdir(tmp_path) == tries[0]
+            raise UnreachableError
+        yield pb.Files(pieces=[{"path": b"second", "data": b"2"}])
+
+    tries = []
+    (tmp_path / ".incoming-killed").mkdir()
+    download(SimpleNamespace(download=answers), pb.DownloadRequest(), tmp_path)
+    assert {each.name: each.read_text() for each in tmp_path.iterdir()} == {"first": "1", "second": "2"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_no_job_file_with_variables_is_shipped(head, encoding):
+    Path("project").mkdir()
+    files = {
+        "job.yaml": "command: a\nruntime_env: {env_vars: {KEY: hush}}",
+        "job.yaml~": '{"command": "a", "runtime_env": {"env_vars": {"KEY": "hush"}}}',
+        "plain.yaml": "command: a\nruntime_env: {env_vars: {}}",
+        "model.yaml": "env_vars: {a: b}",
+        "notes.txt": "env_vars: [",
+    }
+    for name, text in files.items():
+        Path("project", name).write_text(text, encoding)
+    job = ty.submit(print, runtime_env={"working_dir": "project"}, **WAITS)
+    pull(head.client, head.client.job(job.id), Path("pulled"))
+    with zipfile.ZipFile("pulled/code/1/modules.zip") as archive:
+        shipped = {Path(name).name for name in archive.namelist()}
+    assert shipped & files.keys() == {"plain.yaml", "model.yaml", "notes.txt"}
+
+
+def test_a_client_from_before_pauses_sees_a_paused_job_as_one_that_waits(head):
+    client, job = head.client, ty.submit(print, **WAITS)
+    client.steer(job.id, Change(paused=True))
+    assert [client.job(job.id).state, client.status().jobs[0].state] == ["paused"] * 2
+    for seen in (
+        client._call(client._stub.GetJob, pb.JobName(job=job.id), pb.Job),
+        *client._call(client._stub.GetStatus, pb.GetStatusRequest(), pb.Status).jobs,
+    ):
+        assert (seen.state, "paused" in seen.waiting_reason) == ("waiting", True)
+
+
+def test_a_job_whose_folder_has_gone_from_the_head_is_not_resumed(head):
+    job = head.client.cancel(ty.submit(print, **WAITS).id)
+    shutil.rmtree(job.spec.path)
+    with pytest.raises(ty.TrialyardError, match="no longer has"):
+        submitting.resume(head.client, job, None, False, Change())
 
 
 def test_a_checkpoint_that_is_replaced_during_a_download_still_arrives_whole(tmp_path):

@@ -8,6 +8,7 @@ from support.core import FakeCluster, node, request
 from trialyard.model.errors import InfeasibleError, InvalidRequestError
 from trialyard.model.job_updates import Change
 from trialyard.model.options import resolve_options
+from trialyard.model.queues import parse_queues
 from trialyard.model.slots import Order
 from trialyard.model.specs import JobSpec, Submission
 from trialyard.rpc.waits import wait_text
@@ -165,6 +166,18 @@ def test_a_script_that_has_started_is_never_run_again_and_its_sweep_can_be_resum
     assert (sweep.outcome, list(cluster.ledger.with_driver)) == ("", [sweep])
     with pytest.raises(InvalidRequestError, match="has not ended"):
         cluster.send(events.JobDeleted(script.number))
+
+
+def test_a_job_whose_queue_has_gone_is_resumed_in_another():
+    cluster = FakeCluster(head(), queues={"old": {}})
+    job = submit(cluster, "moved", queue="old")
+    finish(cluster, job)
+    cluster.queues = parse_queues({"new": {}})
+    cluster.restart()
+    with pytest.raises(InvalidRequestError, match="no queue 'old'"):
+        cluster.send(events.JobReopened(job.number, ""))
+    cluster.send(events.JobReopened(job.number, "", options={"queue": "new"}))
+    assert (cluster.core.by_key["moved"].queue.name, driven(cluster)) == ("new", ["moved"])
 
 
 def test_a_cancel_catches_a_job_whose_driver_is_just_starting():

@@ -106,6 +106,20 @@ def test_the_installers_message_shows_no_secret():
     assert "hunter" not in str(raised.value) and not os.listdir("cache/built")
 
 
+@pytest.mark.parametrize(
+    ("password", "sent"), [("p@ss/w#rd?", "p%40ss%2Fw%23rd%3F"), ("p%40ss", "p%40ss"), ("a b", "a%20b")]
+)
+def test_a_password_from_a_variable_cannot_end_the_host_of_its_url(password, sent):
+    given = {"PASSWORD": password, "PLACE": "host/simple"}
+    _, variables = installer_settings(["--index-url https://me:${PASSWORD}@${PLACE}"], given)
+    assert variables["UV_DEFAULT_INDEX"] == f"https://me:{sent}@host/simple"
+
+
+def test_a_variable_that_the_job_lacks_is_named_when_its_build_fails():
+    with pytest.raises(InstallError, match=r"use \$\{ONLY_IN_A_SHELL\}, which the job does not have"):
+        build(["--index-url https://me:${ONLY_IN_A_SHELL}@index.invalid", "tinylib"])
+
+
 def test_the_jobs_options_beat_the_nodes_and_pips_variables_beat_its_file():
     Path("pip.conf").write_text(
         "[global]\nindex_url = https://file\nextra-index-url =\n https://more\n file:///missing\n"
