@@ -96,7 +96,7 @@ def feeds_only_every_other_tick(patch):
         (frees_room_before_it_is_cleaned, "processes"),
         (forgets_its_counters, "a restart changed what was stored"),
         pytest.param(never_ends_an_abandoned_job, "work is left", marks=pytest.mark.slow),
-        pytest.param(ignores_limits, "an infeasible request is granted", marks=pytest.mark.slow),
+        pytest.param(ignores_limits, "a queue is over its limit", marks=pytest.mark.slow),
         (keeps_the_reports_after_a_checkpoint, "a history has a gap or a repeat"),
         pytest.param(never_stops_waiting_for_the_cause_of_a_crash, "work is left", marks=pytest.mark.slow),
         (blames_the_trial_for_its_node, "a retry was spent on a fault"),
