@@ -179,6 +179,19 @@ def test_a_trial_that_is_killed_for_another_job_keeps_its_files_and_leaves_no_te
     wait_until(lambda: not any(each.exists() for each in left), f"{left} to be removed", 30)
 
 
+@pytest.mark.slow
+def test_a_trial_that_is_killed_at_its_timeout_leaves_no_shared_memory(cluster, either_path):
+    def train(config):
+        from multiprocessing.shared_memory import SharedMemory
+
+        ty.report({"name": SharedMemory(create=True, size=1).name})
+        time.sleep(600)
+
+    (trial,) = ty.run(train, trial_timeout=3, verbose=0)
+    left = Path("/dev/shm", trial.history[0]["name"])
+    wait_until(lambda: not left.exists(), f"{left} to be removed", 10)
+
+
 @pytest.mark.parametrize("end", ["interrupted", pytest.param("killed", marks=pytest.mark.slow)])
 def test_the_files_of_a_running_trial_outlive_its_driver(cluster, drivers, tmp_path, end):
     source = """

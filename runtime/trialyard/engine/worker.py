@@ -2,6 +2,7 @@
 
 import os
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -26,6 +27,9 @@ from trialyard.worker.supervisor import Supervisor
 
 _EXIT_SECONDS = 2
 _READ_AT_START = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHASHSEED", "PYTHONWARNINGS", "PYTHONUTF8")
+_SPARES_CHILDREN = {"RAY_kill_child_processes_on_worker_exit": "false"}
+"""A trial's processes are ended by their marks, which gives their resource trackers the time to empty
+/dev/shm. Ray would kill those together with the actor."""
 _UNATTENDED_SECONDS = 3
 """A driver that is awake polls again at once, so one that has not for this long is probably suspended."""
 
@@ -114,11 +118,21 @@ class Worker:
 @ray.remote
 class Trial:
     def serve(self, folder: str) -> None:
+        _leave_process_group()
         runner = Runner(ScratchFolder(folder))
         inside.refuse_work_without_room(runner.setup)
         ray_private.drop_exit_handler()
         with suppress(EOFError, ConnectionError):
             runner.serve(after_each=inside.end_roles)
+
+
+def _leave_process_group() -> None:
+    """For the reason of `_SPARES_CHILDREN`: Ray also kills a worker's group, 0.2 s after the worker at most.
+
+    The leader of a group cannot make another, so a child does, and waits on its input until we have joined.
+    """
+    with subprocess.Popen(["/bin/sh"], stdin=subprocess.PIPE, env={}, process_group=0) as founder:
+        os.setpgid(0, founder.pid)
 
 
 class _ActorLauncher:
@@ -129,7 +143,7 @@ class _ActorLauncher:
     def launch(self) -> None:
         # The actor takes up the driver's variables once it runs, which is too late for these.
         env = {name: os.environ[name] for name in _READ_AT_START if name in os.environ}
-        actor = self._group.start(Trial, (), {}, self._rank, env, part=self._rank + 1)
+        actor = self._group.start(Trial, (), {}, self._rank, env | _SPARES_CHILDREN, part=self._rank + 1)
         self._serving: Any = actor.serve.remote(str(self._scratch.path))
 
     def has_exited(self) -> bool:
