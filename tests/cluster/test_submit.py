@@ -125,10 +125,12 @@ def test_a_job_files_failed_trial_is_retried_with_mended_code(cluster, cli, tmp_
     cli("wait", job, status=1)
     (folder / "job.yaml").write_text(
         "command: sh train.sh {x}\nparam_space: {x: {grid_search: [3]}}\nresources: {cpu: 2}\n"
-        "max_failures: 1\nruntime_env: {env_vars: {OTHER: hush}}"
+        "max_failures: 1\nkeep_limit: 1GiB\nruntime_env: {env_vars: {OTHER: hush}}"
     )
     flags = ("--retry-failed", "--code", folder / "job.yaml", "-cfg", "priority=2")
-    assert "in max_failures, param_space, resources, which" in cli("resume", "mended", *flags, stderr=True)
+    assert "in max_failures, param_space, keep_limit, resources, which" in cli(
+        "resume", "mended", *flags, stderr=True
+    )
     cli("wait", job)
     assert record(cluster, "mended")["priority"] == 2
     assert "no trial runs" in cli("resume", job)

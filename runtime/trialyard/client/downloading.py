@@ -88,18 +88,11 @@ def _clear_of_old_drafts(target: Path) -> Iterator[None]:
     """Every download holds a shared lock on its target. So one that finds itself alone can remove the drafts
     there, which killed ones have left.
     """
-    descriptor = os.open(target, os.O_RDONLY)
-    try:
-        # A network filesystem may have no locks for folders. Then nothing is cleared.
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            for each in target.glob(f"{DRAFT_PREFIX}*"):
-                remove_tree(each)
-        with suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
+    with folder.flocked(target, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_alone:
+        for each in target.glob(f"{DRAFT_PREFIX}*") if is_alone else ():
+            remove_tree(each)
+    with folder.flocked(target, fcntl.LOCK_SH):
         yield
-    finally:
-        os.close(descriptor)
 
 
 def _make_links(draft: Path, links: dict[str, str]) -> None:

@@ -25,6 +25,7 @@ def find_client(address: str | None = None) -> Client | None:
 def folder_or_job(given: str, find: Callable[[], Client | None] = find_client) -> Path | pb.Job:
     """A folder that holds an experiment wins over a job of that name. The client from `find` is closed."""
     try:
+        # A bare name is taken for the job itself, if its folder has no experiment yet.
         return folder.existing_folder(given, or_awaiting_pull=os.sep in given)
     except InvalidRequestError as no_folder:
         if not (client := find()):

@@ -17,6 +17,8 @@ from trialyard.model.runtime_env import RuntimeEnv
 
 IGNORE_FILE = ".trialyardignore"
 _LEFT_OUT_BY_DEFAULT = [".*", "__pycache__/"]
+_NOT_THE_USERS = {"pyvenv.cfg", "experiment.db", "pulled.json"}
+"""Files that mark a folder as a Python environment, an experiment, or the copy of a job."""
 _LARGEST_NAMED, _NOTABLE_SHARE, _LOOKED_AT = 3, 0.01, 10_000
 _ADVICE = (
     f"In runtime_env, name what trials do not need under `excludes` (or in {IGNORE_FILE}), and data that the "
@@ -92,7 +94,7 @@ def walk(
 ) -> Iterator[Path]:
     """The readable files, and the links that lead to no file. Patterns are relative to `root`."""
     for parent, folders, names in os.walk(folder):
-        if parent != str(root) and ({"pyvenv.cfg", "experiment.db"} & set(names) or "conda-meta" in folders):
+        if parent != str(root) and (not _NOT_THE_USERS.isdisjoint(names) or "conda-meta" in folders):
             folders.clear()
             continue
         if with_folders and parent != str(folder):
@@ -114,14 +116,24 @@ def is_job_file_with_variables(path: Path) -> bool:
     """Such a file is not shipped to trials. Its values may be secrets, and the shipped files are a part of
     the experiment, which anyone may pull.
     """
-    with suppress(OSError, InvalidRequestError):
-        content = path.read_bytes() if path.suffix != ".py" else b""
-        if any("env_vars".encode(each) in content for each in ("utf-8", "utf-16-le")):
-            from trialyard.userfiles.yaml_tree import load  # Few sweeps need YAML, which is slow to import.
+    content = b""
+    if path.suffix != ".py" and size_of(path) <= limits.YAML_BYTES:
+        with suppress(OSError):
+            content = path.read_bytes().replace(b"\0", b"")  # Without the zero bytes of UTF-16.
+    if not (b"env_vars" in content and b"command" in content):
+        return False
+    from trialyard.userfiles.yaml_tree import (
+        YamlError,
+        load,
+    )  # Few sweeps need YAML, which is slow to import.
 
-            env = (root := load(path).root).child("runtime_env")
-            return bool(root.child("command") and env and (found := env.child("env_vars")) and found.value)
-    return False
+    try:
+        root = load(path).root
+    except YamlError:
+        # One that someone is in the middle of editing has the same secrets.
+        return path.suffix in (".yaml", ".yml")
+    env = root.child("runtime_env")
+    return bool(root.child("command") and env and (found := env.child("env_vars")) and found.value)
 
 
 def size_of(path: Path) -> int:

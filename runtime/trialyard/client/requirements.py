@@ -11,7 +11,7 @@ import re
 import shlex
 import tomllib
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import filterfalse, islice
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
@@ -20,7 +20,14 @@ from trialyard.libraries import spelled
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.quantities import format_bytes
-from trialyard.model.requirements import PROJECT, REQUIREMENTS, SUMMARY, Summary, without_credentials
+from trialyard.model.requirements import (
+    CONSTRAINTS,
+    PROJECT,
+    REQUIREMENTS,
+    SUMMARY,
+    Summary,
+    without_credentials,
+)
 from trialyard.model.runtime_env import RuntimeEnv
 from trialyard.model.script import JOB_PACKAGES
 
@@ -107,8 +114,11 @@ class _Shipment:
             text = re.sub(r"(?m)^(?!\s*#)(.*)\\\n", r"\1", "\n".join(_text(path).splitlines()))
             lines = list(self.rewrite(text.split("\n"), str(path), (*parents, path)))
             if option == "--constraint":
-                self.files[name := f"constraints-{len(self.files)}.txt"] = _joined(lines)
-                lines = [f"{option} {name}"]
+                # Its options apply to the whole install, and the node fills in only those of the main file.
+                options = [each for each in lines if each.startswith("-")]
+                name = CONSTRAINTS.format(len(self.files))
+                self.files[name] = _joined([each for each in lines if not each.startswith("-")])
+                lines = [*options, f"{option} {name}"]
             yield from lines
         elif option in ("--find-links", "--index-url", "--extra-index-url"):
             start = folder if (folder / value).exists() else self._base
@@ -201,7 +211,8 @@ class _Shipment:
         # A folder that is named is wanted, even if a pattern keeps it out of the trials' folders.
         if path != root and ignored(str(path.relative_to(root)), True):
             root, ignored = path, folders.left_out(folders.ignore_patterns(path, ()))
-        return filter(Path.is_file, folders.walk(path, root, ignored, self._skip))
+        files = filter(Path.is_file, folders.walk(path, root, ignored, self._skip))
+        return filterfalse(folders.is_job_file_with_variables, files)
 
 
 def _whole_options(items: Iterable[str]) -> Iterator[str]:

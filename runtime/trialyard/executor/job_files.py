@@ -13,12 +13,12 @@ from trialyard.client.folders import is_job_file_with_variables, working_dir
 from trialyard.client.requirements import package_entries
 from trialyard.client.validation import validate
 from trialyard.executor import api
-from trialyard.executor.code import Plan
+from trialyard.executor.code import Code, Plan
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import trial_id
 from trialyard.model.param_space import ParamSpace
 from trialyard.model.points import with_points
-from trialyard.model.quantities import format_bytes
+from trialyard.model.quantities import format_bytes, memory_bytes
 from trialyard.model.resources import layout_of
 from trialyard.model.runtime_env import checked_runtime_env
 from trialyard.model.settings import Settings, checked_settings
@@ -73,16 +73,19 @@ def submit_job(job: Job, name: str | None) -> jobs.Job:
     return api.submit(command_of(job), **given | {"name": _default_name(job) if name is None else name})
 
 
-def check_as_new_code(job: Job, settings: Settings, space: ParamSpace, plan: Plan) -> None:
+def check_as_new_code(job: Job, settings: Settings, code: Code, space: ParamSpace, plan: Plan) -> None:
     """For `resume --code`, where the job's command is to run with the stored sweep's other arguments."""
-    roots = [space.root, *(point.space.root for point in space.points)]
+    names = set(parameter_names(space.root))
+    if len(space.points) >= settings.num_samples:
+        # No trial is drawn beside the points, so each has the names that all of those have.
+        names |= set.intersection(*(set(parameter_names(point.space.root)) for point in space.points))
     try:
-        check_names(job.command, {name for root in roots for name in parameter_names(root)})
+        check_names(job.command, names)
     except InvalidRequestError as error:
         raise InvalidRequestError(
             f"The command of {job.path} does not fit the sweep, which keeps its own param_space: {error}"
         ) from None
-    if unused := _differences(job.run_arguments, settings, space, plan):
+    if unused := _differences(job.run_arguments, settings, code, space, plan):
         text = (
             f"Warning: {job.path} differs from the sweep in {', '.join(unused)}, which --code does not "
             "change. It takes only the command, the files and runtime_env."
@@ -90,8 +93,10 @@ def check_as_new_code(job: Job, settings: Settings, space: ParamSpace, plan: Pla
         print(printable(text), file=sys.stderr)
 
 
-def _differences(given: Mapping[str, Any], settings: Settings, space: ParamSpace, plan: Plan) -> list[str]:
-    """A value that the file leaves to chance or to the command line is none, nor are samples added since."""
+def _differences(
+    given: Mapping[str, Any], settings: Settings, code: Code, space: ParamSpace, plan: Plan
+) -> list[str]:
+    """An unset seed, unset options, and samples that were added since do not count as differences."""
     new = checked_settings({**given, "name": settings.name})
     new = replace(
         new,
@@ -99,14 +104,21 @@ def _differences(given: Mapping[str, Any], settings: Settings, space: ParamSpace
         options=replace(settings.options, **{name: getattr(new.options, name) for name in given["options"]}),
         num_samples=max(new.num_samples, settings.num_samples),
     )
+    new_space = with_points(ParamSpace(given["param_space"]), given["points_to_evaluate"])
     differs = {name: value != vars(settings)[name] for name, value in vars(new).items()} | {
         # As text, since the stored space may hold arrays, whose comparison has no single truth value.
-        "param_space": repr(ParamSpace(given["param_space"]).root) != repr(space.root),
+        "param_space": repr(new_space.root) != repr(space.root),
+        "points_to_evaluate": _points_as_text(new_space) != _points_as_text(space),
+        "keep_limit": memory_bytes(given["keep_limit"], "keep_limit") != code.folders.keep_bytes,
         "resources": callable(plan.resources) or layout_of(given["resources"]) != layout_of(plan.resources),
         "search": given["search"] != plan.search,
         "early_stopping": given["early_stopping"] != plan.early_stopping,
     }
     return [name for name, is_different in differs.items() if is_different]
+
+
+def _points_as_text(space: ParamSpace) -> str:
+    return repr([(point.space.root, point.sampled) for point in space.points])
 
 
 def dry_run(job: Job) -> list[str]:

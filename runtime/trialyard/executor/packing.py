@@ -84,7 +84,7 @@ def pack(
         parts[0].data,
         parts[1].data,
         planned.data,
-        zipped(_without_secrets(entries | packages)),
+        zipped(_without_secrets(entries) | packages),
         parts[0].holds_references or parts[1].holds_references,
         script=script,
         folders=kept,

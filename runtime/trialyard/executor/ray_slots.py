@@ -282,7 +282,8 @@ class _Listener:
         elif isinstance(cause, InstallError):
             # It ends the job at once, with no other slot tried and no node blamed.
             event = TrialyardError(
-                f"{cause}\nA resume tries the same requirements, unless --code gives a mended job file."
+                f"{cause}\nA resume tries the same requirements. To change them, start anew, or resume with "
+                "--code and a job file."
             )
         elif isinstance(error, TrialyardError):
             event = error  # The experiment's own disk is full, which no other slot would change.

@@ -40,7 +40,7 @@ class Resumption:
     add_samples: int = 0
     env: RuntimeEnv | None = None
     """With a trainable, it replaces the stored one."""
-    check: Callable[[Settings, ParamSpace, Plan], None] | None = None
+    check: Callable[[Settings, Code, ParamSpace, Plan], None] | None = None
     """Raises if the trainable does not fit the stored sweep."""
     options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -53,10 +53,13 @@ def resume_folder(place: Path, change: Resumption) -> Results:
             job = cluster.client.job(origin["job"])
         if job and job.uid == origin["uid"] and (sweep := sweep_of(cluster.client, job)) and is_kept(sweep):
             return resume_and_follow(cluster.client, sweep, change, place)
-        if (not job or job.uid != origin["uid"]) and folder.is_experiment(place):
+        if not job or job.uid != origin["uid"]:
+            advice = "To resume this copy, move it to a machine that has a node."
+            if not folder.is_experiment(place):
+                advice = "Remove the folder to use its name again."
             raise InvalidRequestError(
-                f"{place} is a copy of {origin['job']}, which the head at {cluster.client.address} no longer "
-                "has. To resume the copy itself, move it to a machine that has a node."
+                f"{place} belongs to {origin['job']}, which the head at {cluster.client.address} no longer "
+                f"has. {advice}"
             )
     return _resume_here(folder.existing_folder(place), change)
 
@@ -135,7 +138,9 @@ def _with_trainable(
     code: Code, change: Resumption, settings: Settings, space: ParamSpace, plan: Plan, storage: Path
 ) -> Code:
     if change.check:
-        change.check(settings, space, plan)
+        change.check(
+            replace(settings, num_samples=settings.num_samples + change.add_samples), code, space, plan
+        )
     adapted = adapt(change.trainable, None, None)
     env, earlier = (change.env, None) if change.env else (code.env, code)
     new = pack(adapted.trainable, adapted.origin, space, plan, env, code.folders, storage, earlier)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 REQUIREMENTS = "requirements.txt"
 """One requirement or option a line, options by their long names. Paths lead to the copies beside it."""
+CONSTRAINTS = "constraints-{}.txt"
 PROJECT = "pyproject.toml"
 """Only if the job named one that has settings for uv."""
 SUMMARY = "summary.json"

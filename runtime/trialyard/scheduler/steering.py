@@ -16,7 +16,8 @@ from trialyard.scheduler.validation import check_permanent_limits, missing_nodes
 def steer(ledger: Ledger, table: JobTable, job: Job, change: Change) -> list[Job]:
     """Returns the jobs that it changed: for a script, also the sweeps that it is running."""
     if job.outcome:
-        flag = "--add-samples N" if change.add_samples else "-cfg K=V" if change.options else ""
+        is_to_go_on = change.options and job.outcome != "finished"
+        flag = "--add-samples N" if change.add_samples else "-cfg K=V" if is_to_go_on else ""
         hint = f" `trialyard resume {job.id} {flag}` takes it up again." * bool(flag and job.trials)
         raise InvalidRequestError(f"{job.title} has ended: {job.outcome}.{hint}")
     changes = _for_script(table, job, change) if job.is_script else {job: change}

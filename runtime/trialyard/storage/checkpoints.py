@@ -1,15 +1,14 @@
 """Checkpoints in an experiment's folder. One is whole on disk before the store names it."""
 
 import fcntl
-import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 from trialyard.model.errors import InvalidRequestError
-from trialyard.storage.folder import DATABASE, sync
+from trialyard.storage.folder import DATABASE, flocked, sync
 
 INCOMING = "incoming"
 
@@ -26,25 +25,13 @@ def keep(experiment: Path, arrived: str, name: str) -> None:
 
 def discard(experiment: Path, names: Iterable[str]) -> None:
     for name in names:
-        with _locked(experiment, fcntl.LOCK_EX):
+        with flocked(experiment, fcntl.LOCK_EX):
             shutil.rmtree(experiment / name, ignore_errors=True)
 
 
-def holding_off_removal(experiment: Path) -> AbstractContextManager[None]:
+def holding_off_removal(experiment: Path) -> AbstractContextManager[bool]:
     """Inside it no checkpoint is removed, and none is half removed."""
-    return _locked(experiment, fcntl.LOCK_SH)
-
-
-@contextmanager
-def _locked(experiment: Path, kind: int) -> Iterator[None]:
-    with ExitStack() as stack:
-        # Some file systems have no locks, and the sweep matters more than a copy of it.
-        with suppress(OSError):
-            stack.callback(os.close, descriptor := os.open(experiment, os.O_RDONLY))
-            fcntl.flock(descriptor, kind)
-            # Closing is not enough: a child that the user's code has forked meanwhile shares the lock.
-            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
-        yield
+    return flocked(experiment, fcntl.LOCK_SH)
 
 
 def is_checkpoint(name: str) -> bool:

@@ -11,7 +11,7 @@ import shlex
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -86,7 +86,7 @@ def is_experiment(path: str | os.PathLike[str]) -> bool:
 
 
 def awaits_pull(path: str | os.PathLike[str]) -> bool:
-    """Whether it was made for a job on the head, by a `ty.run` that went away before that had ended."""
+    """Whether it names a job on the head but holds no experiment, as after a `ty.run` that went away."""
     return os.path.isfile(os.path.join(os.path.expanduser(path), ORIGIN)) and not is_experiment(path)
 
 
@@ -130,6 +130,20 @@ def has_driver(folder: Path) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+@contextmanager
+def flocked(folder: Path, kind: int) -> Iterator[bool]:
+    """Gives whether it got the lock. Some file systems have none, and then the work goes on without."""
+    with ExitStack() as stack:
+        is_held = False
+        with suppress(OSError):
+            stack.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            fcntl.flock(descriptor, kind)
+            # Closing is not enough: a child that the user's code has forked meanwhile shares the lock.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
+            is_held = True
+        yield is_held
 
 
 def sync(path: Path) -> None:

@@ -14,9 +14,10 @@ from typing import Any
 
 import yaml
 
+from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError
 
-MAX_BYTES = 2 * 2**20
+MAX_BYTES = limits.YAML_BYTES
 MAX_DEPTH = 50
 # These two count each alias as a copy of what it names.
 MAX_VALUES = 200_000

@@ -11,7 +11,8 @@ from urllib.parse import quote, unquote, urlsplit
 VARIABLE = re.compile(r"\$\{(\w+)\}")
 """As a requirements file names one."""
 
-_CREDENTIALS = re.compile(r"(?<=://)([^/\s]+@)")
+_CREDENTIALS = re.compile(r"(?<=://)([^/\s]*:[^/\s@]*@)")
+"""A URL's `user:password@`. With no colon, what comes before an `@` may as well be a git repository."""
 
 _AS_VARIABLES = {
     "timeout": ["UV_HTTP_TIMEOUT"],
@@ -79,9 +80,9 @@ def installer_settings(requirements: list[str], given: Mapping[str, str]) -> Ins
 def as_credentials(value: str) -> str:
     """Otherwise a password's `/` or `#` would end the URL's host, and uv would look the rest up, and show it.
 
-    A value that is percent-encoded already stays as it is, and so does the colon of `user:password`.
+    A value that is percent-encoded already stays as it is.
     """
-    return quote(value, safe="%:", errors="surrogateescape")
+    return quote(value, safe="%", errors="surrogateescape")
 
 
 def _filled(line: str, variables: Mapping[str, str]) -> str:

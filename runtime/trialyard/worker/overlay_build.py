@@ -15,7 +15,7 @@ from typing import Any
 from uv import find_uv_bin
 
 from trialyard.libraries import installed_versions
-from trialyard.model.requirements import PROJECT, REQUIREMENTS, Summary, without_credentials
+from trialyard.model.requirements import CONSTRAINTS, PROJECT, REQUIREMENTS, Summary, without_credentials
 from trialyard.text import printable_lines
 from trialyard.worker.installer_settings import VARIABLE, as_credentials, installer_settings
 from trialyard.worker.node_libraries import NodeLibraries
@@ -39,9 +39,11 @@ class Build:
     ) -> None:
         self._source, self._summary, self._node = source, summary, NodeLibraries()
         text = (source / REQUIREMENTS).read_text("utf-8")
-        hidden = {*private, *VARIABLE.findall(text), *filter(_SECRET_NAME.search, variables)}
+        constraints = (each.read_text("utf-8") for each in source.glob(CONSTRAINTS.format("*")))
+        self._named = set(VARIABLE.findall("\n".join([text, *constraints])))
+        hidden = {*private, *self._named, *filter(_SECRET_NAME.search, variables)}
         self._hidden = {name: variables[name] for name in hidden & variables.keys()}
-        self._unset = sorted(set(VARIABLE.findall(text)) - variables.keys())
+        self._unset = sorted(self._named - variables.keys())
         try:
             self._settings = installer_settings(text.splitlines(), variables)
         except (configparser.Error, ValueError) as error:
@@ -142,6 +144,11 @@ class Build:
             for form in (value, as_credentials(value), re.sub(r"^\w+://([^/]*@)?", "", value).rstrip("/")):
                 if len(form) >= _SHORTEST_SECRET:
                     message = message.replace(form, f"${{{name}}}")
+        for name in self._named & self._hidden.keys():
+            # A password with these characters breaks its URL, and uv shows its parts as host and path.
+            for part in re.split("[@/#?:]", self._hidden[name].rpartition("://")[2]):
+                if len(part) >= _SHORTEST_SECRET:
+                    message = re.sub(re.escape(part), "****", message, flags=re.IGNORECASE)
         return without_credentials(message)
 
     def _refusal(self, name: str) -> str:

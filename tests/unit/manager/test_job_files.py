@@ -241,9 +241,10 @@ def test_no_job_file_with_variables_is_shipped(head, encoding):
     files = {
         "job.yaml": "command: a\nruntime_env: {env_vars: {KEY: hush}}",
         "job.yaml~": '{"command": "a", "runtime_env": {"env_vars": {"KEY": "hush"}}}',
+        "half.yaml": "command: [\nruntime_env: {env_vars: {KEY: hush}}",
         "plain.yaml": "command: a\nruntime_env: {env_vars: {}}",
         "model.yaml": "env_vars: {a: b}",
-        "notes.txt": "env_vars: [",
+        "notes.txt": "command: env_vars: [",
     }
     for name, text in files.items():
         Path("project", name).write_text(text, encoding)

@@ -115,6 +115,23 @@ def test_a_password_from_a_variable_cannot_end_the_host_of_its_url(password, sen
     assert variables["UV_DEFAULT_INDEX"] == f"https://me:{sent}@host/simple"
 
 
+def test_a_variable_before_a_git_ref_is_no_password():
+    given = {"REPO": "host/org/x.git", "TOKEN": "a/b"}
+    lines, _ = installer_settings(["x @ git+https://${REPO}@v1", "git+https://me:${TOKEN}@${REPO}@v1"], given)
+    assert lines[:2] == ["x @ git+https://host/org/x.git@v1", "git+https://me:a%2Fb@host/org/x.git@v1"]
+
+
+@pytest.mark.parametrize("credentials", ["me:${SECRET}", "${SECRET}"])
+@pytest.mark.parametrize(
+    "pip", [["-r more.txt"], ["-c more.txt", "tinylib"]], ids=["required", "constraints"]
+)
+def test_no_part_of_a_password_that_would_break_its_url_is_shown(pip, credentials):
+    Path("more.txt").write_text(f"tinylib @ https://{credentials}@index.invalid/tinylib-1-py3-none-any.whl")
+    with pytest.raises(InstallError, match="uv said") as raised:
+        build(pip, SECRET="p@HunterA/hunterB")
+    assert "hunter" not in str(raised.value).lower()
+
+
 def test_a_variable_that_the_job_lacks_is_named_when_its_build_fails():
     with pytest.raises(InstallError, match=r"use \$\{ONLY_IN_A_SHELL\}, which the job does not have"):
         build(["--index-url https://me:${ONLY_IN_A_SHELL}@index.invalid", "tinylib"])
