@@ -117,7 +117,7 @@ class Connection:
     def _nodes_here(self) -> tuple[list[pb.NodeSpec], list[pb.NodeSpec]]:
         """Those of this machine, and those of them that this user can attach to."""
         here = [node.spec for node in self.snapshots.living() if _is_here(node.spec)]
-        return here, [spec for spec in here if _sees_folder(spec) and not _is_another_users(spec.agent_pid)]
+        return here, [spec for spec in here if _sees_folders(spec) and not _is_another_users(spec.agent_pid)]
 
 
 def _is_here(node: pb.NodeSpec) -> bool:
@@ -129,9 +129,9 @@ def _is_here(node: pb.NodeSpec) -> bool:
     return is_local(node.ip) and not is_tunnelled
 
 
-def _sees_folder(node: pb.NodeSpec) -> bool:
+def _sees_folders(node: pb.NodeSpec) -> bool:
     """A container may share a node's network and not its files. Ray would abort for lack of its sockets."""
-    return not node.temp_folder or os.path.isdir(node.temp_folder)
+    return all(map(os.path.isdir, node.temp_folders))
 
 
 def _is_another_users(pid: int) -> bool:

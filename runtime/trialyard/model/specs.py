@@ -22,8 +22,8 @@ class NodeSpec:
     ray_address: str = ""
     gpu_ids: tuple[str, ...] = ()
     """What CUDA calls each device, in Ray's order."""
-    temp_folder: str = ""
-    """It holds Ray's sockets. Empty for a node of an older version."""
+    temp_folders: tuple[str, ...] = ()
+    """They hold Ray's files and sockets. Empty for a node of an older version."""
 
     @property
     def is_head(self) -> bool:

@@ -155,7 +155,7 @@ class Daemon:
                 head_id or started["ray_id"],
                 started["ray_address"],
                 self._gpu_ids,
-                self._record.folders[-1],
+                tuple(self._record.folders),
             )
             log.info("Ray node %s has started", spec.ray_id)
             Agent(self._client, spec, ray, self._usage).run(self._joined)

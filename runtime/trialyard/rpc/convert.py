@@ -131,5 +131,5 @@ def node_spec_from(message: pb.NodeSpec) -> NodeSpec:
         text_from(message.head_id, "a node's id"),
         text_from(message.ray_address, "a node's address"),
         tuple(limits.check_name(each, "A GPU's id") for each in message.gpu_ids),
-        text_from(message.temp_folder, "a node's temporary folder"),
+        tuple(text_from(each, "a node's temporary folder") for each in message.temp_folders),
     )

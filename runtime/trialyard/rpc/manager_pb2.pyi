@@ -356,7 +356,7 @@ class NodeSpec(google.protobuf.message.Message):
     HEAD_ID_FIELD_NUMBER: builtins.int
     RAY_ADDRESS_FIELD_NUMBER: builtins.int
     GPU_IDS_FIELD_NUMBER: builtins.int
-    TEMP_FOLDER_FIELD_NUMBER: builtins.int
+    TEMP_FOLDERS_FIELD_NUMBER: builtins.int
     name: builtins.str
     ray_id: builtins.str
     """Ray's id for the node; new each time that its Ray processes start."""
@@ -365,8 +365,6 @@ class NodeSpec(google.protobuf.message.Message):
     head_id: builtins.str
     """The `ray_id` of the head whose Ray cluster this node joined; its own, for the head."""
     ray_address: builtins.str
-    temp_folder: builtins.str
-    """It holds Ray's sockets, so only a process that sees it can attach through this node."""
     @property
     def total(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
@@ -374,6 +372,10 @@ class NodeSpec(google.protobuf.message.Message):
     @property
     def gpu_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What CUDA calls each device, in Ray's order."""
+
+    @property
+    def temp_folders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """They hold Ray's files and sockets, so only a process that sees them can attach through this node."""
 
     def __init__(
         self,
@@ -387,9 +389,9 @@ class NodeSpec(google.protobuf.message.Message):
         head_id: builtins.str = ...,
         ray_address: builtins.str = ...,
         gpu_ids: collections.abc.Iterable[builtins.str] | None = ...,
-        temp_folder: builtins.str = ...,
+        temp_folders: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent_pid", b"agent_pid", "gpu_ids", b"gpu_ids", "head_id", b"head_id", "ip", b"ip", "labels", b"labels", "name", b"name", "ray_address", b"ray_address", "ray_id", b"ray_id", "temp_folder", b"temp_folder", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_pid", b"agent_pid", "gpu_ids", b"gpu_ids", "head_id", b"head_id", "ip", b"ip", "labels", b"labels", "name", b"name", "ray_address", b"ray_address", "ray_id", b"ray_id", "temp_folders", b"temp_folders", "total", b"total"]) -> None: ...
 
 global___NodeSpec = NodeSpec
 

@@ -47,7 +47,8 @@ def restore(queues: Mapping[str, QueueConfig], stored: Iterable[tuple[str, Recor
     for record in records["counters"]:
         ledger.next_lease, ledger.next_job, now = record["next_lease"], record["next_job"], record["now"]
     for record in records["node"]:
-        spec = NodeSpec(**record["spec"] | {"gpu_ids": tuple(record["spec"]["gpu_ids"])})
+        tuples = {name: tuple(record["spec"].get(name, ())) for name in ("gpu_ids", "temp_folders")}
+        spec = NodeSpec(**record["spec"] | tuples)
         ledger.set_state(ledger.add_node(spec), NodeState(record["state"]))
     for record in sorted(records["job"], key=lambda record: record["number"]):
         _restore_job(ledger, record)
