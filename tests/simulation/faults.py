@@ -114,8 +114,9 @@ class Simulation:
                 and self._ray.nodes.keys()
                 == {ledger.nodes[name].spec.ray_id for name in ledger.pool.free_by_node}
             )
-        # A request that no nodes can hold fails only when its job has waited for more of them to join.
-        waits_for_nodes = max((job.spec.options.node_wait_timeout for job in ledger.jobs.values()), default=0)
+        # Each trial that no nodes can hold fails only when it has waited for more of them to join.
+        jobs = ledger.jobs.values()
+        waits_for_nodes = max((job.spec.options.node_wait_timeout * job.trials for job in jobs), default=0)
         if world.now > _STORM + _CALM + waits_for_nodes:
             explain = manager.core.explainer().explain
             waits = filter(None, (wait_text(job.spec, explain(job)) for job in ledger.jobs.values()))
