@@ -145,7 +145,7 @@ def stop(node_name: str | None) -> None:
     names = stop_nodes(home, node_name)
     click.echo(f"Stopped {', '.join(names)}." if names else "No node is running on this machine.")
     if active and not home.address():
-        if ended := [name for name, is_submitted in active if not is_submitted]:
+        if ended := [name for name, outlives_head in active if not outlives_head]:
             click.echo(f"That ended {', '.join(ended)}. `trialyard resume` carries a sweep on.")
         if kept := len(active) - len(ended):
             click.echo(

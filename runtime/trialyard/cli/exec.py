@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from trialyard.cli.shared import address_option
+from trialyard.cli.shared import address_option, cfg_option
 from trialyard.model.errors import InvalidRequestError
 
 
@@ -15,14 +15,7 @@ from trialyard.model.errors import InvalidRequestError
 @click.option("--gpu", type=float, default=0, metavar="N", help="GPUs to hold, or a fraction of one.")
 @click.option("--memory", metavar="SIZE", help="Memory to hold, such as 16GiB.")
 @click.option("--resources", default="", metavar="a=1,b=2", help="Custom resources; JSON works too.")
-@click.option(
-    "-cfg",
-    "--cfg",
-    "options",
-    metavar="K=V,K2=V2",
-    multiple=True,
-    help="Scheduler options. `trialyard options` lists them.",
-)
+@cfg_option("Scheduler options.")
 @click.option("--name", default="exec", show_default=True, metavar="NAME", help="The job's name.")
 @click.option(
     "-e",
@@ -38,7 +31,7 @@ def exec_command(
     gpu: float,
     memory: str | None,
     resources: str,
-    options: tuple[str, ...],
+    overrides: tuple[str, ...],
     name: str,
     env: tuple[str, ...],
     command: tuple[str, ...],
@@ -64,7 +57,7 @@ def exec_command(
 
         custom = read_pairs(resources, "--resources", numbers=True)
     request = layout_of(Resources(cpu, gpu, memory or 0, custom)).request
-    resolved, variables = resolve_options(cast_options(",".join(options))), dict(map(_variable, env))
+    resolved, variables = resolve_options(cast_options(",".join(overrides))), dict(map(_variable, env))
     if command and not command[0]:
         raise InvalidRequestError("The command's first word is empty. Name a program, or none for a shell.")
     with require_client(address) as client:

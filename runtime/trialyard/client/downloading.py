@@ -4,16 +4,15 @@ import fcntl
 import os
 import shutil
 import tempfile
-import time
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import dropwhile
 from pathlib import Path, PurePosixPath
 
+from trialyard.client.retrying import retried
 from trialyard.model.errors import TrialyardError
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.rpc.access import UnreachableError
 from trialyard.rpc.client import Client
 from trialyard.rpc.files import piece_from
 from trialyard.storage import checkpoints, folder
@@ -23,28 +22,20 @@ from trialyard.worker.pieces import write_pieces
 
 DRAFT_PREFIX = ".incoming-"
 _MOST_HELD, _NAMED = 50_000, 3
-_RETRY_SECONDS, _PAUSE_SECONDS = 30, 0.25
 
 
 def download(client: Client, request: pb.DownloadRequest, target: Path) -> None:
     """They are laid over what `target` holds. Its checkpoints are not sent again.
 
-    If the connection breaks, it starts again, for `_RETRY_SECONDS` after the first break.
+    If the connection breaks, it starts again from the beginning.
     """
     held = (str(path.relative_to(target)) for path in target.glob("trial-*/checkpoint_*"))
     request.have.extend(list(filter(checkpoints.is_checkpoint, held))[:_MOST_HELD])
-    give_up_at = None
-    while True:
-        try:
-            return _download_once(client, request, target)
-        except UnreachableError:
-            give_up_at = give_up_at or time.monotonic() + _RETRY_SECONDS
-            if time.monotonic() > give_up_at:
-                raise UnreachableError(
-                    f"The connection to {client.address} broke before the files had arrived. They are still "
-                    "on the head, so try again."
-                ) from None
-        time.sleep(_PAUSE_SECONDS)
+    failure = (
+        f"The connection to {client.address} broke before the files had arrived. They are still on the "
+        "head, so try again."
+    )
+    retried(lambda: _download_once(client, request, target), failure)
 
 
 def _download_once(client: Client, request: pb.DownloadRequest, target: Path) -> None:

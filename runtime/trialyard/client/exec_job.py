@@ -17,6 +17,7 @@ from trialyard.model.options import Options
 from trialyard.model.request import Request
 from trialyard.model.slots import Ending
 from trialyard.model.specs import JobSpec
+from trialyard.processes import signal_name
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import UnreachableError
 from trialyard.rpc.client import Client
@@ -75,7 +76,7 @@ class _ExecJob:
             with closing(ExecLink(self._client.address, self._client.token, hello)) as link:
                 return self._session.run(link, command, self._finish)
         except Signalled as signalled:
-            self._job.finish("cancelled", f"Its client got {signal.Signals(signalled.number).name}.")
+            self._job.finish("cancelled", f"Its client got {signal_name(signalled.number)}.")
             raise
         except Exception as error:
             self._job.finish("failed", str(error))

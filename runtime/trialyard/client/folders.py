@@ -14,10 +14,11 @@ from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.quantities import format_bytes
 from trialyard.model.runtime_env import RuntimeEnv
+from trialyard.storage.folder import DATABASE, ORIGIN
 
 IGNORE_FILE = ".trialyardignore"
 _LEFT_OUT_BY_DEFAULT = [".*", "__pycache__/"]
-_NOT_THE_USERS = {"pyvenv.cfg", "experiment.db", "pulled.json"}
+_NOT_SHIPPED_MARKERS = {"pyvenv.cfg", DATABASE, ORIGIN}
 """Files that mark a folder as a Python environment, an experiment, or the copy of a job."""
 _LARGEST_NAMED, _NOTABLE_SHARE, _LOOKED_AT = 3, 0.01, 10_000
 _ADVICE = (
@@ -94,7 +95,7 @@ def walk(
 ) -> Iterator[Path]:
     """The readable files, and the links that lead to no file. Patterns are relative to `root`."""
     for parent, folders, names in os.walk(folder):
-        if parent != str(root) and (not _NOT_THE_USERS.isdisjoint(names) or "conda-meta" in folders):
+        if parent != str(root) and (_NOT_SHIPPED_MARKERS & set(names) or "conda-meta" in folders):
             folders.clear()
             continue
         if with_folders and parent != str(folder):
@@ -122,10 +123,8 @@ def is_job_file_with_variables(path: Path) -> bool:
             content = path.read_bytes().replace(b"\0", b"")  # Without the zero bytes of UTF-16.
     if not (b"env_vars" in content and b"command" in content):
         return False
-    from trialyard.userfiles.yaml_tree import (
-        YamlError,
-        load,
-    )  # Few sweeps need YAML, which is slow to import.
+    # Imported here, since few sweeps need YAML, and it is slow to import.
+    from trialyard.userfiles.yaml_tree import YamlError, load
 
     try:
         root = load(path).root

@@ -2,10 +2,10 @@
 
 import io
 import os
-import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from trialyard.client.retrying import retried
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.messages import Piece
@@ -15,8 +15,6 @@ from trialyard.rpc.access import UnreachableError
 from trialyard.rpc.client import Client
 from trialyard.rpc.files import batches_of
 from trialyard.worker.pieces import NO_TRIAL, WIRE_BYTES, pieces_of_open_file
-
-_RETRY_SECONDS, _PAUSE_SECONDS = 30, 0.25
 
 Files = Mapping[str, Path | bytes]
 """By their paths in the job's folder, in the order in which they are sent."""
@@ -30,23 +28,23 @@ def files_under(folder: Path, prefix: str) -> dict[str, Path]:
 def upload(client: Client, header: pb.SubmitHeader, files: Files) -> pb.Job:
     """A new job is sent again if the connection breaks. Its key keeps the head from storing it twice."""
     _check_size(files)
-    give_up_at = None
-    while True:
-        unreadable: list[OSError] = []
-        try:
-            return client.submit(_uploads(header, files, unreadable))
-        except UnreachableError:
-            give_up_at = give_up_at or time.monotonic() + _RETRY_SECONDS
-            if header.HasField("resume") or time.monotonic() > give_up_at:
-                raise UnreachableError(
-                    f"The connection to {client.address} broke before the head had answered. It has stored "
-                    "either all of this request or nothing; `trialyard jobs` shows which."
-                ) from None
-        except TrialyardError:
-            for error in unreadable:
-                raise InvalidRequestError(f"{error.filename} cannot be read: {error.strerror}.") from None
-            raise
-        time.sleep(_PAUSE_SECONDS)
+    failure = (
+        f"The connection to {client.address} broke before the head had answered. It has stored either all "
+        "of this request or nothing; `trialyard jobs` shows which."
+    )
+    return retried(lambda: _upload_once(client, header, files), failure, not header.HasField("resume"))
+
+
+def _upload_once(client: Client, header: pb.SubmitHeader, files: Files) -> pb.Job:
+    unreadable: list[OSError] = []
+    try:
+        return client.submit(_uploads(header, files, unreadable))
+    except UnreachableError:
+        raise
+    except TrialyardError:
+        for error in unreadable:
+            raise InvalidRequestError(f"{error.filename} cannot be read: {error.strerror}.") from None
+        raise
 
 
 def _check_size(files: Files) -> None:

@@ -78,7 +78,7 @@ def pickled(
     with suppress(Exception):
         return _pickled(cloudpickle, value, by_value, stand_ins, io.BytesIO(), Pickled())
     try:
-        return _pickled(_most_able_library(), value, by_value, stand_ins, io.BytesIO(), found)
+        return _pickled(_cloudpickle_to_use(), value, by_value, stand_ins, io.BytesIO(), found)
     except Exception as error:
         name = next((name for name, each in reversed(found.globals.items()) if not _can_pickle(each)), None)
         advice = (
@@ -90,14 +90,16 @@ def pickled(
         raise InvalidRequestError(f"{what} cannot be sent to the nodes: {error}. {advice}") from None
 
 
-def _most_able_library() -> Any:
-    """A process that has not imported Ray holds nothing of Ray's, and one that only submits must not."""
+def _cloudpickle_to_use() -> Any:
+    """Ray's copy, which can pickle Ray's objects. A process that has not imported Ray holds none of those,
+    and one that only submits must not load it, so there the plain library serves.
+    """
     return getattr(sys.modules.get("ray"), "cloudpickle", cloudpickle)
 
 
 def _can_pickle(value: object) -> bool:
     with suppress(Exception):
-        return bool(_most_able_library().dumps(value))
+        return bool(_cloudpickle_to_use().dumps(value))
     return False
 
 

@@ -127,7 +127,8 @@ class Trial:
 
 
 def _leave_process_group() -> None:
-    """For the reason of `_SPARES_CHILDREN`: Ray also kills a worker's group, 0.2 s after the worker at most.
+    """Ray kills a worker's process group within 0.2 s of the worker's end. That would hit the trial's
+    resource trackers before they have emptied /dev/shm.
 
     The leader of a group cannot make another, so a child does, and waits on its input until we have joined.
     """

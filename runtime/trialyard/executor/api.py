@@ -167,8 +167,6 @@ def _new_experiment(given: Mapping[str, Any], storage: Path) -> Experiment:
     adapted = adapt(trainable, given["param_space"], given["resources"])
     space = with_points(ComputingSpace(adapted.param_space), given["points_to_evaluate"])
     space.warnings += warnings_about_trainable(trainable, adapted.param_space)
-    # Every point is run and is one sample, so samples that are added later must count from there.
-    settings = replace(settings, num_samples=max(settings.num_samples, len(space.points)))
     plan = Plan(adapted.resources, given["search"], given["early_stopping"])
     code = pack(adapted.trainable, adapted.origin, space, plan, env, folders, storage)
     return Experiment(settings, code, space, plan)

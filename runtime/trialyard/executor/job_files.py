@@ -28,7 +28,7 @@ from trialyard.storage.results import Results
 from trialyard.text import printable, table_lines
 from trialyard.userfiles.arguments import check_names, filled
 from trialyard.userfiles.job_file import Job
-from trialyard.userfiles.job_spaces import parameter_names
+from trialyard.userfiles.job_spaces import names_for_command
 from trialyard.worker.command import Command
 
 
@@ -75,10 +75,7 @@ def submit_job(job: Job, name: str | None) -> jobs.Job:
 
 def check_as_new_code(job: Job, settings: Settings, code: Code, space: ParamSpace, plan: Plan) -> None:
     """For `resume --code`, where the job's command is to run with the stored sweep's other arguments."""
-    names = set(parameter_names(space.root))
-    if len(space.points) >= settings.num_samples:
-        # No trial is drawn beside the points, so each has the names that all of those have.
-        names |= set.intersection(*(set(parameter_names(point.space.root)) for point in space.points))
+    names = names_for_command(space.root, [each.space.root for each in space.points], settings.num_samples)
     try:
         check_names(job.command, names)
     except InvalidRequestError as error:

@@ -30,12 +30,13 @@ from trialyard.storage.records import AttemptRow
 from trialyard.storage.trial_files import TrialFiles
 from trialyard.trial.scratch import ScratchError
 from trialyard.worker.overlay import InstallError
+from trialyard.worker.pieces import NO_TRIAL
 
 Post = Callable[[events.Event | BaseException, threading.Semaphore | None], None]
 """Hands the driver an event, or an error that ends it. The semaphore is released once it has been taken."""
 
 _REMOVE_SECONDS, _LOOK_SECONDS = 5, 0.005
-_NO_SLOT = _NO_TRIAL = -1
+_NO_SLOT = -1
 _UNHANDLED_BATCHES = 2
 """For each slot. A driver that falls behind then slows its trials down, rather than filling its memory."""
 
@@ -200,7 +201,7 @@ class RaySlots:
 
     def _tell_of_install(self, nodes: list[str], bundle: int) -> None:
         line = Output(
-            _NO_TRIAL, f"Installing the job's packages on {nodes[bundle]}. Its trials wait for that."
+            NO_TRIAL, f"Installing the job's packages on {nodes[bundle]}. Its trials wait for that."
         )
         # In one step, since the threads of several slots may come here together.
         if self._installing.setdefault(nodes[bundle], line) is line:

@@ -51,8 +51,6 @@ def resume_folder(place: Path, change: Resumption) -> Results:
         job = None
         with suppress(InvalidRequestError):
             job = cluster.client.job(origin["job"])
-        if job and job.uid == origin["uid"] and (sweep := sweep_of(cluster.client, job)) and is_kept(sweep):
-            return resume_and_follow(cluster.client, sweep, change, place)
         if not job or job.uid != origin["uid"]:
             advice = "To resume this copy, move it to a machine that has a node."
             if not folder.is_experiment(place):
@@ -61,6 +59,8 @@ def resume_folder(place: Path, change: Resumption) -> Results:
                 f"{place} belongs to {origin['job']}, which the head at {cluster.client.address} no longer "
                 f"has. {advice}"
             )
+        if (sweep := sweep_of(cluster.client, job)) and is_kept(sweep):
+            return resume_and_follow(cluster.client, sweep, change, place)
     return _resume_here(folder.existing_folder(place), change)
 
 

@@ -57,14 +57,14 @@ def read_point(space: ParamSpace, given: object, what: str) -> tuple[Point, list
             f"{survey.path_to(values, what)} is a search space, but a point holds values. Leave the key "
             "out, and it is drawn from param_space."
         )
-    overlay = _Overlay(what)
-    own = space.with_root(overlay.merged(space.root, values, ""), overlay.sampled)
+    merger = _PointMerger(what)
+    own = space.with_root(merger.merged(space.root, values, ""), merger.sampled)
     # With no space at all, the points are meant to be the whole configurations.
-    return Point(own, overlay.sampled, not overlay.is_outside), overlay.unknown if space.root else []
+    return Point(own, merger.sampled, not merger.is_outside), merger.unknown if space.root else []
 
 
 @dataclass
-class _Overlay:
+class _PointMerger:
     """Lays one point over the tree of a space."""
 
     what: str
@@ -140,7 +140,7 @@ class _Overlay:
         equal = [position for position, each in enumerate(choice.values) if _is_same(each, value)]
         fitting, mistake, knows_keys = [], None, False
         for position in equal[:1] or range(len(choice.values)):
-            inner = _Overlay(self.what)
+            inner = _PointMerger(self.what)
             try:
                 option = inner._laid_over(choice.values[position], value, f"{name}[{position}]")
             except InvalidRequestError as error:

@@ -21,7 +21,7 @@ from trialyard.model.resources import ARGUMENT_NAMES, Replicas, Resources, resou
 from trialyard.model.runtime_env import checked_runtime_env
 from trialyard.userfiles import arguments
 from trialyard.userfiles.foreign_spaces import OUR_SPACES
-from trialyard.userfiles.job_spaces import Place, parameter_names, read_space, unquoted
+from trialyard.userfiles.job_spaces import Place, names_for_command, read_space, unquoted
 from trialyard.userfiles.mistakes import check, describe
 from trialyard.userfiles.space_review import review
 from trialyard.userfiles.spelling import as_typed
@@ -175,10 +175,7 @@ class _Reader:
         given = keys.model_dump(exclude={"command", "replicas", "metrics_from_output"})
         given["param_space"] = space = self._space(keys)
         given["points_to_evaluate"] = points = self._points(keys, space)
-        names = set(parameter_names(space))
-        if len(points) >= keys.num_samples:
-            # No trial is drawn beside the points, so each has the names that all of those have.
-            names |= set.intersection(*(set(parameter_names(point)) for point in points))
+        names = names_for_command(space, points, keys.num_samples)
         given["resources"] = self._resources(keys)
         given["options"] = self._options(keys) | dict(options)
         given["runtime_env"] = self._runtime_env(keys, path)

@@ -47,6 +47,15 @@ def parameter_names(space: Any, prefix: str = "") -> Iterator[str]:
             yield from parameter_names(value, f"{prefix}{key}/")
 
 
+def names_for_command(space: Any, points: list[Any], num_samples: int) -> set[str]:
+    """The parameters that a command may use, in a sweep with these `points_to_evaluate`."""
+    names = set(parameter_names(space))
+    if len(points) >= num_samples:
+        # No trial is drawn beside the points, so each has the names that all of those have.
+        names |= set.intersection(*(set(parameter_names(point)) for point in points))
+    return names
+
+
 def options_of(space: Any) -> dict[Place, Any]:
     """The values of a choice or a grid, each by its place inside that. Empty for anything else."""
     if isinstance(space, spaces.Choice):

@@ -203,7 +203,7 @@ def test_links_that_lead_out_of_a_job_are_neither_followed_nor_made(head, tmp_pa
     ids=["path", "through a link", "through two links"],
 )
 def test_nothing_from_a_head_reaches_outside_the_folder_that_is_pulled_into(tmp_path, pieces):
-    client = SimpleNamespace(download=lambda _: [pb.Files(pieces=pieces)])
+    client = SimpleNamespace(address="head", download=lambda _: [pb.Files(pieces=pieces)])
     with suppress(ty.TrialyardError):
         download(client, pb.DownloadRequest(), tmp_path / "outer" / "pulled")
     for path in tmp_path.rglob("*"):
@@ -224,14 +224,14 @@ def test_a_download_outlasts_a_cut_and_clears_what_a_killed_one_left(tmp_path):
         yield pb.Files(pieces=[{"path": b"first", "data": b"1"}])
         if len(tries) == 1:
             # Another download into the same folder must leave this one's draft alone.
-            download(SimpleNamespace(download=lambda _: []), pb.DownloadRequest(), tmp_path)
+            download(SimpleNamespace(address="head", download=lambda _: []), pb.DownloadRequest(), tmp_path)
             assert os.listdir(tmp_path) == tries[0]
             raise UnreachableError
         yield pb.Files(pieces=[{"path": b"second", "data": b"2"}])
 
     tries = []
     (tmp_path / ".incoming-killed").mkdir()
-    download(SimpleNamespace(download=answers), pb.DownloadRequest(), tmp_path)
+    download(SimpleNamespace(address="head", download=answers), pb.DownloadRequest(), tmp_path)
     assert {each.name: each.read_text() for each in tmp_path.iterdir()} == {"first": "1", "second": "2"}
 
 
