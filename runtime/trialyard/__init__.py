@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from trialyard.client.validation import validate
     from trialyard.engine.roles import start_env_runners, start_learners
     from trialyard.executor.api import resume, run, submit
+    from trialyard.executor.patching import patch_tune
     from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
     from trialyard.model.resources import Bundles, Learners, Replicas, Resources
     from trialyard.model.spaces import choice, grid_search, loguniform, randint, uniform
@@ -24,8 +25,8 @@ __all__ = [
     "Bundles", "InfeasibleError", "InvalidRequestError", "Job", "Learners", "LocalCluster", "Replicas",
     "Resources", "Results", "Trial", "TrialyardError", "available_resources", "choice", "cluster_resources",
     "get_checkpoint", "get_context", "get_job", "grid_search", "init", "load", "loguniform", "nodes",
-    "randint", "report", "reserve", "resume", "run", "should_checkpoint", "shutdown", "start_env_runners",
-    "start_learners", "submit", "uniform", "validate",
+    "patch_tune", "randint", "report", "reserve", "resume", "run", "should_checkpoint", "shutdown",
+    "start_env_runners", "start_learners", "submit", "uniform", "validate",
 ]  # fmt: skip
 
 # Each is imported on first use, so that neither a trial nor `--help` pays for Ray, gRPC or Optuna.
@@ -34,6 +35,7 @@ _HOMES = {
     "client.local": "LocalCluster",
     "engine.roles": "start_env_runners start_learners",
     "executor.api": "resume run submit",
+    "executor.patching": "patch_tune",
     "client.jobs": "Job get_job",
     "client.reserve": "reserve",
     "storage.results": "Results Trial load",

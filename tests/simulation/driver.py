@@ -13,9 +13,11 @@ from trialyard.executor.states import TrialState
 from trialyard.model import job_updates as updates
 from trialyard.model.errors import InfeasibleError, TrialyardError
 from trialyard.model.job_updates import JobState, SlotView
+from trialyard.model.messages import Instruction
 from trialyard.model.slots import SlotActivity
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.records import summed
+from trialyard.search.questions import Judge, Learn, Suggest
 from trialyard.storage.records import ConfigRow
 
 _IDLE_TICK_SECONDS = 1
@@ -201,12 +203,13 @@ class Driver(_Process):
 
     def _answer(self, question):
         match question:
-            case act.Suggest(numbers):
+            case Suggest(numbers):
                 for number in numbers:
                     self.post(events.TrialSuggested(ConfigRow(number, "{}", "{}"), self._layout_of(number)))
-            case act.Judge(trial, attempt, step):
-                self.post(events.Judged(trial, attempt, step == self.sweep.scripts[trial].pruned_at))
-            case act.Learn(row):
+            case Judge(trial, attempt, step):
+                stops = step == self.sweep.scripts[trial].pruned_at
+                self.post(events.Judged(trial, attempt, Instruction.STOP if stops else Instruction.GO_ON))
+            case Learn(row):
                 require(row.number not in self._learned, "a trial ends more than once", row.number)
                 self._learned.add(row.number)
 

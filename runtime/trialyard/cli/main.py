@@ -13,6 +13,7 @@ from trialyard.cli.release import release
 from trialyard.cli.run import run
 from trialyard.cli.simulate import simulate
 from trialyard.cli.submit import submit
+from trialyard.cli.tune import tune
 from trialyard.model.errors import TrialyardError, exit_status_of
 
 
@@ -48,6 +49,7 @@ for _command in (
     submit,
     *experiments.COMMANDS,
     run,
+    tune,
     exec_command,
     release,
     simulate,

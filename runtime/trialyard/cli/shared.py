@@ -16,6 +16,9 @@ address_option = click.option(
     metavar="HOST:PORT",
     help="The cluster's manager.  [default: TRIALYARD_ADDRESS, or this machine's]",
 )
+adaptive_option = click.option(
+    "--adaptive", is_flag=True, help="The Tune script's trials checkpoint, so they may be preempted."
+)
 
 
 def use_address(address: str | None) -> None:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from trialyard.cli.shared import address_option, cfg_option, use_address
+from trialyard.cli.shared import adaptive_option, address_option, cfg_option, use_address
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
@@ -16,8 +16,16 @@ from trialyard.cli.shared import address_option, cfg_option, use_address
 @click.option(
     "--name", metavar="NAME", help="The job's name.  [default: the file's, or its name and the time]"
 )
+@click.option("--tune", is_flag=True, help="Run the script as `trialyard tune` does.")
+@adaptive_option
 def submit(
-    address: str | None, file: Path, arguments: tuple[str, ...], overrides: tuple[str, ...], name: str | None
+    address: str | None,
+    file: Path,
+    arguments: tuple[str, ...],
+    overrides: tuple[str, ...],
+    name: str | None,
+    tune: bool,
+    adaptive: bool,
 ) -> None:
     """Hand FILE, a job file or a Python script, to the head with its folder, and print the job's id.
 
@@ -28,6 +36,7 @@ def submit(
     Examples:
       trialyard submit job.yaml -cfg priority=10
       trialyard submit sweep.py --epochs 20 --name baseline
+      trialyard submit --tune --adaptive pbt.py
     """
     from trialyard.client import connection
     from trialyard.client.following import title_of
@@ -36,10 +45,17 @@ def submit(
 
     use_address(address)
     options = cast_options(",".join(overrides))
+    if tune and file.suffix.lower() != ".py":
+        raise click.UsageError(f"--tune takes a Python script, and {file} is none.")
+    if adaptive and not tune:
+        raise click.UsageError(
+            "--adaptive goes with --tune. A job file and ty.run have `adaptive` of their own. To hand it to "
+            "the script, put `--` before it."
+        )
     if file.suffix.lower() == ".py":
         from trialyard.client.scripts import submit_script
 
-        job = submit_script(connection.started().client, file, arguments, options, name)
+        job = submit_script(connection.started().client, file, arguments, options, name, tune, adaptive)
         # A mistyped option of ours has gone to the script too, which the user should see.
         given = f", with the arguments {printable(shlex.join(arguments))}," * bool(arguments)
         job_id, title = job.id, title_of(job) + given

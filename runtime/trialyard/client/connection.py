@@ -36,6 +36,8 @@ class Connection:
         self.client, self.snapshots = client, Snapshots(client)
         self.cleanup = ExitStack()
         self.runtime_env = runtime_env
+        self.ray_arguments: Mapping[str, Any] = {}
+        """Those of a script's own `ray.init` that are for its driver."""
         self.lasting = False
         """It belongs to a `with` block, which `shutdown` does not end."""
         self.is_embedded = False
@@ -57,8 +59,9 @@ class Connection:
                 self.detach()
             if (address := driver.attached_address()) is None:
                 loopback = is_loopback(cluster.ray_address)
+                (ip, folder), token = self._own_node(), self.client.token
                 driver.attach(
-                    cluster.ray_address, *self._own_node(), loopback, self.client.token, self.runtime_env
+                    cluster.ray_address, ip, folder, loopback, token, self.runtime_env, self.ray_arguments
                 )
                 self._attached_head = cluster.head_id
             elif driver.own_node() not in {node.spec.ray_id for node in self.snapshots.nodes()}:
@@ -288,6 +291,49 @@ def init(
                 f"{socket.gethostname()} has no node of the cluster, so its sweeps run on the head, where "
                 "the runtime_env of ty.init would not apply. Give it to ty.run."
             )
+
+
+def init_for_ray(
+    address: str | None,
+    node: dict[str, Any],
+    runtime_env: Mapping[str, Any] | None,
+    arguments: dict[str, Any],
+) -> None:
+    """What `ray.init` does after `patch_tune`. `node` shapes an embedded cluster."""
+    from trialyard.engine import driver
+
+    with _lock:
+        # After `ray.shutdown`, a script expects a cluster of the shape that it asks for now.
+        if _stack and _stack[-1].is_embedded and driver.attached_address() is None:
+            shutdown()
+        if address:
+            _check_ray_address(address)
+        if _stack and node:
+            _warn_ignored(node, _stack[-1].client)
+        connection = _stack[-1] if _stack else _connect(None, node, runtime_env)
+        if runtime_env is not None and runtime_env != connection.runtime_env:
+            connection.detach()
+            connection.runtime_env = runtime_env
+        if arguments != connection.ray_arguments:
+            connection.detach()
+            connection.ray_arguments = arguments
+        if not connection.has_node:
+            raise TrialyardError(
+                f"A Ray script needs a node of the cluster on its machine, and {socket.gethostname()} has "
+                "none. Run it on the head with `trialyard submit --tune SCRIPT`."
+            )
+        connection.attach()
+
+
+def _check_ray_address(address: str) -> None:
+    if client := existing_client():
+        with client:
+            if address in (client.address, client.cluster().ray_address):
+                return
+    raise InvalidRequestError(
+        f"ray.init(address={address!r}) names a cluster that is not trialyard's. Leave the address out, "
+        "or make it 'auto', and unset RAY_ADDRESS. TRIALYARD_ADDRESS chooses the cluster."
+    )
 
 
 def shutdown() -> None:

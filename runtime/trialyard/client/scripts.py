@@ -24,7 +24,13 @@ _ADVICE = (
 
 
 def submit_script(
-    client: Client, script: Path, arguments: Sequence[str], options: Mapping[str, Any], name: str | None
+    client: Client,
+    script: Path,
+    arguments: Sequence[str],
+    options: Mapping[str, Any],
+    name: str | None,
+    tune: bool = False,
+    adaptive: bool = False,
 ) -> pb.Job:
     base = script.absolute().parent.resolve()
     name = check_name(folder.default_name(script.stem, "script") if name is None else name, "--name")
@@ -34,7 +40,12 @@ def submit_script(
     # hidden.
     always = {each.name: each for each in (script, base / folders.IGNORE_FILE) if each.is_file()}
     files: dict[str, Path | bytes] = {f"{job_folder.WORK}/{k}": v for k, v in (found.files | always).items()}
-    start = {"arguments": [script.name, *arguments], "links": found.links, "empty": found.empty}
+    start: dict[str, Any] = {
+        "arguments": [script.name, *arguments],
+        "links": found.links,
+        "empty": found.empty,
+    }
+    start |= {"tune": tune, "adaptive": adaptive}
     # It is written last, so that its time tells the files that the script writes from those that were sent.
     files[job_folder.SCRIPT] = json.dumps(start).encode()
     client.cluster()  # A wrong address should fail at once, and not be tried again as a broken upload is.

@@ -32,11 +32,12 @@ def attach(
     loopback: bool,
     token: str,
     runtime_env: Mapping[str, Any] | None,
+    arguments: Mapping[str, Any] = {},
 ) -> None:
+    """`arguments` are further ones of `ray.init`."""
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
-    ray_private.connect(
-        address, node_ip, loopback, temp_dir, runtime_env=runtime_env, logging_level=logging.WARNING
-    )
+    given = {"runtime_env": runtime_env, "logging_level": logging.WARNING, **arguments}
+    ray_private.connect(address, node_ip, loopback, temp_dir, **given)
 
 
 def detach() -> None:

@@ -5,6 +5,7 @@ test_packages.py the one about pyarrow.
 """
 
 import atexit
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Mapping
@@ -42,6 +43,9 @@ SYSTEM_CONFIG = {
     "task_events_report_interval_ms": 0,
     "enable_metrics_collection": False,
 }
+
+_context: list[Any] = []
+"""What Ray returned when this process last attached."""
 
 
 class _QuietNode(Node):  # type: ignore[misc]
@@ -106,10 +110,26 @@ def connect(
     AuthenticationTokenLoader.instance().reset_cache()
     # Otherwise Ray swaps a loopback address for the machine's LAN address.
     ray_constants.ENABLE_RAY_CLUSTER = not loopback
-    ray.init(address, _node_ip_address=node_ip, _temp_dir=temp_dir, **arguments)
+    # Not as `ray.init`, which `instead_of_init` may have replaced.
+    _context[:] = [worker.init(address, _node_ip_address=node_ip, _temp_dir=temp_dir, **arguments)]
     # Ray's hook sends an error to its head before printing it, and hangs or aborts if the head has died.
     if sys.excepthook is worker.custom_excepthook:
         sys.excepthook = worker.normal_excepthook
+
+
+def instead_of_init(attach: Callable[[str | None, dict[str, Any]], None]) -> None:
+    """Has `ray.init`, also where Ray calls it by itself, call `attach` with the address and with those other
+    arguments that differ from their defaults.
+    """
+    defaults = worker.init.__wrapped__.__kwdefaults__
+
+    @functools.wraps(worker.init)
+    def init(address: str | None = None, *, ignore_reinit_error: bool = False, **given: Any) -> Any:
+        if not (ignore_reinit_error and ray.is_initialized()):
+            attach(address, {name: value for name, value in given.items() if value != defaults.get(name)})
+        return next(iter(_context), None)
+
+    ray.init = init
 
 
 def resources_by_node() -> tuple[dict[str, dict[str, float]], dict[str, dict[str, float]]]:

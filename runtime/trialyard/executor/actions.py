@@ -1,4 +1,4 @@
-"""Everything that the controller can ask of the shell."""
+"""Everything that the controller can ask of the shell. What is for the policy is in search/questions.py."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +7,8 @@ from trialyard.executor.states import StateChanged
 from trialyard.model.job_updates import JobState, Place
 from trialyard.model.messages import Command, Output, Task
 from trialyard.model.resources import Layout
-from trialyard.storage.records import Batch, TrialRow
+from trialyard.search.questions import Question
+from trialyard.storage.records import Batch
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,29 +23,6 @@ class Exit:
     """The driver's work is over. `error` is what `ty.run` raises."""
 
     error: BaseException | None = None
-
-
-# To the trial policy
-
-
-@dataclass(frozen=True, slots=True)
-class Suggest:
-    numbers: range
-
-
-@dataclass(frozen=True, slots=True)
-class Judge:
-    trial: int
-    attempt: int
-    step: int
-    score: float
-
-
-@dataclass(frozen=True, slots=True)
-class Learn:
-    """A trial has ended."""
-
-    row: TrialRow
 
 
 # To slots
@@ -154,7 +132,6 @@ class ShowWarning:
     text: str
 
 
-PolicyAction = Suggest | Judge | Learn
 Notice = (
     StateChanged
     | Output
@@ -170,7 +147,7 @@ Notice = (
 Action = (
     Commit
     | Exit
-    | PolicyAction
+    | Question
     | OpenSlot
     | Assign
     | Send

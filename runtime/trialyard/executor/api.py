@@ -23,6 +23,7 @@ from trialyard.executor.packing import pack
 from trialyard.executor.resuming import Resumption, resume_and_follow, resume_folder
 from trialyard.interop.adapt import adapt
 from trialyard.interop.computed import ComputingSpace
+from trialyard.interop.refusals import is_tunes_searcher
 from trialyard.model import limits
 from trialyard.model.checks import whole_number
 from trialyard.model.errors import InvalidRequestError, did_you_mean
@@ -68,6 +69,7 @@ def run(
     chdir_to_trial_dir: bool = False,
     runtime_env: Mapping[str, Any] | None = None,
     keep_limit: int | str = limits.KEPT_BYTES,
+    scheduler: Any = None,
 ) -> Results:
     """Runs `trainable(config)` for each point of the grid in `param_space`, `num_samples` times over.
 
@@ -157,6 +159,10 @@ def resume(
 
 def _new_experiment(given: Mapping[str, Any], storage: Path) -> Experiment:
     """`given` has every argument of `run`. This needs no cluster."""
+    if is_tunes_searcher(given["search"]):
+        from trialyard.interop.tune_algorithms import with_random_search
+
+        given = with_random_search(given)
     trainable, name = given["trainable"], given["name"]
     settings = checked_settings({**given, "name": _default_name(trainable) if name is None else name})
     env, keep_bytes = (
@@ -167,7 +173,7 @@ def _new_experiment(given: Mapping[str, Any], storage: Path) -> Experiment:
     adapted = adapt(trainable, given["param_space"], given["resources"])
     space = with_points(ComputingSpace(adapted.param_space), given["points_to_evaluate"])
     space.warnings += warnings_about_trainable(trainable, adapted.param_space)
-    plan = Plan(adapted.resources, given["search"], given["early_stopping"])
+    plan = Plan(adapted.resources, given["search"], given["early_stopping"], given["scheduler"])
     code = pack(adapted.trainable, adapted.origin, space, plan, env, folders, storage)
     return Experiment(settings, code, space, plan)
 

@@ -36,6 +36,7 @@ class Plan(NamedTuple):
     resources: Any
     search: object
     early_stopping: object
+    scheduler: object = None
 
 
 @dataclass(frozen=True)

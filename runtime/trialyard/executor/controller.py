@@ -1,8 +1,8 @@
 """The driver's core: events go in, and actions come out.
 
 It has no I/O, thread or clock, and calls none of the user's code, so tests and the fault simulation run the
-very controller that users do. `trials.py` and `slots.py` hold its two tables, on which `steering.py` and
-`bounds.py` act too.
+very controller that users do. `trials.py` and `slots.py` hold its two tables, on which `steering.py`,
+`bounds.py` and `scheduler_orders.py` act too.
 """
 
 import math
@@ -12,24 +12,27 @@ from dataclasses import dataclass, field
 from trialyard.executor import actions as act
 from trialyard.executor import demand, events
 from trialyard.executor.bounds import Bounds
+from trialyard.executor.scheduler_orders import SchedulerOrders
 from trialyard.executor.slots import Slot, SlotTable
 from trialyard.executor.states import SlotState
 from trialyard.executor.steering import Steering
-from trialyard.executor.trials import Shape, Trials
+from trialyard.executor.trials import PolicyNeeds, Shape, Trials
 from trialyard.model import job_updates as updates
 from trialyard.model.errors import DismissedError, InfeasibleError, TrialyardError
 from trialyard.model.job_updates import JobState, Progress
-from trialyard.model.messages import Decision, Outcome
 from trialyard.model.request import Request
 from trialyard.model.resources import Layout
 from trialyard.model.settings import Settings
 from trialyard.model.slots import Order
-from trialyard.storage.records import FAILED, PRUNED, AttemptOutcome, SweepRow, TrialRow
+from trialyard.search.questions import Suggest
+from trialyard.storage.records import FAILED, AttemptOutcome, SweepRow, TrialRow
 
 LOOKAHEAD = 1000
 """The most trials that are drawn before a slot is free for them."""
 _LONG_TRIAL_SECONDS = 0.25
 """Trials that were sent ahead are taken back from behind one that has run this long."""
+_SCHEDULER_WAIT_SECONDS = 3
+"""An idle slot is kept this long for a policy that schedules, which may be about to release a trial."""
 _PROGRESS_SECONDS = 0.25
 """The shortest time between two updates to the manager that tell of nothing but progress."""
 
@@ -49,23 +52,29 @@ class Sweep:
     grid_size: int = 1
     """How many trials each further sample adds."""
     so_far: SweepRow = field(default_factory=SweepRow)
+    schedules: bool = False
+    """The policy says when each trial may run, and may pause and change it."""
+    keeps_checkpoints: bool = False
+    """As in `PolicyNeeds`."""
+    is_open_ended: bool = False
+    """`total` is an estimate, and the sweep lasts until the policy says that its search has ended."""
 
 
 class Controller:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep, self._actions = sweep, list[act.Action]()
-        informs_policy = sweep.learns or sweep.prunes
-        self.trials = Trials(
-            sweep.settings, sweep.total, sweep.layout, informs_policy, sweep.so_far, self._actions
-        )
+        self._sees_results = sweep.learns or sweep.prunes or sweep.schedules
+        needs = PolicyNeeds(self._sees_results, sweep.schedules, sweep.keeps_checkpoints)
+        self.trials = Trials(sweep.settings, sweep.total, sweep.layout, needs, sweep.so_far, self._actions)
         self.slots = SlotTable(self.trials, sweep.may_fork, self._actions)
         self.steering = Steering(self.trials, self.slots, sweep.grid_size, self._actions)
+        self._orders = SchedulerOrders(self.trials, self.slots, self._actions)
         is_bounded = sweep.settings.time_budget_s or sweep.settings.max_failed_trials
         self._bounds = Bounds(self.trials, self.slots, self._actions) if is_bounded else None
         self.cluster = events.ClusterChanged({}, 0)
         self.job_state, self._job_state_at = JobState(), -math.inf
         """As it was last sent to the manager."""
-        self._awaited_suggestions = 0
+        self._awaited_suggestions, self._is_open_ended = 0, sweep.is_open_ended
         self._stop_at = math.inf
         """After an interrupt, when the trials' time to checkpoint is over."""
         self._is_shutting_down = False
@@ -83,10 +92,18 @@ class Controller:
                 self._awaited_suggestions -= 1
                 if not self.trials.sweep.ended_by:
                     self.trials.add(TrialRow(config.trial), config, layout, is_new=True)
+                    self.trials.total = max(self.trials.total, self.trials.drawn)
             case events.Tick():
                 self._tick(now)
             case events.Judged():
-                self._judged(event, now)
+                self._orders.judged(event, now)
+            case (
+                events.TrialReleased() | events.TrialPaused() | events.TrialChanged() | events.TrialStopped()
+            ):
+                self._orders.apply(event, now)
+            case events.SearchEnded():
+                self._awaited_suggestions, self._is_open_ended = 0, False
+                self.trials.total = self.trials.drawn
             case events.TrialRecalled(row, config, layout):
                 self.trials.add(row, config, layout, is_new=False)
             case events.SlotReady() if slot := self._sender(event):
@@ -148,15 +165,6 @@ class Controller:
         elif shape := self._shape_numbered(number):
             self.trials.refuse(shape, reason)
 
-    def _judged(self, judged: events.Judged, now: float) -> None:
-        """An attempt that has ended meanwhile needs no answer. The next one's reports are judged again."""
-        trial = self.trials.unfinished.get(judged.trial)
-        if trial and trial.attempt and trial.attempt.number == judged.attempt:
-            self._actions.append(act.Send(trial.slot, [Decision(judged.trial, judged.attempt, judged.stop)]))
-            if judged.stop:
-                trial.pruned = PRUNED
-                self.trials.finish(trial, Outcome.STOPPED, now)
-
     def _interrupt(self, insists: bool, now: float) -> None:
         slots = self.slots
         if slots.is_interrupted:
@@ -190,17 +198,17 @@ class Controller:
         if slots.is_interrupted and (not slots.open or now > self._stop_at):
             self._actions.append(act.Exit(KeyboardInterrupt()))
         # The slots count too, since a trial's last report may end it while its code still unwinds.
-        elif trials.done == trials.total and not slots.open:
+        elif trials.done == trials.total and not (slots.open or self._is_open_ended):
             self._actions.append(act.Exit())
 
     def _feed(self, now: float) -> None:
-        sweep, settings, slots = self._sweep, self.trials.settings, self.slots.open.values()
+        settings, slots = self.trials.settings, self.slots.open.values()
         slots_of_shape = Counter(slot.shape for slot in slots)
         may_start = (settings.max_concurrent_trials or len(slots)) - sum(bool(s.tasks) for s in slots)
         # No trials are sent ahead if the policy should see results first, or if a failure may end the sweep.
         # Nor while a trial that was lost with its node is unfinished: if that happens again, it must be clear
         # which trial was running.
-        one_at_a_time = sweep.learns or sweep.prunes or settings.max_failed_trials or self.trials.lost_before
+        one_at_a_time = self._sees_results or settings.max_failed_trials or self.trials.lost_before
         for slot in sorted(slots, key=lambda each: len(each.tasks)):
             is_idle = slot.state == SlotState.IDLE
             if slot.started_at is not None and now - slot.started_at > _LONG_TRIAL_SECONDS:
@@ -222,6 +230,9 @@ class Controller:
         trials, awaited = self.trials, self._awaited_suggestions
         if trials.sweep.ended_by:
             return 0
+        if self._sweep.schedules:
+            self._request_suggestions(trials.total)
+            return 0
         # A sweep of which every trial fails for ever must not go on drawing until memory is full.
         if self.slots.is_interrupted or len(trials.backing_off) >= LOOKAHEAD:
             return awaited
@@ -232,11 +243,14 @@ class Controller:
             count = free_slots + (not trials.only_shape) - waiting
         else:
             count = LOOKAHEAD - waiting if waiting <= LOOKAHEAD * 3 // 4 else 0
-        first = trials.drawn + awaited
-        if numbers := range(first, min(first + count, trials.total)):
-            self._awaited_suggestions += len(numbers)
-            self._actions.append(act.Suggest(numbers))
+        self._request_suggestions(count)
         return trials.total - trials.drawn
+
+    def _request_suggestions(self, count: int) -> None:
+        first = self.trials.drawn + self._awaited_suggestions
+        if numbers := range(first, min(first + count, self.trials.total)):
+            self._awaited_suggestions += len(numbers)
+            self._actions.append(Suggest(numbers))
 
     def _close_spare_slots(self, wanted: Counter[int]) -> None:
         slots = self.slots.open
@@ -245,6 +259,8 @@ class Controller:
         # The next suggestion may well be for the shape of a slot that has just run out of trials.
         keeps_idle = self._awaited_suggestions and not (self.trials.only_shape or self._is_ending)
         idle = [slot for slot in slots.values() if not slot.tasks]
+        if self._sweep.schedules:
+            keeps_idle, idle = False, [slot for slot in idle if not self._waits_for_scheduler(slot)]
         for slot in sorted(idle, key=lambda each: (-each.order, bool(each.ranks), -each.lease)):
             if slot.order >= Order.RETURN or (spare[slot.shape.number] > 0 and not keeps_idle):
                 spare[slot.shape.number] -= 1
@@ -252,6 +268,16 @@ class Controller:
                     slot, "it is asked back" if slot.order >= Order.RETURN else "it is not needed"
                 )
         self.trials.forget_shapes({slot.shape for slot in slots.values()})
+
+    def _waits_for_scheduler(self, slot: Slot) -> bool:
+        """A new slot would take seconds to load its libraries, and the policy mostly answers at once."""
+        trials, is_recent = self.trials, self.slots.now < slot.changed_at + _SCHEDULER_WAIT_SECONDS
+        if not is_recent or slot.order >= Order.RETURN or self._is_ending:
+            return False
+        # It does not stand in the way of the sweep's trials of other shapes.
+        if any(shape.queue for shape in trials.shapes.values()):
+            return False
+        return trials.drawn < trials.total or any(each.is_held for each in trials.unfinished.values())
 
     def _update_job(self, demands: dict[int, tuple[Request, int]], now: float) -> None:
         trials, slots, sent = self.trials, self.slots.open, self.job_state

@@ -27,7 +27,7 @@ def demands(
             sent_ahead[slot.shape] += len(slot.tasks) - 1
     allowed = (trials.settings.max_concurrent_trials or _MOST_WANTED) - busy.total()
     wanted = {shape.number: (shape.layout.request, count) for shape, count in busy.items()}
-    for shape in sorted(trials.shapes.values(), key=lambda each: each.queue[0] if each.queue else math.inf):
+    for shape in sorted(trials.shapes.values(), key=lambda each: each.queue[:1] or [(math.inf, 0)]):
         if shape.number not in wanted and len(wanted) >= limits.SHAPES_PER_JOB:
             continue
         request = shape.layout.request

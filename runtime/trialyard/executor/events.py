@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from trialyard.model.job_updates import JobUpdate
-from trialyard.model.messages import Message, Ready
+from trialyard.model.messages import Instruction, Message, Outcome, Ready
 from trialyard.model.resources import Layout
 from trialyard.storage.records import ConfigRow, TrialRow
 
@@ -59,7 +59,57 @@ class TrialRecalled:
 class Judged:
     trial: int
     attempt: int
-    stop: bool
+    instruction: Instruction
+
+
+# From a policy that schedules. Each trial that it suggests, or that is recalled, waits until it is released.
+
+
+@dataclass(frozen=True, slots=True)
+class TrialReleased:
+    """The trial joins the end of the line for a slot."""
+
+    trial: int
+    number: int
+    """Counts this trial's releases, from 1."""
+    max_failures: int | None = None
+    """In place of the sweep's."""
+
+
+@dataclass(frozen=True, slots=True)
+class TrialPaused:
+    """Its attempt ends at a report, and it waits until it is released again."""
+
+    trial: int
+
+
+@dataclass(frozen=True, slots=True)
+class TrialChanged:
+    """What a paused trial, or one that has yet to be released, starts with next time."""
+
+    config: ConfigRow
+    layout: Layout | str
+    checkpoint: str | None = None
+    """The name under which it has arrived."""
+    covered: int = 0
+    """With a checkpoint, how many of the trial's reports stay in its history."""
+
+    @property
+    def trial(self) -> int:
+        return self.config.trial
+
+
+@dataclass(frozen=True, slots=True)
+class TrialStopped:
+    trial: int
+    outcome: Outcome
+    """`COMPLETED` or `STOPPED`."""
+    is_pruned: bool
+
+
+@dataclass(frozen=True, slots=True)
+class SearchEnded:
+    """No further trial will be suggested, however many were planned."""
 
 
 # From slots. A slot is named by its lease, and its `generation` rises each time its workers are replaced.
@@ -109,6 +159,7 @@ class SlotRemoved:
     slot: int
 
 
+TrialOrder = TrialReleased | TrialPaused | TrialChanged | TrialStopped
 SlotEvent = SlotReady | SlotMessages | SlotBroke
 Event = (
     Tick
@@ -118,6 +169,8 @@ Event = (
     | TrialSuggested
     | TrialRecalled
     | Judged
+    | TrialOrder
+    | SearchEnded
     | SlotEvent
     | SlotRemoved
     | JobUpdate

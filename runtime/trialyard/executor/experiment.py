@@ -5,6 +5,7 @@ import uuid
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trialyard.client import connection, variables
 from trialyard.executor.code import Code, Plan
@@ -28,6 +29,10 @@ from trialyard.storage.results import Results, read_results
 from trialyard.storage.store import Store
 from trialyard.text import printable
 
+if TYPE_CHECKING:
+    from trialyard.executor.loop import Executor
+    from trialyard.search.scheduling import SchedulingPolicy
+
 _MAY_FORK = True
 """Tests turn it off, to run the same sweep on actors."""
 
@@ -40,13 +45,25 @@ def store_new(store: Store, settings: Settings, code: Code) -> None:
 class Experiment:
     """Making one checks all that can be checked without a cluster."""
 
-    def __init__(self, settings: Settings, code: Code, space: ParamSpace, plan: Plan) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        code: Code,
+        space: ParamSpace,
+        plan: Plan,
+        scripts_policy: "SchedulingPolicy | None" = None,
+        may_fork: bool = True,
+    ) -> None:
+        """A Tune script brings its own policy, which gives each trial's resources, and which it serves."""
+        self._is_tunes, self._may_fork = scripts_policy is not None, may_fork
         self.settings, self.code, self.space = settings, code, space
         self.total = space.trial_count(settings.num_samples)
         limits.check_count(self.total, limits.TRIALS, "trials")
-        self._policy = make_policy(space, settings, plan.search, plan.early_stopping)
+        self._policy = scripts_policy or make_policy(
+            space, settings, plan.search, plan.early_stopping, plan.scheduler
+        )
         self._resources = plan.resources
-        self._layout = None if callable(plan.resources) else layout_of(plan.resources)
+        self._layout = None if callable(plan.resources) or self._is_tunes else layout_of(plan.resources)
         self.request = self._layout.request if self._layout else None
         self._script = os.environ.get(JOB_VARIABLE, "")
 
@@ -79,7 +96,7 @@ class Experiment:
             settings.options,
             settings.adaptive,
             num_samples=settings.num_samples,
-            grid_size=self.space.grid_size,
+            grid_size=0 if self._is_tunes else self.space.grid_size,
             trials=self.total,
             max_concurrent_trials=min(settings.max_concurrent_trials or 0, limits.TRIALS),
         )
@@ -94,31 +111,35 @@ class Experiment:
                     client.cancel(job.id)
 
     def execute(self, store: Store) -> None:
-        spec = self.job_spec(uuid.uuid4().hex)
-        self._execute(store, replace(spec, driver_node=self._node, path=str(store.path), script=self._script))
+        self.drive(self.executor(store))
 
     def execute_for_head(self, store: Store, spec: JobSpec, steered: Steered) -> None:
         """As the driver of a submitted job, which the manager has validated already."""
         self._cluster = connection.current()
         self._cluster.attach()
-        self._execute(store, spec, steered)
+        self.drive(self.executor(store, spec), steered)
 
-    def _execute(self, store: Store, spec: JobSpec, steered: Steered | None = None) -> None:
+    def executor(self, store: Store, spec: JobSpec | None = None) -> "Executor":
+        """Without `spec` it is a new job, whose driver is this process."""
         from trialyard.executor.loop import Executor  # It loads Ray, which a client that submits must not.
 
-        settings, cluster, policy = self.settings, self._cluster, self._policy
-        may_fork = _MAY_FORK and not self.code.holds_references
-        controller = Controller(
-            Sweep(
-                settings,
-                self.total,
-                self._layout,
-                policy.learns,
-                policy.prunes,
-                may_fork,
-                self.space.grid_size,
-                store.sweep,
-            )
+        settings, policy, key = self.settings, self._policy, uuid.uuid4().hex
+        spec = spec or replace(
+            self.job_spec(key), driver_node=self._node, path=str(store.path), script=self._script
+        )
+        sweep = Sweep(
+            settings,
+            self.total,
+            self._layout,
+            policy.learns,
+            policy.prunes,
+            _MAY_FORK and self._may_fork and not self.code.holds_references,
+            spec.grid_size,
+            store.sweep,
+            policy.schedules,
+            # Tune's folder is out of reach for whoever has submitted the script, and ours is not.
+            keeps_checkpoints=self._is_tunes and not self._script,
+            is_open_ended=self._is_tunes,
         )
         calls = PolicyCalls(policy, self.space, self._layout or self._resources, settings.adaptive)
         rules = Rules(
@@ -129,14 +150,19 @@ class Experiment:
             policy.prunes,
             settings.name,
             settings.options.grace_period,
+            policy.schedules,
         )
-        display, trials = Display(settings, store.path), controller.trials
+        display = Display(settings, store.path)
         for text in (*self.space.warnings, *self.code.warnings):
             display.warn(printable(text))
+        return Executor(self._cluster, spec, Controller(sweep), calls, store, display, self.code, rules)
+
+    def drive(self, executor: "Executor", steered: Steered | None = None) -> None:
+        display, trials, spec = executor.display, executor.controller.trials, executor.spec
         try:
-            Executor(cluster, spec, controller, calls, store, display, self.code, rules).run(steered)
+            executor.run(steered, serves_policy=not self._is_tunes)
         except BaseException:
-            if not spec.driver:
+            if not (spec.driver or self._is_tunes):
                 display.show_unfinished(trials, is_kept_on_head=bool(spec.script))
             raise
         finally:

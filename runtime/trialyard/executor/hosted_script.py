@@ -20,6 +20,7 @@ from trialyard.model.job_updates import JobAccepted, JobEnded, JobUpdate
 from trialyard.node.lifecycle import attach_env
 from trialyard.rpc.files import inner_path
 from trialyard.storage import job_folder
+from trialyard.tune_main import command_line
 from trialyard.worker.trial_files import is_missing
 
 _LOOK_SECONDS = 0.05
@@ -83,7 +84,10 @@ def _start(assignment: Assignment) -> subprocess.Popen[bytes]:
     # `python` then means the one that has trialyard, whether or not its venv was active on the head.
     search_path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     env = os.environ | {job_folder.JOB_VARIABLE: assignment.job_id, "PATH": search_path, "PWD": str(work)}
-    script = subprocess.Popen([sys.executable, "--", *start["arguments"]], cwd=work, env=env)
+    given = start["arguments"]
+    # The job's options reach its sweeps as those of any submitted script do.
+    line = command_line(start["adaptive"], {}, given) if start.get("tune") else ["--", *given]
+    script = subprocess.Popen([sys.executable, *line], cwd=work, env=env)
     if mark := processes.mark_of():
         with suppress(ProcessLookupError):
             processes.set_mark(mark._replace(part=_SCRIPT_PART), script.pid)

@@ -8,20 +8,20 @@ from contextlib import suppress
 
 from trialyard.client.connection import Connection
 from trialyard.client.job_stream import JobStream
-from trialyard.executor import actions as act
 from trialyard.executor import events
 from trialyard.executor.cluster_watch import ClusterWatch
 from trialyard.executor.code import Code
 from trialyard.executor.controller import Controller
 from trialyard.executor.display import Display
 from trialyard.executor.interrupts import catching_interrupts
-from trialyard.executor.policy_calls import PolicyCalls, in_turn
+from trialyard.executor.policy_calls import PolicyCalls
 from trialyard.executor.ray_slots import RaySlots
 from trialyard.executor.shell import Shell
 from trialyard.model.errors import TrialyardError, exit_status_of
 from trialyard.model.job_updates import JobAccepted, JobUpdate, Steered
 from trialyard.model.messages import Rules
 from trialyard.model.specs import JobSpec
+from trialyard.search.questions import Question
 from trialyard.storage.store import Store
 
 _TICK_SECONDS = 0.25
@@ -44,37 +44,40 @@ class Executor:
     ) -> None:
         self.ticks = 0
         """Only for tests, which check that the cluster is read at most once a tick."""
-        self._cluster, self._spec, self._controller, self._calls = cluster, spec, controller, calls
-        self._store, self._display = store, display
+        self._cluster, self.spec, self.controller, self._calls = cluster, spec, controller, calls
+        self._store, self.display = store, display
         self._inbox: queue.SimpleQueue[tuple[events.Event | BaseException, threading.Semaphore | None]]
         self._inbox = queue.SimpleQueue()
-        self._questions: queue.SimpleQueue[act.PolicyAction | None] = queue.SimpleQueue()
-        self._watch = ClusterWatch(cluster.snapshots, controller, self._post)
-        self._slots = RaySlots(code, rules, store.path, self._post, lambda: self._watch.living)
+        self.questions: queue.SimpleQueue[Question | None] = queue.SimpleQueue()
+        self._watch = ClusterWatch(cluster.snapshots, controller, self.post)
+        self._slots = RaySlots(code, rules, store.path, self.post, lambda: self._watch.living)
         self._is_over = False
         self._policy_error: BaseException | None = None
         # Unix time that never goes back, and that counts the time for which a laptop sleeps.
         self._boot_time = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
+        calls.attach(store.path, self.questions, self.post)
 
-    def run(self, steered: Steered | None = None) -> None:
+    def run(self, steered: Steered | None = None, serves_policy: bool = True) -> None:
         """Returns once every trial has ended and the cluster has its resources back.
 
-        `steered` is what users had changed of the job before this driver started.
+        `steered` is what users had changed of the job before this driver started. Without `serves_policy`,
+        the caller has a thread of its own take the `questions`.
         """
         first = [*self._recall_unfinished(), self._watch.look(), *filter(None, [steered])]
-        with catching_interrupts(lambda insists: self._post(events.Interrupted(insists))):
-            job = JobStream(self._cluster.client, self._spec, self._post_updates)
+        with catching_interrupts(lambda insists: self.post(events.Interrupted(insists))):
+            job = JobStream(self._cluster.client, self.spec, self._post_updates)
             shell = Shell(
-                self._controller, self._store, self._slots, job, self._questions.put, self._display.show
+                self.controller, self._store, self._slots, job, self.questions.put, self.display.show
             )
-            answering = threading.Thread(target=self._answer_questions, name="trialyard-policy", daemon=True)
+            serve = self._answer_questions if serves_policy else None
+            answering = threading.Thread(target=serve, name="trialyard-policy", daemon=True)
             outcome, reason, status = "finished", "", None
             try:
                 answering.start()
                 self._watch.start(job)
                 self._slots.fetch_leftovers(self._store.cut_short)
                 self._tick_until_exit(shell, first)
-                reason = self._controller.trials.sweep.ended_by
+                reason = self.controller.trials.sweep.ended_by
             except BaseException as error:
                 is_interrupt = isinstance(error, KeyboardInterrupt)
                 outcome = "cancelled" if is_interrupt else "failed"
@@ -82,7 +85,7 @@ class Executor:
                 status, self._is_over = exit_status_of(error), True
                 raise
             finally:
-                self._questions.put(None)
+                self.questions.put(None)
                 try:
                     self._shut_down(shell)
                 finally:
@@ -98,7 +101,7 @@ class Executor:
         for stored in self._store.trials():
             recalled = self._calls.recall(stored, self._store.configs.unpack(stored.patch))
             if stored.row.is_finished:
-                self._controller.handle(recalled, self._now())
+                self.controller.handle(recalled, self._now())
             else:
                 yield recalled
 
@@ -111,7 +114,7 @@ class Executor:
                 raise error
             if end:
                 return
-            self._display.update(self._controller, self._watch.wait)
+            self.display.update(self.controller, self._watch.wait)
             batch, errors = self._gather(_TICK_SECONDS)
 
     def _shut_down(self, shell: Shell) -> None:
@@ -145,30 +148,26 @@ class Executor:
                 taken.release()
         return batch, errors
 
-    def _post(self, item: events.Event | BaseException, taken: threading.Semaphore | None = None) -> None:
+    def post(self, item: events.Event | BaseException, taken: threading.Semaphore | None = None) -> None:
         """Safe to call from any thread, and from a signal handler."""
         self._inbox.put((item, taken))
 
     def _post_updates(self, received: list[JobUpdate] | TrialyardError) -> None:
         if isinstance(received, TrialyardError):
-            return self._post(received)
+            return self.post(received)
         for update in received:
             if isinstance(update, JobAccepted):
                 self._watch.job_id = update.job_id
-            self._post(update)
+            self.post(update)
 
     def _answer_questions(self) -> None:
         try:
             # A `resources` function may look at the cluster for each of a thousand trials.
             with self._cluster.snapshots.cached():
-                for question in in_turn(self._questions):
-                    for event in self._calls.answer(question):
-                        if self._is_over:
-                            return
-                        self._post(event)
+                self._calls.serve(lambda: self._is_over)
         except BaseException as error:
             self._policy_error = error
-            self._post(error)
+            self.post(error)
 
     def _now(self) -> float:
         return self._boot_time + time.clock_gettime(time.CLOCK_BOOTTIME)

@@ -51,7 +51,7 @@ def pack(
         pickled(trainable, "The trainable", own.by_value, stand_ins(own, steps)),
         pickled(space, "param_space", own.by_value),
     )
-    planned = pickled(plan, "resources, search or early_stopping", own.by_value)
+    planned = pickled(plan, "resources, search, scheduler or early_stopping", own.by_value)
     imports = own.imported_by_script()
     reached = own.reached_from([*imports, *own.imported_for_effect(), *parts[0].modules, *parts[1].modules])
     # An installed program, such as pytest, may have imported much that has nothing to do with the sweep.

@@ -4,22 +4,28 @@ import queue
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from trialyard import pickles
-from trialyard.executor import actions as act
+from trialyard.executor import events
 from trialyard.executor.events import Event, Judged, TrialRecalled, TrialSuggested
 from trialyard.interop.adapt import plain_resources
 from trialyard.model.errors import TrialyardError
+from trialyard.model.messages import Instruction, Outcome
 from trialyard.model.param_space import ParamSpace, SampledValues
 from trialyard.model.resources import Layout, layout_of
 from trialyard.search.policy import TrialPolicy
+from trialyard.search.questions import Impossible, Judge, Learn, Question, Suggest
 from trialyard.storage.configs import Descriptions, config_text
 from trialyard.storage.records import ConfigRow
 from trialyard.storage.store import StoredTrial
 
+if TYPE_CHECKING:
+    from trialyard.search.scheduling import SchedulingPolicy
 
-def in_turn(questions: queue.SimpleQueue[act.PolicyAction | None]) -> Iterator[act.PolicyAction]:
+
+def in_turn(questions: queue.SimpleQueue[Question | None]) -> Iterator[Question]:
     """The questions up to a None. A request for many suggestions is taken one at a time, with the questions
     that have come meanwhile in between, since a running trial waits for each `Judge`.
     """
@@ -28,21 +34,24 @@ def in_turn(questions: queue.SimpleQueue[act.PolicyAction | None]) -> Iterator[a
         for _ in range(questions.qsize() if undrawn else 1):
             if (question := questions.get()) is None:
                 return
-            if isinstance(question, act.Suggest):
+            if isinstance(question, Suggest):
                 undrawn += question.numbers
             else:
                 yield question
         if undrawn:
             number = undrawn.popleft()
-            yield act.Suggest(range(number, number + 1))
+            yield Suggest(range(number, number + 1))
 
 
 class PolicyCalls:
-    """These calls run the user's code and may take any time, so they are never made in a tick."""
+    """These calls run the user's code and may take any time, so they are never made in a tick.
+
+    It is also the `Orders` of a policy that schedules.
+    """
 
     def __init__(
         self,
-        policy: TrialPolicy,
+        policy: "TrialPolicy | SchedulingPolicy",
         space: ParamSpace,
         resources: Layout | Callable[[dict[str, Any]], object],
         adaptive: bool,
@@ -50,23 +59,69 @@ class PolicyCalls:
         self._policy, self._space, self._resources, self._adaptive = policy, space, resources, adaptive
         self._constants: Descriptions = {}
 
-    def answer(self, action: act.PolicyAction) -> Iterator[Event]:
+    def attach(
+        self, experiment: Path, questions: queue.SimpleQueue[Question | None], post: Callable[[Event], None]
+    ) -> None:
+        self._questions, self._post = questions, post
+        if self._policy.schedules:
+            self._policy.attach(experiment, questions, self)
+
+    def serve(self, is_over: Callable[[], bool]) -> None:
+        """Until the last question, or until no more answers are wanted."""
+        if self._policy.schedules:
+            return self._policy.serve()
+        for question in in_turn(self._questions):
+            for event in self.answer(question):
+                if is_over():
+                    return
+                self._post(event)
+
+    def answer(self, action: Question) -> Iterator[Event]:
+        assert not self._policy.schedules
         match action:
-            case act.Suggest(numbers):
+            case Suggest(numbers):
                 for number in numbers:
                     sampled = self._policy.suggest(number)
                     yield TrialSuggested(self._config_row(number, sampled), self._layout(sampled))
-            case act.Judge(trial, attempt, step, score):
-                yield Judged(trial, attempt, self._policy.should_stop(trial, step, score))
-            case act.Learn(row):
+            case Judge(trial, attempt, step, score):
+                stops = self._policy.should_stop(trial, step, score)
+                yield Judged(trial, attempt, Instruction.STOP if stops else Instruction.GO_ON)
+            case Learn(row):
                 self._policy.finish(row)
 
     def recall(self, stored: StoredTrial, config: str) -> TrialRecalled:
         row, sampled = stored.row, pickles.load_sampled(stored.sampled)
         scores = ((each.step, each.score) for each in stored.reports if each.score is not None)
-        self._policy.recall(row, sampled, scores)
+        if self._policy.schedules:
+            self._policy.recall(stored, sampled)
+        else:
+            self._policy.recall(row, sampled, scores)
         layout = None if row.is_finished else self._layout(sampled)
         return TrialRecalled(row, ConfigRow(row.number, stored.sampled, config), layout)
+
+    def suggest(self, number: int, sampled: SampledValues, resources: object) -> None:
+        self._post(TrialSuggested(self._config_row(number, sampled), self._layout(sampled, resources)))
+
+    def change(
+        self, number: int, sampled: SampledValues, resources: object, checkpoint: str | None, covered: int
+    ) -> None:
+        config, layout = self._config_row(number, sampled), self._layout(sampled, resources)
+        self._post(events.TrialChanged(config, layout, checkpoint, covered))
+
+    def release(self, number: int, release: int, max_failures: int | None) -> None:
+        self._post(events.TrialReleased(number, release, max_failures))
+
+    def instruct(self, number: int, attempt: int, instruction: Instruction) -> None:
+        self._post(Judged(number, attempt, instruction))
+
+    def pause(self, number: int) -> None:
+        self._post(events.TrialPaused(number))
+
+    def stop(self, number: int, outcome: Outcome, is_pruned: bool) -> None:
+        self._post(events.TrialStopped(number, outcome, is_pruned))
+
+    def end_search(self) -> None:
+        self._post(events.SearchEnded())
 
     def _config_row(self, number: int, sampled: SampledValues) -> ConfigRow:
         stored = pickles.dump_sampled(sampled)
@@ -74,13 +129,14 @@ class PolicyCalls:
         known = self._constants if isinstance(stored, str) else None
         return ConfigRow(number, stored, config_text(self._space.shown_config(sampled), known))
 
-    def _layout(self, sampled: SampledValues) -> Layout | str:
-        """Or why there is none, which fails this trial alone."""
+    def _layout(self, sampled: SampledValues, given: object = None) -> Layout | str:
+        """Or why there is none, which fails this trial alone. `given` is as in `Orders`."""
+        if isinstance(given, Impossible):
+            return given.reason
         if isinstance(self._resources, Layout):
             return self._resources
-        config = self._space.config(sampled)
         try:
-            layout = layout_of(plain_resources(self._resources(config)))
+            layout = layout_of(plain_resources(given or self._resources(self._space.config(sampled))))
         except TrialyardError as error:
             return str(error) or repr(error)
         except Exception as error:

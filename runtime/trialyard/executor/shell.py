@@ -7,6 +7,7 @@ from trialyard.executor import actions as act
 from trialyard.executor.controller import Controller
 from trialyard.executor.events import Event, Tick
 from trialyard.model.job_updates import JobState
+from trialyard.search.questions import AttemptReported, Question
 from trialyard.storage.records import Storage
 
 
@@ -45,7 +46,7 @@ class Shell:
         storage: Storage,
         slots: Slots,
         job: Job,
-        ask_policy: Callable[[act.PolicyAction], None],
+        ask_policy: Callable[[Question], None],
         show: Callable[[list[act.Notice]], None],
     ) -> None:
         self._controller, self._storage, self._slots, self._job = controller, storage, slots, job
@@ -60,18 +61,25 @@ class Shell:
             return None
         self._is_cut_short = True
         handle, rest, notices = self._controller.handle, list[act.Action](), list[act.Notice]()
+        after_commit: list[Question] = []
         for event in (*events, Tick()):
             for action in handle(event, now):
                 if isinstance(action, act.Notice):
                     notices.append(action)
-                elif isinstance(action, act.PolicyAction):
-                    # A policy is rebuilt from the store on a resume, so it can think during the commit.
-                    self._ask_policy(action)
+                elif isinstance(action, Question):
+                    # A policy is rebuilt from the store on a resume, so it can think during the commit. But
+                    # it is the commit that gives a checkpoint its name.
+                    if after_commit or (isinstance(action, AttemptReported) and action.report.checkpoint):
+                        after_commit.append(action)
+                    else:
+                        self._ask_policy(action)
                 elif isinstance(action, act.Commit):
                     self._storage.commit(action.batch)
                 else:
                     rest.append(action)
         self._is_cut_short = False
+        for question in after_commit:
+            self._ask_policy(question)
         for action in rest:
             self._carry_out(action)
         self._show(notices)

@@ -19,6 +19,7 @@ from trialyard.model.messages import Outcome
 from trialyard.model.quantities import format_bytes, plain
 from trialyard.model.resources import Layout
 from trialyard.model.slots import Ending, Order, SlotActivity
+from trialyard.search.questions import AttemptEnded
 from trialyard.storage.records import AttemptOutcome
 
 NODE_LOSS_WAIT_SECONDS = 4
@@ -47,6 +48,8 @@ class Slot:
     generation: int = 0
     forked: bool = False
     opened_at: float = 0.0
+    changed_at: float = 0.0
+    """When it came into its state."""
     ranks: Sequence[m.Ready] = ()
     tasks: deque[m.Task] = field(default_factory=deque)
     """Those that were assigned and have not ended, in the order in which they run."""
@@ -119,12 +122,12 @@ class SlotTable:
             if slot.order != Order.EVICT:
                 slot.is_paused = is_paused
 
-    def stop(self, trial: Trial, reason: str) -> None:
+    def stop(self, trial: Trial, reason: str, is_pruned: bool = False) -> None:
         """The trial ends at once. Its task keeps the slot busy until its code has unwound."""
         if trial.state in (TrialState.ASSIGNED, TrialState.RUNNING):
             task = next(each for each in self.open[trial.slot].tasks if each.trial == trial.number)
             self._actions.append(act.Send(trial.slot, [m.Stop(task.trial, task.attempt)]))
-        self._trials.stop(trial, reason, self.now)
+        self._trials.stop(trial, reason, self.now, is_pruned)
 
     def follow(self, slot: Slot, order: Order, reason: str) -> None:
         if order > Order.KEEP:
@@ -195,16 +198,7 @@ class SlotTable:
             return self._actions.extend(map(act.ShowWarning, self._warnings.due(message)))
         assert not isinstance(message, m.Piece | m.Keeping | m.Kept), "The shell puts files together."
         if isinstance(message, m.Reported):
-            trial = self._trials.unfinished.get(message.trial)
-            if (
-                slot
-                and trial
-                and trial.attempt
-                and (trial.slot, trial.attempts) == (slot.lease, message.attempt)
-            ):
-                self._trials.report(trial, message)
-            elif message.checkpoint:
-                self._trials.discard_checkpoint(message.checkpoint)
+            self._reported(slot, message)
         elif not (slot and (task := _task_of(slot, message))):
             return
         elif isinstance(message, m.Ended):
@@ -234,6 +228,17 @@ class SlotTable:
             self._fail(slot, task, f"The trial's checkpoint cannot be read: {event.error}.", breakage)
         else:
             self._crash(slot, event, breakage)
+
+    def _reported(self, slot: Slot | None, report: m.Reported) -> None:
+        trial = self._trials.unfinished.get(report.trial)
+        if slot and trial and trial.attempt and (trial.slot, trial.attempts) == (slot.lease, report.attempt):
+            if not trial.is_leaving:
+                return self._trials.report(trial, report)
+            if report.awaits_decision:
+                pause = m.Decision(report.trial, report.attempt, m.Instruction.PAUSE)
+                self._actions.append(act.Send(slot.lease, [pause]))
+        if report.checkpoint:
+            self._trials.discard_checkpoint(report.checkpoint)
 
     def _rank_ended(self, slot: Slot, task: m.Task, rank: int, ended: m.Ended) -> None:
         if ended.outcome == Outcome.NODE_FAULT:
@@ -271,6 +276,9 @@ class SlotTable:
                 pass  # Its last report has ended it already, or it was stopped from outside.
             elif outcome == Outcome.FAILED:
                 trials.fail(trial, ended.error, ended.time, self.now)
+            elif trial.is_leaving:
+                # Also if it has completed meanwhile: its last reports were dropped, so it must run again.
+                trials.take_back(trial, AttemptOutcome.PAUSED, "the trial policy has paused it", ended.time)
             elif outcome == Outcome.PAUSED and self.is_interrupted:
                 trials.take_back(trial, AttemptOutcome.INTERRUPTED, "the driver was interrupted", ended.time)
             elif outcome == Outcome.PAUSED and slot.is_paused:
@@ -328,6 +336,8 @@ class SlotTable:
         trial = self._trials.unfinished.get(task.trial)
         if trial and has_run and trial.state == TrialState.ASSIGNED:
             self._trials.open_attempt(trial, slot.places[0].node, self.now)
+        if self._trials.policy.schedules:
+            self._actions.append(AttemptEnded(task.trial, task.attempt))
         return trial
 
     def _take_back_all(self, slot: Slot, outcome: AttemptOutcome, reason: str) -> None:
@@ -348,7 +358,7 @@ class SlotTable:
         change = StateChanged(slot.lease, slot.state, state, reason)
         record_change(change, slot.history)
         self._actions.append(change)
-        slot.state = state
+        slot.state, slot.changed_at = state, self.now
 
 
 def _task_of(slot: Slot, message: m.Started | m.Peak | m.Ended) -> m.Task | None:

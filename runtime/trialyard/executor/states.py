@@ -15,6 +15,8 @@ class TrialState(StrEnum):
     RUNNING = "running"
     PAUSED = "paused"
     """Gave way to other work, and waits for a slot in which to go on from its checkpoint."""
+    HELD = "held"
+    """A trial policy that schedules has paused it, or has yet to let it start. It waits for that policy."""
     BACKOFF = "backoff"
     """Failed more than once in a row, and waits a while before it is retried."""
     COMPLETED = "completed"
@@ -37,11 +39,12 @@ class SlotState(StrEnum):
 
 _T, _S = TrialState, SlotState
 _LEGAL_TRIAL_CHANGES: Mapping[TrialState, Set[TrialState]] = {
-    _T.PENDING: {_T.ASSIGNED, _T.STOPPED, _T.FAILED},
-    _T.PAUSED: {_T.ASSIGNED, _T.STOPPED, _T.FAILED},
-    _T.ASSIGNED: {_T.RUNNING, _T.PENDING, _T.STOPPED},
-    _T.RUNNING: {_T.PENDING, _T.PAUSED, _T.BACKOFF, _T.COMPLETED, _T.STOPPED, _T.FAILED},
-    _T.BACKOFF: {_T.PENDING, _T.STOPPED},
+    _T.PENDING: {_T.ASSIGNED, _T.HELD, _T.STOPPED, _T.FAILED},
+    _T.PAUSED: {_T.ASSIGNED, _T.HELD, _T.STOPPED, _T.FAILED},
+    _T.HELD: {_T.PENDING, _T.STOPPED},
+    _T.ASSIGNED: {_T.RUNNING, _T.PENDING, _T.HELD, _T.STOPPED},
+    _T.RUNNING: {_T.PENDING, _T.PAUSED, _T.HELD, _T.BACKOFF, _T.COMPLETED, _T.STOPPED, _T.FAILED},
+    _T.BACKOFF: {_T.PENDING, _T.HELD, _T.STOPPED},
     _T.COMPLETED: set(),
     _T.STOPPED: set(),
     _T.FAILED: set(),

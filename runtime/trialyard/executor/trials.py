@@ -5,14 +5,16 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from trialyard.executor import retries
-from trialyard.executor.actions import Action, Judge, Learn, ShowFailure
+from trialyard.executor.actions import Action, ShowFailure
+from trialyard.executor.events import TrialChanged
 from trialyard.executor.states import StateChanged, TrialState, record_change
 from trialyard.model.messages import Outcome, Reported, Task
 from trialyard.model.resources import Layout, layout_of
 from trialyard.model.settings import Settings
+from trialyard.search.questions import AttemptEnded, AttemptReported, AttemptStarted, Judge, Learn
 from trialyard.storage import records
 from trialyard.storage.records import (
     AttemptOutcome,
@@ -41,8 +43,9 @@ class Shape:
 
     number: int
     layout: Layout
-    queue: list[int] = field(default_factory=list)
-    """The pending and paused trials. A heap, so that one that was interrupted keeps its place."""
+    queue: list[tuple[int, int]] = field(default_factory=list)
+    """The turn and the number of each pending or paused trial. A heap, so that one that was interrupted keeps
+    its place."""
     retrying_soon: int = 0
     unfinished: int = 0
     seconds: float | None = None
@@ -84,12 +87,30 @@ class Trial:
     """The running attempt has stored a checkpoint."""
     failures_in_a_row: int = 0
     losses: tuple[retries.Loss, ...] = ()
+    awaits_decision: bool = False
+    # The rest is set by a policy that schedules.
+    turn: int = 0
+    release: int = 0
+    max_failures: int | None = None
+    is_held: bool = False
+    """It does not wait for a slot until it is released."""
+    is_leaving: bool = False
+    """It was paused while it was in a slot, so what that attempt still reports is dropped."""
 
     def row(self) -> TrialRow:
         return TrialRow._make(_stored_fields(self))
 
 
 _stored_fields = attrgetter(*TrialRow._fields)
+
+
+class PolicyNeeds(NamedTuple):
+    """What the trial policy must be told, and what it does itself."""
+
+    learns_of_ends: bool = False
+    schedules: bool = False
+    keeps_checkpoints: bool = False
+    """It has copies of its own, so a trial keeps only its latest checkpoint, and only until it ends."""
 
 
 class Trials:
@@ -100,7 +121,7 @@ class Trials:
         settings: Settings,
         total: int,
         layout: Layout | None,
-        informs_policy: bool,
+        policy: PolicyNeeds,
         sweep: SweepRow,
         actions: list[Action],
     ) -> None:
@@ -118,8 +139,8 @@ class Trials:
         self.backing_off: list[tuple[float, int, bool]] = []
         """A heap of when each is retried, its number, and whether its delay is short."""
         self.shapes: dict[Layout, Shape] = {}
-        self._informs_policy, self._actions = informs_policy, actions
-        self._next_shape = 0
+        self.policy, self._actions = policy, actions
+        self._next_shape = self._turns = 0
         self._batch, self._changed = Batch(), dict[Trial, None]()
         self._attempts: dict[int, AttemptRow] = {}
         """The attempts that have started since the last commit and still run, by trial."""
@@ -138,16 +159,44 @@ class Trials:
         if is_new:
             self._batch.configs.append(config)
         trial.status, self.unfinished[trial.number], self._changed[trial] = records.PENDING, trial, None
-        if isinstance(layout, str):
-            # A `resources` function that fails is treated as a request that was refused.
-            trial.shape = Shape(-1, layout_of(None), refusal=layout)
-        else:
-            trial.shape = self.only_shape or self._shape(layout)
-        trial.shape.unfinished += 1
+        self._set_shape(trial, layout)
         if trial.number in self.cancelled:
             self._cut_short(trial, "a user stopped it before it was drawn")
+        elif self.policy.schedules:
+            trial.is_held, trial.state = True, TrialState.HELD
         else:
             self._enqueue(trial)
+
+    def release(self, trial: Trial, number: int, max_failures: int | None) -> None:
+        self._turns += 1
+        trial.release, trial.max_failures = number, max_failures
+        if trial.is_held:
+            trial.is_held, trial.turn = False, self._turns
+        if trial.state == TrialState.HELD:
+            self._requeue(trial, TrialState.PENDING, "the trial policy has chosen it")
+
+    def hold(self, trial: Trial) -> None:
+        """One that is in a slot, or waits for a retry, is held when that is over."""
+        if trial.state in (TrialState.PENDING, TrialState.PAUSED):
+            self._leave_queue(trial)
+            self._change(trial, TrialState.HELD, "the trial policy has paused it")
+        trial.is_held, trial.is_leaving = True, trial.state in (TrialState.ASSIGNED, TrialState.RUNNING)
+
+    def change(self, trial: Trial, changed: TrialChanged) -> None:
+        assert trial.is_held
+        if trial.config != changed.config:
+            trial.config = changed.config
+            self._batch.changed_configs.append(changed.config)
+        if changed.layout != trial.shape.layout or trial.shape.refusal:
+            is_soon = any(number == trial.number and is_short for _, number, is_short in self.backing_off)
+            trial.shape.unfinished -= 1
+            trial.shape.retrying_soon -= is_soon
+            self._set_shape(trial, changed.layout)
+            trial.shape.retrying_soon += is_soon
+        if changed.checkpoint:
+            self._keep_checkpoint(trial, changed.checkpoint, None)
+            trial.covered = min(changed.covered, trial.reports)
+        self._changed[trial] = None
 
     def change_settings(self, options: dict[str, Any] | None = None, **changed: Any) -> None:
         self._batch.settings |= changed
@@ -168,11 +217,11 @@ class Trials:
     def refuse(self, shape: Shape, reason: str) -> None:
         """Fails the shape's waiting trials, and those that come to wait before it is forgotten."""
         shape.refusal, queue, shape.queue = reason, shape.queue, []
-        for number in sorted(queue):
+        for _, number in sorted(queue):
             self._enqueue(self.unfinished[number])
 
     def assign_next(self, shape: Shape, slot: int) -> Task:
-        trial = self.unfinished[heapq.heappop(shape.queue)]
+        trial = self.unfinished[heapq.heappop(shape.queue)[1]]
         trial.slot = slot
         self._change(trial, TrialState.ASSIGNED, f"to slot {slot}")
         return Task(
@@ -195,6 +244,10 @@ class Trials:
         )
         self._attempts[trial.number] = trial.attempt
         self._change(trial, TrialState.RUNNING, f"attempt {trial.attempts} on {node}")
+        if self.policy.schedules and not trial.is_leaving:
+            self._actions.append(
+                AttemptStarted(trial.number, trial.attempts, node, time, trial.covered, trial.release)
+            )
 
     def report(self, trial: Trial, report: Reported) -> None:
         trial.last_heard, self._changed[trial] = report.time, None
@@ -207,10 +260,14 @@ class Trials:
             )
         if report.checkpoint:
             self._keep_checkpoint(trial, report.checkpoint, None if report.metrics is None else report.score)
-        if report.final:
-            self.finish(trial, report.final, report.time)
+        trial.awaits_decision = report.awaits_decision
+        if self.policy.schedules:
+            stored = report._replace(checkpoint=report.checkpoint and trial.checkpoint)
+            self._actions.append(AttemptReported(trial.number, trial.reports, stored))
         elif report.awaits_decision and report.score is not None:
             self._actions.append(Judge(trial.number, report.attempt, trial.reports, report.score))
+        if report.final:
+            self.finish(trial, report.final, report.time)
 
     def discard_checkpoint(self, name: str) -> None:
         self._batch.outdated_checkpoints.append(name)
@@ -224,7 +281,7 @@ class Trials:
             self._close_attempt(trial, AttemptOutcome.STOPPED, time)
             self._finish(trial, TrialState.STOPPED, "stopped early" if trial.pruned else "it met `stop`")
 
-    def stop(self, trial: Trial, reason: str, now: float) -> None:
+    def stop(self, trial: Trial, reason: str, now: float, is_pruned: bool = False) -> None:
         """Ends a trial from outside, in any state. Go through `SlotTable.stop`, which also ends its code."""
         if trial.state == TrialState.RUNNING:
             self._close_attempt(trial, AttemptOutcome.STOPPED, now)
@@ -233,14 +290,13 @@ class Trials:
             trial.shape.retrying_soon -= entry[2]
             _remove(self.backing_off, entry)
         elif trial.state != TrialState.ASSIGNED:
-            _remove(trial.shape.queue, trial.number)
-        self._cut_short(trial, reason)
+            self._leave_queue(trial)
+        self._cut_short(trial, reason, is_pruned)
 
     def drop_unstarted(self) -> None:
         """Ends the sweep after the last trial that has started or ended. The later ones leave the store."""
         while (trial := self.unfinished.get(self.drawn - 1)) and not trial.attempts:
-            assert trial.state == TrialState.PENDING
-            _remove(trial.shape.queue, trial.number)
+            self._leave_queue(trial)
             trial.shape.unfinished -= 1
             del self.unfinished[trial.number]
             self.drawn = self._batch.dropped_from = trial.number
@@ -252,9 +308,13 @@ class Trials:
         trial.failures_in_a_row = retries.failures_in_a_row(trial.failures_in_a_row, trial.has_saved)
         self._close_attempt(trial, AttemptOutcome.FAILED, time)
         cause = error_line(error)[:200]
-        if not retries.may_retry(trial.failures, self.settings.max_failures):
+        allowed = self.settings.max_failures if trial.max_failures is None else trial.max_failures
+        if not retries.may_retry(trial.failures, allowed):
             return self._finish(trial, TrialState.FAILED, f"no retry is left after: {cause}", error)
         self._actions.append(ShowFailure(trial.number, trial.config.config, error, is_retried=True))
+        if self.policy.schedules:
+            trial.is_held = True
+            self._actions.append(AttemptEnded(trial.number, trial.attempts, error))
         if not (delay := retries.retry_delay(trial.failures_in_a_row)):
             return self._requeue(trial, TrialState.PENDING, f"retried after: {cause}")
         self._change(trial, TrialState.BACKOFF, f"retried in {delay:g} s after: {cause}")
@@ -320,14 +380,28 @@ class Trials:
             trial.status, self._changed[trial] = status, None
 
     def _requeue(self, trial: Trial, state: TrialState, reason: str) -> None:
-        self._change(trial, state, reason)
-        self._enqueue(trial)
+        trial.is_leaving = False
+        self._change(trial, TrialState.HELD if trial.is_held else state, reason)
+        if not trial.is_held:
+            self._enqueue(trial)
 
     def _enqueue(self, trial: Trial) -> None:
         if trial.shape.refusal:
             self._finish(trial, TrialState.FAILED, "its resources cannot be had", trial.shape.refusal)
         else:
-            heapq.heappush(trial.shape.queue, trial.number)
+            heapq.heappush(trial.shape.queue, (trial.turn, trial.number))
+
+    def _leave_queue(self, trial: Trial) -> None:
+        if trial.state != TrialState.HELD:
+            _remove(trial.shape.queue, (trial.turn, trial.number))
+
+    def _set_shape(self, trial: Trial, layout: Layout | str) -> None:
+        if isinstance(layout, str):
+            # A `resources` function that fails is treated as a request that was refused.
+            trial.shape = Shape(-1, layout_of(None), refusal=layout)
+        else:
+            trial.shape = self.only_shape or self._shape(layout)
+        trial.shape.unfinished += 1
 
     def _keep_checkpoint(self, trial: Trial, arrived: str, reported: float | None) -> None:
         """A trial keeps its latest checkpoint, and the one that was reported with the best value."""
@@ -335,7 +409,7 @@ class Trials:
         trial.checkpoints, trial.has_saved = trial.checkpoints + 1, True
         trial.checkpoint = records.checkpoint_name(trial.number, trial.checkpoints)
         trial.covered, trial.covered_score = trial.reports, trial.score
-        if self.settings.is_better(reported, trial.best_score):
+        if self.settings.is_better(reported, trial.best_score) and not self.policy.keeps_checkpoints:
             trial.best_checkpoint, trial.best_score = trial.checkpoint, reported
         self._batch.kept_checkpoints.append((arrived, trial.checkpoint))
         self._batch.outdated_checkpoints += [
@@ -349,10 +423,10 @@ class Trials:
             AttemptRow(*trial.attempt[:4], max(time, trial.last_heard), outcome.value)
         )
         self._attempts.pop(trial.number, None)
-        trial.attempt = None
+        trial.attempt, trial.awaits_decision = None, False
 
-    def _cut_short(self, trial: Trial, reason: str) -> None:
-        trial.pruned = records.CUT_SHORT
+    def _cut_short(self, trial: Trial, reason: str, is_pruned: bool = False) -> None:
+        trial.pruned = records.PRUNED if is_pruned else records.CUT_SHORT
         self._finish(trial, TrialState.STOPPED, reason)
 
     def _finish(self, trial: Trial, state: TrialState, reason: str, error: str | None = None) -> None:
@@ -365,7 +439,10 @@ class Trials:
             self._actions.append(
                 ShowFailure(trial.number, trial.config.config, trial.error, is_retried=False)
             )
-        if self._informs_policy:
+        if self.policy.keeps_checkpoints and trial.checkpoint:
+            self.discard_checkpoint(trial.checkpoint)
+            trial.checkpoint = None
+        if self.policy.learns_of_ends:
             self._actions.append(Learn(trial.row()))
         self._count(trial)
 

@@ -31,7 +31,11 @@ def adapt(trainable: Any, param_space: Any, resources: Any) -> Adapted:
 
         trainable, param_space, resources, origin = adapt_tune(trainable, param_space, resources)
     check_function(trainable)
-    return Adapted(_WithTuneSession(trainable), param_space, resources, origin)
+    return Adapted(with_tune_session(trainable), param_space, resources, origin)
+
+
+def with_tune_session(trainable: object) -> object:
+    return _WithTuneSession(trainable)
 
 
 def plain_resources(resources: object) -> object:

@@ -34,11 +34,7 @@ def adapt_tune(trainable: Any, param_space: Any, resources: Any) -> tuple[Any, A
             "that each trial builds its own."
         )
     if _is_subclass(inner, Trainable):
-        if issubclass(inner, TunesWrapper):
-            raise InvalidRequestError(
-                "A function from register_trainable or wrap_function is not supported. Pass the function "
-                "itself."
-            )
+        _check_class(inner)
         if resources is None and inner.default_resource_request.__func__ is not _NO_REQUEST:
             resources = from_declared(inner.default_resource_request)
         return ClassTrainable(inner, parameters), space, resources, inner
@@ -46,6 +42,23 @@ def adapt_tune(trainable: Any, param_space: Any, resources: Any) -> tuple[Any, A
     check_function(function)
     is_tunes = inner is not trainable or declared is not None or _calls_tune(inner, set())
     return FunctionTrainable(function) if is_tunes else function, space, resources, inner
+
+
+def script_trainables(names: list[str]) -> tuple[dict[str, tuple[Any, dict[str, Any]]], bool]:
+    """For a `ScriptTrainable`; and whether they are known to need Ray, which a forked trial does not have."""
+    found = {name: tune_private.unwrap(get_trainable_cls(name))[:2] for name in dict.fromkeys(names)}
+    for inner, _ in found.values():
+        _check_class(inner)
+    is_rllib = any(_is_rllib(inner, "Algorithm") for inner, _ in found.values())
+    return found, is_rllib or tune_private.has_registered_for_workers()
+
+
+def _check_class(inner: Any) -> None:
+    if _is_subclass(inner, TunesWrapper):
+        raise InvalidRequestError(
+            f"{inner.__name__} is not supported: it is a trainer of the old Ray Train, or a function with a "
+            "mixin, which needs Tune's own session. Pass a plain function, and call trainer.fit() in that."
+        )
 
 
 def registered_trainable(name: str) -> object:

@@ -10,24 +10,22 @@ from ray.tune.execution.placement_groups import resource_dict_to_pg_factory
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.resources import Bundles
 
+_NEXT_TO_NOTHING = {"memory": 2**20}
+"""For an empty first bundle. Ray cannot place one, and even a little CPU might not fit beside the others."""
+
 
 def from_factory(resources: Any) -> Any:
     """Anything but a `PlacementGroupFactory` is returned as it is."""
     if not isinstance(resources, PlacementGroupFactory):
         return resources
-    if resources.head_bundle_is_empty:
-        raise InvalidRequestError(
-            "A PlacementGroupFactory with an empty first bundle is not supported, since the trial runs in "
-            "that "
-            "bundle. Give it a little, such as {'CPU': 0.1}."
-        )
-    if resources != PlacementGroupFactory(resources.bundles, resources.strategy):
+    bundles = [{}] * resources.head_bundle_is_empty + resources.bundles
+    if resources != PlacementGroupFactory(bundles, resources.strategy):
         raise InvalidRequestError(
             "A PlacementGroupFactory's arguments beyond bundles and strategy are not supported, since "
-            "trialyard "
-            "places the group. To choose nodes, use ty.Bundles(bundles, strategy, label_selector={...})."
+            "trialyard places the group. To choose nodes, use "
+            "ty.Bundles(bundles, strategy, label_selector={...})."
         )
-    return Bundles(resources.bundles, resources.strategy)
+    return Bundles([each or _NEXT_TO_NOTHING for each in bundles], resources.strategy)
 
 
 def from_declared(resources: Any) -> Any:

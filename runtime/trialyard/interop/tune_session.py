@@ -2,10 +2,10 @@
 
 import os
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import chdir, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from ray.tune import Checkpoint, PlacementGroupFactory
 
@@ -14,6 +14,15 @@ from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import Outcome, trial_id
 from trialyard.trial.api import current_session, get_context
 from trialyard.trial.session import Session
+
+
+class TrialInfo(NamedTuple):
+    """Under the names that Tune reads. It is plain, since a `Trainable` may pickle itself."""
+
+    trial_id: str
+    trial_name: str
+    experiment_name: str
+    trial_resources: Any
 
 
 class TuneSession:
@@ -25,6 +34,9 @@ class TuneSession:
     def __init__(self) -> None:
         self._timed: Session | None = None
         self._began = self._reported = 0.0
+        self.info: TrialInfo | None = None
+        self.reporter: Callable[[Mapping[str, Any], Any], None] | None = None
+        """Each attempt of a Tune script sets both. Its trials have Tune's names, and report as Tune's do."""
 
     def start_clock(self) -> None:
         """Only the first call of an attempt counts."""
@@ -40,6 +52,8 @@ class TuneSession:
                 f"tune.report takes a tune.Checkpoint, but got {checkpoint!r:.200}. Make one with "
                 "tune.Checkpoint.from_directory."
             )
+        if self.reporter:
+            return self.reporter(metrics, checkpoint)
         done = False
         if isinstance(metrics, Mapping):
             metrics = {"time_this_iter_s": now - self._reported, "time_total_s": now - self._began, **metrics}
@@ -55,19 +69,17 @@ class TuneSession:
         folder = current_session("get_checkpoint").checkpoint
         return folder and Checkpoint.from_directory(folder)
 
-    @property
-    def trial_id(self) -> str:
-        return trial_id(current_session("get_context").trial)
+    def current_info(self) -> TrialInfo:
+        if self.info:
+            return self.info
+        session = current_session("get_context")
+        name, setup = trial_id(session.trial), session.setup
+        return TrialInfo(name, name, setup.rules.experiment, PlacementGroupFactory(setup.bundles))
 
-    trial_name = trial_id
-
-    @property
-    def experiment_name(self) -> str:
-        return current_session("get_context").setup.rules.experiment
-
-    @property
-    def trial_resources(self) -> Any:
-        return PlacementGroupFactory(current_session("get_context").setup.bundles)
+    def __getattr__(self, name: str) -> Any:
+        if name not in TrialInfo._fields:
+            raise AttributeError(f"Ray uses {name} of Tune's session, which trialyard's lacks.")
+        return getattr(self.current_info(), name)
 
     @property
     def trial_dir(self) -> str:

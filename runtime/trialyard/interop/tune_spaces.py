@@ -1,4 +1,7 @@
-"""Tune's search spaces, as ours. Those that Optuna can search become our own kinds; Tune draws the rest."""
+"""Tune's search spaces as ours, and ours as Tune's for its searchers.
+
+Those of Tune's that Optuna can search become our own kinds; Tune draws the rest.
+"""
 
 import math
 from collections.abc import Callable
@@ -11,6 +14,7 @@ from ray.tune.search import sample
 from trialyard.interop.computed import Computed
 from trialyard.model import spaces
 from trialyard.model.errors import InvalidRequestError
+from trialyard.model.param_space import ParamSpace, Template, is_container, is_grid_domain
 
 
 def plain_domain(domain: Any) -> Any:
@@ -34,6 +38,44 @@ def plain_domain(domain: Any) -> Any:
         if type(domain) is sample.Integer and not log:
             return _multiples(domain.lower, domain.upper, int(step or 1))
     return _DrawnByTune(domain)
+
+
+def searched_space(space: ParamSpace, searcher: str) -> dict[str, Any]:
+    """The parts of it that a searcher is to choose. Grids and `sample_from` stay ours to fill in."""
+
+    def convert(value: Any, name: str) -> Any:
+        if is_grid_domain(value) or isinstance(value, Computed):
+            return None
+        if isinstance(value, spaces.Choice):
+            if any(convert(each, name) or isinstance(each, Computed) for each in value.values):
+                raise InvalidRequestError(
+                    f"{searcher} cannot search {name}, a choice with further spaces inside. Make each a "
+                    "parameter of its own, or use search='tpe'."
+                )
+            return sample.choice(value.values)
+        if isinstance(value, spaces.Domain):
+            return _tunes_domain(value)
+        parts = value.parts if isinstance(value, Template) else value
+        if not (is_container(value) or isinstance(value, Template)):
+            return None
+        keys = parts if isinstance(parts, dict) else range(len(parts))
+        found = {key: domain for key in keys if (domain := convert(parts[key], f"{name}/{key}"))}
+        if found and not isinstance(parts, dict):
+            return [found.get(index, each) for index, each in enumerate(parts)]
+        return found
+
+    return {key: domain for key, value in space.root.items() if (domain := convert(value, str(key)))}
+
+
+def _tunes_domain(domain: Any) -> Any:
+    if isinstance(domain, spaces.Float):
+        made = (sample.loguniform if domain.log else sample.uniform)(domain.lower, domain.upper)
+        return made.quantized(domain.step) if domain.step else made
+    if isinstance(domain, spaces.Integer) and domain.step > 1:
+        return sample.qrandint(domain.lower, range(domain.lower, domain.upper, domain.step)[-1], domain.step)
+    if isinstance(domain, spaces.Integer):
+        return (sample.lograndint if domain.log else sample.randint)(domain.lower, domain.upper)
+    return domain.domain
 
 
 def _multiples(lower: int, upper: int, step: int) -> spaces.Domain:

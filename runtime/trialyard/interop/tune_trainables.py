@@ -6,18 +6,20 @@ import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from ray.tune import Checkpoint, Trainable
 
 from trialyard.interop import tune_private
 from trialyard.interop.tune_session import SESSION, in_trial_dir, wants_trial_dir
-from trialyard.model.metrics import ITERATION, plain_metrics
+from trialyard.model.metrics import plain_metrics
 from trialyard.trial.api import current_session
 from trialyard.trial.session import Session
 
-_COUNTERS = (ITERATION, "time_total_s", "timesteps_total", "episodes_total")
 _COUNTERS_KEY = "trialyard_counters"
 _WORK_PER_SAVE = 10
 """A class is saved again once it has trained for so many times as long as the last save took."""
@@ -47,47 +49,40 @@ class ClassTrainable:
     def __call__(self, config: dict[str, Any]) -> None:
         session = current_session("report")
         with in_trial_dir(self.own_folder) as folder:
-            instance = tune_private.build(self.kind, config, self.parameters, _TrialInfo.current(), folder)
+            instance = tune_private.build(self.kind, config, self.parameters, SESSION.current_info(), folder)
             try:
                 if checkpoint := SESSION.loaded_checkpoint:
                     tune_private.restore(
                         instance, checkpoint, checkpoint.get_metadata().get(_COUNTERS_KEY, {})
                     )
-                self._train(instance, session, str(folder))
+                self._train(instance, session, folder.parent)
             finally:
                 instance.stop()
 
-    def _train(self, instance: Any, session: Session, scratch: str) -> None:
+    def _train(self, instance: Any, session: Session, scratch: Path) -> None:
         can_save = self.kind.save_checkpoint is not Trainable.save_checkpoint and not session.setup.rank
         save_at = -math.inf
         for metrics, done in _results(instance):
-            began = time.monotonic()
+            began, saved = time.monotonic(), partial(_saved, instance, metrics, scratch)
             wanted = (
                 done or began > save_at or metrics.get("should_checkpoint") or session.would_stop(metrics)
             )
             if not (can_save and (wanted or session.should_checkpoint())):
+                session.saver = saved if can_save else nullcontext
                 session.report(metrics, returned=done)
                 continue
-            with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                instance.save(folder)
-                counters = {name: metrics[name] for name in _COUNTERS if name in metrics}
-                Checkpoint.from_directory(folder).update_metadata({_COUNTERS_KEY: counters})
+            with saved() as folder:
                 session.report(metrics, folder, returned=done)
             save_at = began + (time.monotonic() - began) * (1 + _WORK_PER_SAVE)
 
 
-@dataclass(frozen=True)
-class _TrialInfo:
-    """A plain copy, since a `Trainable` may pickle itself into its checkpoint."""
-
-    trial_id: str
-    trial_name: str
-    experiment_name: str
-    trial_resources: Any
-
-    @classmethod
-    def current(cls) -> "_TrialInfo":
-        return cls(SESSION.trial_id, SESSION.trial_name, SESSION.experiment_name, SESSION.trial_resources)
+@contextmanager
+def _saved(instance: Any, metrics: Mapping[str, Any], scratch: Path) -> Iterator[str]:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+        instance.save(folder)
+        counters = {name: metrics[name] for name in tune_private.COUNTED if name in metrics}
+        Checkpoint.from_directory(folder).update_metadata({_COUNTERS_KEY: counters})
+        yield folder
 
 
 def _results(instance: Any) -> Iterator[tuple[dict[str, Any], bool]]:

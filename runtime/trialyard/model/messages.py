@@ -33,6 +33,8 @@ class Rules:
     """A report with a score waits for the trial policy's `Decision`."""
     experiment: str = ""
     grace_period: float = 30.0
+    scheduled: bool = False
+    """Every report waits for a `Decision`, with a score or without."""
 
     @property
     def cleanup_seconds(self) -> float:
@@ -159,10 +161,21 @@ class Abort(NamedTuple):
     attempt: int
 
 
+class Instruction(StrEnum):
+    """What a trial is to do after the report that it waits at."""
+
+    GO_ON = "go on"
+    STOP = "stop"
+    PAUSE = "pause"
+    """End the attempt. The next one goes on from the latest checkpoint."""
+    SAVE = "save"
+    """Answer with a `Reported` that has no metrics, and a checkpoint if it can make one, and wait again."""
+
+
 class Decision(NamedTuple):
     trial: int
     attempt: int
-    stop: bool
+    instruction: Instruction
 
 
 class Taken(NamedTuple):
@@ -196,6 +209,8 @@ class Reported(NamedTuple):
     awaits_decision: bool = False
     final: Outcome | None = None
     """It ends the trial, so the report and the end are stored together."""
+    payload: bytes = b""
+    """For the trial policy alone, and not stored: a Tune script's result or error, with its real objects."""
 
 
 class Loading(NamedTuple):

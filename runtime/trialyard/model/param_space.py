@@ -9,10 +9,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from trialyard.model import containers, limits
+from trialyard.model import containers, given_configs, limits
 from trialyard.model.checks import PLAIN_TYPES
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.spaces import GRID_KEY, Choice, Domain, listed
@@ -23,6 +23,10 @@ SampledValues = dict[str, Any]
 
 _POINT = "$point"
 """Among the sampled values of a trial that comes from `points_to_evaluate`, the position of its point."""
+GIVEN = "$config"
+"""Among a trial's sampled values, the whole of a configuration that a searcher or a scheduler has made."""
+SKIPPED = "$skipped"
+"""And how far its `training_iteration` is ahead of its reports, since it took another trial's checkpoint."""
 _DATA_LENGTH = 1000
 _WARNINGS = 5
 _OUR_SPACES = "ty.uniform, ty.loguniform, ty.randint, ty.choice or ty.grid_search"
@@ -38,6 +42,10 @@ class ShownDict(dict[Any, Any]):
 
 class ShownList(list[Any]):
     """The same for a sequence."""
+
+
+def is_grid_domain(value: object) -> bool:
+    return isinstance(value, _Grid)
 
 
 def is_container(value: object) -> bool:
@@ -152,6 +160,15 @@ class ParamSpace:
         """For the store and for tables: each object that values were drawn in is a dict or a list here."""
         return self._config(sampled, Template.shown)
 
+    def given(self, config: dict[str, Any]) -> SampledValues:
+        """The sampled values that stand for this very configuration, whether or not the space has it."""
+        return {GIVEN: given_configs.dumps(config, self.objects)}
+
+    @cached_property
+    def objects(self) -> list[object]:
+        """The constants and options that all trials share, and that are not plain values."""
+        return [each for value in self._root.values() for each in _objects(value)]
+
     @property
     def root(self) -> dict[Any, Any]:
         """The tree of constants, containers, templates and domains that configurations are built from."""
@@ -171,6 +188,9 @@ class ParamSpace:
         return other
 
     def _config(self, sampled: SampledValues, fill: Fill) -> dict[str, Any]:
+        if GIVEN in sampled:
+            config: dict[str, Any] = given_configs.loads(sampled[GIVEN], self.objects)
+            return config
         space = point.space if (point := self.point_of(sampled)) else self
         return space._build_root(lambda name, _: sampled[name], fill)
 
@@ -311,6 +331,15 @@ def _build(value: Any, name: str, choose: Choose, fill: Fill) -> Any:
     if isinstance(value, Template):
         return fill(value, {k: _build(each, f"{name}/{k}", choose, fill) for k, each in value.parts.items()})
     return value
+
+
+def _objects(value: Any) -> Iterator[object]:
+    if isinstance(value, Choice | Template) or is_container(value):
+        parts = value.values if isinstance(value, Choice) else getattr(value, "parts", value)
+        for each in parts.values() if isinstance(parts, dict) else parts:
+            yield from _objects(each)
+    elif type(value) not in PLAIN_TYPES:
+        yield value
 
 
 def _items(container: Any) -> Iterator[tuple[Any, Any]]:

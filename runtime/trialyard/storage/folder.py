@@ -29,6 +29,8 @@ VARIABLES = "variables.json"
 ORIGIN = "pulled.json"
 """In a copy of a job that the head keeps: which job, and the experiment's epoch when it was pulled."""
 LOCK = "lock"
+TUNE_RUNS = ".trialyard"
+"""In the folder of an experiment of Ray Tune's, it holds an experiment of ours for each run."""
 DEFAULT_STORAGE = "trialyard_results"
 _LOCK_SECONDS = 1
 _NAME_BYTES = 255
@@ -94,6 +96,8 @@ def existing_folder(path: object, or_awaiting_pull: bool = False) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InvalidRequestError(f"path must be an experiment's folder, but is {path!r}.")
     folder = Path(path).expanduser().absolute()
+    if runs := sorted(folder.glob(f"{TUNE_RUNS}/*/{DATABASE}")):
+        return runs[-1].parent
     if not (is_experiment(folder) or (or_awaiting_pull and awaits_pull(folder))):
         inside = sorted(map(os.path.dirname, glob.glob(f"{glob.escape(str(folder))}/*/{DATABASE}")))
         hint = f" It holds {len(inside)}, such as {inside[-1]}." if inside else ""

@@ -21,12 +21,14 @@ class AttemptOutcome(StrEnum):
     """Its node died, or could no longer run it."""
     INTERRUPTED = "interrupted"
     """Its driver was interrupted or died, or its job was paused."""
+    PAUSED = "paused"
+    """The sweep's scheduler paused it."""
     RESTARTED = "restarted"
     """It turned out to use Ray, which a forked process cannot, so the next attempt runs in an actor."""
 
 
 class ConfigRow(NamedTuple):
-    """What a trial is. It is written once."""
+    """What a trial is. It is written again only if a scheduler changes the configuration."""
 
     trial: int
     sampled: str | bytes
@@ -103,6 +105,7 @@ class Batch:
     kept_checkpoints: list[tuple[str, str]] = field(default_factory=list)
     """The name under which each arrived, and the name that it gets."""
     configs: list[ConfigRow] = field(default_factory=list)
+    changed_configs: list[ConfigRow] = field(default_factory=list)
     trials: list[TrialRow] = field(default_factory=list)
     attempts: list[AttemptRow] = field(default_factory=list)
     rewinds: list[tuple[int, int]] = field(default_factory=list)

@@ -47,7 +47,8 @@ class Attempt(NamedTuple):
     ended: float | None
     """Both are Unix times. None while it runs, and if its driver died under it."""
     outcome: str
-    """`running`, `completed`, `stopped`, `failed`, `preempted`, `lost`, `interrupted` or `restarted`."""
+    """`running`, `completed`, `stopped`, `failed`, `preempted`, `lost`, `interrupted`, `paused` or
+    `restarted`."""
 
 
 class _Source(NamedTuple):

@@ -147,7 +147,7 @@ class Store(Reader):
         with self._transaction() as db:
             for arrived, name in batch.kept_checkpoints:
                 checkpoints.keep(self.path, arrived, name)
-            if batch.configs:
+            if batch.configs or batch.changed_configs:
                 self._put_configs(batch)
             put_rows(db, "trials", batch.trials, replace=True)
             put_rows(db, "attempts", batch.attempts, replace=True)
@@ -244,13 +244,15 @@ class Store(Reader):
 
     def _put_configs(self, batch: Batch) -> None:
         constants: dict[str, str] = {}
-        packed = [(row.trial, row.sampled, self._packer.pack(row.config, constants)) for row in batch.configs]
-        put_rows(self._db, "configs", packed)
+        for rows, replace in ((batch.configs, False), (batch.changed_configs, True)):
+            packed = [(row.trial, row.sampled, self._packer.pack(row.config, constants)) for row in rows]
+            put_rows(self._db, "configs", packed, replace=replace)
         put_rows(
             self._db, "constants", [each for each in constants.items() if each[0] not in self._constant_keys]
         )
         self._constant_keys.update(constants)
-        self._counts = {"trials": self._counts["trials"] + len(packed), "constants": len(self._constant_keys)}
+        trials = self._counts["trials"] + len(batch.configs)
+        self._counts = {"trials": trials, "constants": len(self._constant_keys)}
         self._put_meta(counts=self._counts)
 
     def _discard_incoming(self) -> None:

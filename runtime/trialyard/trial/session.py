@@ -5,13 +5,26 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any, NoReturn
 
 from trialyard.model.errors import InvalidRequestError, TrialyardError
-from trialyard.model.messages import Decision, GiveWay, Leaving, Outcome, Reported, Setup, Stop, Taken, Task
+from trialyard.model.messages import (
+    Decision,
+    GiveWay,
+    Instruction,
+    Leaving,
+    Outcome,
+    Reported,
+    Setup,
+    Stop,
+    Taken,
+    Task,
+)
 from trialyard.model.metrics import ITERATION, encode, number_at, plain_metrics
+from trialyard.model.param_space import SKIPPED, ParamSpace, SampledValues
 from trialyard.trial.channel import Channel
 from trialyard.trial.scratch import ScratchFolder, copy_checkpoint
 
@@ -42,6 +55,11 @@ class Session:
         self.setup, self.trial, self.reports = setup, task.trial, task.reports
         self.checkpoint = scratch.restored(task.trial) if task.checkpoint else None
         self.outcome: Outcome | None = None
+        self.space: ParamSpace | None = None
+        self.sampled: SampledValues = {}
+        """Both are set once the trainable has been loaded."""
+        self.saver: Callable[[], AbstractContextManager[object]] = nullcontext
+        """Gives a checkpoint's folder when a scheduler asks for one. Only a `Trainable` class can do that."""
         self._channel, self._scratch, self._pid = channel, scratch, os.getpid()
         self._attempt, self._lock = task.attempt, threading.RLock()
         self._asked_to_give_way = task.give_way
@@ -53,7 +71,12 @@ class Session:
         """A `Stop` has come; and `STOP_SIGNAL` has, so there may be one to read."""
 
     def report(
-        self, metrics: object, checkpoint: object = None, returned: bool = False, pause: bool = True
+        self,
+        metrics: object,
+        checkpoint: object = None,
+        returned: bool = False,
+        pause: bool = True,
+        payload: bytes = b"",
     ) -> None:
         """Raises `AttemptOver` if this report ends the attempt, unless the trainable has `returned` it.
 
@@ -64,7 +87,7 @@ class Session:
             self._check()
             if self.setup.rank:
                 return
-            plain[ITERATION] = self.reports + 1
+            plain[ITERATION] = iteration = self._next_iteration
             text, score = encode(plain), number_at(plain, rules.metric)
             folder = None if checkpoint is None else self._copy(checkpoint)
             self.reports += 1
@@ -75,19 +98,27 @@ class Session:
                 send = self._channel.send if folder else self._channel.send_with_next
                 send(self._reported(text, score, folder, final=final))
                 return
-            stops = rules.stops_at(plain, self.reports)
-            awaits_decision = rules.judged and score is not None and not stops
-            self._decision = None
+            stops = rules.stops_at(plain, iteration)
+            awaits_decision = (rules.scheduled or (rules.judged and score is not None)) and not stops
             final = Outcome.STOPPED if stops else None
-            self._channel.send(self._reported(text, score, folder, awaits_decision, final))
-            if stops or (awaits_decision and self._is_judged_to_stop()):
+            self._channel.send(self._reported(text, score, folder, awaits_decision, final, payload))
+            if stops:
                 self.leave(Outcome.STOPPED)
+            if awaits_decision:
+                folder = self._follow_decisions() or folder
             if folder and pause and self.should_checkpoint():
                 self.leave(Outcome.PAUSED)
 
     def would_stop(self, metrics: Mapping[str, Any]) -> bool:
         """Whether reporting this next would end the trial, after which no checkpoint could follow."""
-        return self.setup.rules.stops_at(metrics, self.reports + 1)
+        return self.setup.rules.stops_at(metrics, self._next_iteration)
+
+    @property
+    def _next_iteration(self) -> int:
+        return self.reports + 1 + int(self.sampled.get(SKIPPED, 0))
+
+    def tell_policy(self, payload: bytes) -> None:
+        self.send(self._reported(None, None, None, payload=payload))
 
     def save(self, checkpoint: object) -> None:
         """Stores a checkpoint that belongs to no report."""
@@ -173,16 +204,29 @@ class Session:
         folder: str | None,
         awaits_decision: bool = False,
         final: Outcome | None = None,
+        payload: bytes = b"",
     ) -> Reported:
-        now = time.time()
-        return Reported(self.trial, self._attempt, now, metrics, score, folder, awaits_decision, final)
+        about = self.trial, self._attempt, time.time()
+        return Reported(*about, metrics, score, folder, awaits_decision, final, payload)
 
-    def _is_judged_to_stop(self) -> bool:
+    def _follow_decisions(self) -> str | None:
+        """Returns if the trial is to go on, with the checkpoint that it has saved meanwhile, if any."""
+        folder = None
+        while (instruction := self._next_instruction()) == Instruction.SAVE:
+            with self.saver() as saved:
+                folder = None if saved is None else self._copy(saved)
+            self._channel.send(self._reported(None, None, folder, awaits_decision=True))
+        if instruction != Instruction.GO_ON:
+            self.leave(Outcome.PAUSED if instruction == Instruction.PAUSE else Outcome.STOPPED)
+        return folder
+
+    def _next_instruction(self) -> Instruction:
         # The driver judges no report of a trial that it has stopped.
         while self._decision is None and not self.is_stopped:
             self._listen()
         self._check()
-        return bool(self._decision and self._decision.stop)
+        decision, self._decision = self._decision, None
+        return decision.instruction if decision else Instruction.GO_ON
 
     def _catch_up(self) -> None:
         while os.getpid() == self._pid and not self.outcome and self._channel.poll():

@@ -169,7 +169,8 @@ class Runner:
     def _call(self, session: Session, task: Task) -> None:
         assert self._loader.loaded
         trainable, space = self._loader.loaded
-        returned = trainable(space.config(pickles.load_sampled(task.sampled)))
+        session.space, session.sampled = space, pickles.load_sampled(task.sampled)
+        returned = trainable(space.config(session.sampled))
         returned = _awaited(returned) if inspect.iscoroutine(returned) else returned
         if os.getpid() == self._pid:
             _report_returned(session, returned)

@@ -1,7 +1,7 @@
 import queue
 
-from trialyard.executor.actions import Judge, Suggest
 from trialyard.executor.policy_calls import in_turn
+from trialyard.search.questions import Judge, Suggest
 
 
 def test_a_report_is_judged_between_two_draws_and_draws_go_on_between_reports():

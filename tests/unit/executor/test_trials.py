@@ -81,7 +81,7 @@ def test_a_message_about_an_earlier_attempt_changes_nothing(drive):
     late = [slot.reported(7, saves=True), m.Ended(0, 1, 0, Outcome.COMPLETED), m.Started(0, 1, 0)]
     slot.end(Outcome.FAILED)
     slot.start().say(*late)
-    sweep.handle(events.Judged(0, 1, stop=True))
+    sweep.handle(events.Judged(0, 1, m.Instruction.STOP))
     (trial,) = sweep.trials
     assert (trial.status, trial.history, trial.checkpoint, len(trial.attempts)) == ("running", [], None, 2)
 
@@ -176,7 +176,11 @@ def test_a_policy_that_learns_is_asked_only_when_a_slot_is_free(drive):
 def test_a_trial_that_the_policy_stops_is_told_so_and_stored_as_stopped(drive):
     sweep = drive(early_stopping=StopsAtOnce())
     slot = sweep.grant().start().report(1, awaits_decision=True)
-    assert (slot.commands, sweep.trials[0].status, sweep.exit) == ([m.Decision(0, 1, True)], "stopped", None)
+    assert (slot.commands, sweep.trials[0].status, sweep.exit) == (
+        [m.Decision(0, 1, m.Instruction.STOP)],
+        "stopped",
+        None,
+    )
     slot.end(Outcome.STOPPED)
     assert sweep.exit == act.Exit()
 

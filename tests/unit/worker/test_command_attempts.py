@@ -20,7 +20,8 @@ class Run:
 
     def __init__(self, open_slot, folder, command, give_way=False, stop_at=None, **rules):
         def answer(report):
-            decisions = [m.Decision(7, 1, report.score == stop_at)] * report.awaits_decision
+            instruction = m.Instruction.STOP if report.score == stop_at else m.Instruction.GO_ON
+            decisions = [m.Decision(7, 1, instruction)] * report.awaits_decision
             return decisions + [m.GiveWay(7, 1)] * give_way
 
         slot = open_slot(command, {"n": 3}, metric="loss", judged=stop_at is not None, **rules)

@@ -169,5 +169,5 @@ def test_time_spent_waiting_for_the_driver_does_not_count_towards_the_timeout(op
     time.sleep(3)  # The driver is suspended for longer than the timeout.
     while not isinstance((seen := slot.supervisor.outbox.take())[-1], m.Ended):
         asking = [each for each in seen if isinstance(each, m.Reported) and each.awaits_decision]
-        slot.supervisor.obey([m.Decision(0, 1, False) for _ in asking])
+        slot.supervisor.obey([m.Decision(0, 1, m.Instruction.GO_ON) for _ in asking])
     assert seen[-1].outcome == Outcome.COMPLETED, seen[-1].error

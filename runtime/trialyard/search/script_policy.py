@@ -1,0 +1,179 @@
+"""The trial policy of a script that was written for Ray Tune. Tune's own folder is the record of such a run:
+its loggers, its checkpoints and its snapshots are there, and `Tuner.restore` goes by them alone.
+"""
+
+import os
+import shutil
+import time
+from pathlib import Path
+from typing import Any
+
+from trialyard.interop import tune_private, tune_storage
+from trialyard.interop.tune_algorithms import NoopStopper
+from trialyard.interop.tune_scripts import COUNTERS, TRIAL_INFO, counters_file, is_function, trial_info
+from trialyard.model import given_configs
+from trialyard.model.param_space import ParamSpace, SampledValues
+from trialyard.model.settings import UNLIMITED
+from trialyard.search import questions as ask
+from trialyard.search.checkpoint_copies import link_tree
+from trialyard.search.scheduling import Record, SchedulingPolicy, log
+from trialyard.storage.folder import OUTPUT
+from trialyard.storage.trial_files import OWN_OUTPUT, files_folder
+
+RAISE = "RAISE"
+
+
+class ScriptPolicy(SchedulingPolicy):
+    """It takes the arguments that Tune has for its own controller."""
+
+    def __init__(
+        self,
+        *,
+        search_alg: Any,
+        scheduler: Any,
+        callbacks: list[Any],
+        stopper: Any,
+        placeholder_resolvers: Any,
+        fail_fast: bool | str,
+        metric: str | None,
+        reuse_actors: bool,
+        storage: Any,
+    ) -> None:
+        super().__init__(search_alg, scheduler, tune_private.callback_list(callbacks), reuse_actors)
+        self.fail_fast = fail_fast.upper() if isinstance(fail_fast, str) else fail_fast
+        if isinstance(self.fail_fast, str) and self.fail_fast != RAISE:
+            raise ValueError(f"fail_fast must be True, False or 'raise', but is {fail_fast!r}.")
+        self.stopper, self.is_stopping = stopper or NoopStopper(), False
+        self.snapshots = tune_storage.Snapshots(storage)
+        objects = tune_private.placeholder_objects(placeholder_resolvers)
+        self.space = ParamSpace(None).with_root(dict(enumerate(objects)), {})
+        self._resolvers, self._metric = placeholder_resolvers, metric
+        self._errors: dict[int, bytes] = {}
+        """By trial, the exception with which its attempt is about to fail."""
+        self._earlier_failures: dict[int, int] = {}
+
+    @property
+    def unfinished(self) -> list[Any]:
+        return [record.trial for record in self._numbered if not record.trial.is_finished()]
+
+    def add(self, trial: Any) -> None:
+        if self._resolvers:
+            trial.resolve_config_placeholders(self._resolvers)
+        trial.create_placement_group_factory()
+        self._earlier_failures[len(self._numbered)] = trial.num_failures
+        super().add(trial)
+
+    def collect_files(self) -> None:
+        """Those that came after the last question."""
+        for record in self._numbered:
+            self._move_files(record)
+
+    def _answer(self, question: Any) -> None:
+        if isinstance(question, ask.AttemptEnded):
+            self._move_files(self._record_of(question.trial))
+        with tune_private.as_tune_error(
+            isinstance(question, ask.AttemptReported) and self.fail_fast != RAISE
+        ):
+            super()._answer(question)
+
+    def _after_answer(self) -> None:
+        if self.stopper.stop_all() or self.is_stopping:
+            self.stop_everything()
+
+    def _start_of(self, record: Record) -> tuple[SampledValues, object]:
+        trial = record.trial
+        if not record.releases:
+            trial.init_local_path()
+        sampled = (record.sampled or {}) | self.space.given(trial.config) | {TRIAL_INFO: trial_info(trial)}
+        return sampled, trial.placement_group_factory
+
+    def _max_failures_of(self, record: Record) -> int | None:
+        allowed: int = record.trial.max_failures
+        return UNLIMITED if allowed < 0 else max(0, allowed - self._earlier_failures[record.number])
+
+    def _before_start(self, record: Record, node: str) -> None:
+        """What stands for the last result of a trial that has none."""
+        trial, date = record.trial, time.strftime("%Y-%m-%d_%H-%M-%S")
+        known = {"trial_id": trial.trial_id, "date": date, "timestamp": int(time.time()), "hostname": node}
+        tune_private.set_default_result(trial, known | {"config": trial.config})
+
+    def _result_of(self, record: Record, question: ask.AttemptReported) -> dict[str, Any]:
+        result: dict[str, Any] = given_configs.loads(question.report.payload, self.space.objects)
+        return result
+
+    def _meets_stop(self, record: Record, result: dict[str, Any], flat: dict[str, Any]) -> bool:
+        trial = record.trial
+        tune_private.check_metrics(flat, self._metric, self.scheduler, self.search_alg)
+        return bool(self.stopper(trial.trial_id, result) or trial.should_stop(flat))
+
+    def _saves_when_asked(self, record: Record) -> bool:
+        return not is_function(record.trial.get_trainable_cls())
+
+    def _is_save_due(self, record: Record, result: dict[str, Any]) -> bool:
+        return bool(result.get("should_checkpoint") or record.trial.should_checkpoint())
+
+    def _keep_reported(self, record: Record, stored: str, result: dict[str, Any]) -> Any:
+        checkpoint = self._keep(record, stored)
+        result["checkpoint_dir_name"] = Path(checkpoint.path).name
+        return checkpoint
+
+    def _keep(self, record: Record, stored: str) -> Any:
+        storage, source = record.trial.storage, self._experiment / stored
+        checkpoint = tune_private.next_checkpoint(storage, record.result or {})
+        # One of this name may be left from after the snapshot that a restore has gone back to.
+        self.snapshots.make_room(checkpoint)
+        if tune_storage.is_local(checkpoint.filesystem):
+            link_tree(source, Path(checkpoint.path), without=[COUNTERS])
+        else:
+            tune_storage.upload_tree(source, checkpoint.filesystem, checkpoint.path, without=COUNTERS)
+        return checkpoint
+
+    def _register(self, record: Record, saved: Any) -> None:
+        tune_private.register_checkpoint(record.trial, saved, self.snapshots.delete_later)
+
+    def _copy_for_restart(self, latest: Any) -> str:
+        return self._copies.arrive(latest.checkpoint, {COUNTERS: counters_file(latest.metrics)})
+
+    def _note_aside(self, record: Record, question: ask.AttemptReported) -> None:
+        if question.report.metrics is None and question.report.payload:
+            self._errors[record.number] = question.report.payload
+
+    def _note_error(self, record: Record, error: str) -> None:
+        trial, cause = record.trial, None
+        if pickled := self._errors.pop(record.number, None):
+            try:
+                cause = given_configs.loads(pickled, self.space.objects)
+            except Exception:
+                cause = None  # As for an exception whose class needs further arguments. The text remains.
+        exception = tune_private.task_error(trial.trainable_name, error, cause)
+        if self.fail_fast == RAISE:
+            raise exception
+        if os.environ.get("TUNE_PRINT_ALL_TRIAL_ERRORS") != "0":
+            log.error(f"Trial {trial} has failed:\n{error}")
+        trial.init_local_path()
+        trial.handle_error(exception)
+        self.is_stopping |= bool(self.fail_fast)
+
+    def _note_change(self, trial: Any) -> None:
+        self.snapshots.note_change(trial)
+
+    def _move_files(self, record: Record) -> None:
+        """What the trial has written goes to its folder of Tune's, but for our own log of its output."""
+        trial, source = record.trial, files_folder(self._experiment, record.number)
+        found = [each for each in source.rglob("*") if each != source / OUTPUT and not _is_folder(each)]
+        for path in found:
+            name = OUTPUT if path == source / OWN_OUTPUT else str(path.relative_to(source))
+            (target := Path(trial.local_path, name)).parent.mkdir(parents=True, exist_ok=True)
+            if name in trial.log_to_file and target.exists():
+                # Each attempt has a folder of its own, where Tune's would have gone on in one file.
+                with target.open("ab") as whole, path.open("rb") as part:
+                    shutil.copyfileobj(part, whole)
+                path.unlink()
+            elif name in trial.log_to_file:
+                shutil.move(path, target)
+            else:
+                tune_storage.move_file(path, trial.storage.storage_filesystem, f"{trial.path}/{name}")
+
+
+def _is_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()

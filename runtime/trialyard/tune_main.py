@@ -1,0 +1,48 @@
+"""Runs a script as `python SCRIPT` would, after `patch_tune`."""
+
+import builtins
+import json
+import os
+import sys
+import types
+from collections.abc import Mapping, Sequence
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+
+def command_line(adaptive: bool, options: Mapping[str, Any], script: Sequence[str]) -> list[str]:
+    """The arguments for Python. With `-P`, no module in the current folder can hide one of ours."""
+    return [
+        "-P",
+        "-m",
+        "trialyard.tune_main",
+        json.dumps({"adaptive": adaptive, "options": options}),
+        *script,
+    ]
+
+
+def main() -> None:
+    from trialyard.executor.patching import patch_tune
+    from trialyard.model.errors import TrialyardError, exit_status_of
+
+    patch_tune(**json.loads(sys.argv[1]))
+    del sys.argv[:2]
+    path = os.path.abspath(sys.argv[0])
+    sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
+    # Unlike runpy's, this module stays `__main__` for the script's threads and exit handlers too.
+    script, loader = types.ModuleType("__main__"), SourceFileLoader("__main__", path)
+    vars(script).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
+    sys.modules["trialyard.tune_main"], sys.modules["__main__"] = sys.modules["__main__"], script
+    try:
+        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(script))
+    except TrialyardError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(exit_status_of(error))
+    except Exception as error:
+        error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main()
