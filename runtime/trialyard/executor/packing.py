@@ -37,10 +37,12 @@ def pack(
     kept: Folders,
     storage: Path,
     earlier: Code | None = None,
+    is_for_tune: bool = False,
 ) -> Code:
     """`origin` is what the user passed, of which `trainable` may be an adapter.
 
     With the `earlier` code of the same experiment, the packages are its, whatever their files hold by now.
+    A script that `is_for_tune` is not warned of what trials do not get from it, since Tune's do not either.
     """
     own = OwnCode(origin)
     if env.working_dir:
@@ -78,8 +80,10 @@ def pack(
         versions=installed_versions(),
         mentioned=sorted(mentioned_modules(entries) | (loaded if own.script else _tops(libraries))),
     )
-    lost = lost_settings(own, steps, origin, carried=set(map(id, parts[0].globals.values())))
-    warnings = [*shipment.warnings, *_copied_generators(own, parts[0]), *lost]
+    warnings = list(shipment.warnings)
+    if not is_for_tune:
+        warnings += _copied_generators(own, parts[0])
+        warnings += lost_settings(own, steps, origin, carried=set(map(id, parts[0].globals.values())))
     return Code(
         parts[0].data,
         parts[1].data,

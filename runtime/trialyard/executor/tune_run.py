@@ -141,7 +141,7 @@ class TuneRun(tune_private.RunnerNames):
         )
         plan = Plan(None, OfTuneScript(self.experiment_path), None)
         trainable, origin = with_tune_session(ScriptTrainable(by_name)), by_name[names[0]][0]
-        code = pack(trainable, origin, policy.space, plan, RuntimeEnv(), Folders(), storage)
+        code = pack(trainable, origin, policy.space, plan, RuntimeEnv(), Folders(), storage, is_for_tune=True)
         experiment = Experiment(settings, code, policy.space, plan, policy, may_fork=not needs_ray)
         experiment.validate()
         for trial in policy.unfinished[:1]:

@@ -101,8 +101,8 @@ class Snapshots:
         self._outdated &= needed
         self._due_at = began + max(_LEAST_SECONDS, (time.monotonic() - began) * _WORK_PER_SNAPSHOT)
 
-    def copy_files(self) -> None:
-        for folder, _, names in os.walk(self._staging):
+    def copy_files(self, only_under: str | None = None) -> None:
+        for folder, _, names in os.walk(only_under or self._staging):
             for name in names:
                 with suppress(FileNotFoundError):  # A logger's own thread may have removed it.
                     self._copy(os.path.join(folder, name))

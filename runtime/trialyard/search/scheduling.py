@@ -335,7 +335,9 @@ class SchedulingPolicy:
             self._instruct(record, Instruction.GO_ON)
 
     def _judge(self, record: Record, result: dict[str, Any], is_last: bool) -> None:
-        trial, flat, was_asked = record.trial, tune_private.flattened(result), record.save
+        trial, flat = record.trial, tune_private.flattened(result)
+        # Read first, since the scheduler may ask for a save itself.
+        was_asked, waits = record.save, record.awaits
         if is_last or self._meets_stop(record, result, flat):
             decision = STOP
         else:
@@ -354,7 +356,7 @@ class SchedulingPolicy:
             return
         if decision == STOP or (decision == PAUSE and record.decision != STOP):
             # A trial that does not wait has returned this result, and is about to end by itself.
-            record.decision = decision if record.awaits or is_last else CONTINUE
+            record.decision = decision if waits or is_last else CONTINUE
         if was_asked:
             self._send_save(record)
         elif record.reported or self._is_save_due(record, result) or record.decision == PAUSE:

@@ -92,8 +92,11 @@ class ScriptPolicy(SchedulingPolicy):
         return UNLIMITED if allowed < 0 else max(0, allowed - self._earlier_failures[record.number])
 
     def _before_start(self, record: Record, node: str) -> None:
-        """What stands for the last result of a trial that has none."""
         trial, date = record.trial, time.strftime("%Y-%m-%d_%H-%M-%S")
+        if trial.checkpoint:
+            # Tune's loggers now replace their files with those of the experiment's folder.
+            self.snapshots.copy_files(trial.local_path)
+        # It stands for the last result of a trial that has none.
         known = {"trial_id": trial.trial_id, "date": date, "timestamp": int(time.time()), "hostname": node}
         tune_private.set_default_result(trial, known | {"config": trial.config})
 
