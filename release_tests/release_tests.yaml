@@ -39,6 +39,14 @@
   smoke_test:
     run: {timeout: 600}
 
+- name: tune_examples
+  cluster: {cluster_compute: compute/one_node.yaml}
+  run:
+    script: python workloads/tune_examples.py
+    timeout: 1800
+  smoke_test:
+    run: {timeout: 600}
+
 # From here on, a script that needs a cluster starts its own, since it kills nodes or times it whole.
 - name: chaos
   run:
@@ -52,6 +60,14 @@
   run:
     script: python benchmarks/against_tune.py
     timeout: 7200
+  smoke_test:
+    run: {timeout: 600}
+
+- name: tune_scripts
+  group: benchmarks
+  run:
+    script: python benchmarks/tune_scripts.py
+    timeout: 3600
   smoke_test:
     run: {timeout: 600}
 
