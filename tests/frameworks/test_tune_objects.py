@@ -127,6 +127,8 @@ def test_declared_resources_keep_tunes_meaning_and_the_argument_beats_them(tune)
 
     factory = tune.PlacementGroupFactory([{"CPU": 1}, {"GPU": 1}], strategy="SPREAD")
     assert plain_resources(factory) == ty.Bundles([{"CPU": 1}, {"GPU": 1}], "SPREAD")
+    headless = plain_resources(tune.PlacementGroupFactory([{}, {"CPU": 2}]))
+    assert [bundle.get("CPU") for bundle in headless.bundles] == [None, 2]
     assert adapt(Sized, {}, None).resources({"n": 3}).bundles == [{"CPU": 3}]
     declared = tune.with_resources(Sized, {"gpu": 1, "a100": 1})
     assert adapt(declared, {}, None).resources.bundles == [{"GPU": 1, "a100": 1}]
@@ -152,25 +154,23 @@ def test_only_a_function_that_names_tune_gets_tunes_working_folder(tune):
 def test_what_is_not_supported_is_refused_by_name_with_the_alternative(tune, tmp_path):
     from ray.tune import schedulers, search
 
-    mutations = {"lr": [1]}
+    pbt = schedulers.PopulationBasedTraining(hyperparam_mutations={"lr": [1]})
+    by, nested = {"metric": "m", "mode": "max"}, {"x": ty.choice([{"y": ty.uniform(0, 1)}])}
     refusals = [
-        ({"early_stopping": schedulers.ASHAScheduler()}, "AsyncHyperBandScheduler .* early_stopping='asha'"),
-        (
-            {"early_stopping": schedulers.MedianStoppingRule()},
-            "MedianStoppingRule .* early_stopping='median'",
-        ),
-        (
-            {"early_stopping": schedulers.PopulationBasedTraining(hyperparam_mutations=mutations)},
-            "Population.*'tpe'",
-        ),
-        ({"search": search.ConcurrencyLimiter(search.Searcher(), 2)}, "Limiter .* max_concurrent_trials"),
+        ({"early_stopping": schedulers.ASHAScheduler()} | by, "AsyncHyperBandScheduler .* as scheduler"),
+        ({"search": schedulers.MedianStoppingRule()} | by, "MedianStoppingRule .* as scheduler"),
+        ({"scheduler": "asha"}, "scheduler must be .* go in early_stopping"),
+        ({"scheduler": schedulers.ASHAScheduler()}, "AsyncHyperBandScheduler needs metric and mode"),
+        ({"scheduler": schedulers.ASHAScheduler(metric="other")} | by, "goes by 'other'"),
+        ({"scheduler": schedulers.ResourceChangingScheduler()}, "ResourceChangingScheduler .* range"),
+        ({"scheduler": pbt, "search": "tpe"} | by, "PopulationBasedTraining changes the configs"),
+        ({"search": search.BasicVariantGenerator(constant_grid_search=True)}, "constant_grid_search"),
+        ({"search": search.BasicVariantGenerator(random_state=1), "seed": 1}, "seed is given .* too"),
+        ({"search": search.Searcher(), "param_space": {"x": ty.uniform(0, 1)}}, "space of its own"),
+        ({"search": search.Searcher(), "param_space": nested}, "cannot search x, a choice with further"),
         ({"stop": tune.stopper.MaximumIterationStopper(1)}, "MaximumIterationStopper.* early_stopping"),
-        (
-            {"resources": tune.PlacementGroupFactory([{}, {"CPU": 1}])},
-            "empty first bundle .* Give it a little",
-        ),
         ({"resources": tune.PlacementGroupFactory([{"CPU": 1}], name="x")}, "beyond bundles .* ty.Bundles"),
-        ({"trainable": tune.Tuner.__new__(tune.Tuner)}, "Tuner .* Pass its trainable"),
+        ({"trainable": tune.Tuner.__new__(tune.Tuner)}, "Tuner .* ty.patch_tune.* pass its trainable"),
         ({"trainable": tune.with_parameters(lambda config, a, b: 0, a=1)}, "missing .* 'b'"),
         ({"trainable": "nothing"}, "'nothing' is not the name of an RLlib algorithm"),
     ]

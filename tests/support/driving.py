@@ -1,6 +1,7 @@
 """A sweep's real controller, shell, trial policy and store, with the test as its cluster and its clock."""
 
 import json
+import queue
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -35,11 +36,12 @@ class Driven:
     def __init__(self, path, param_space=None, resources=None, search=None, early_stopping=None, **given):
         self.path, self.settings, space = path, settings_of(**given), ParamSpace(param_space)
         space = with_points(space, given.get("points_to_evaluate"))
-        policy = make_policy(space, self.settings, search, early_stopping)
+        policy = make_policy(space, self.settings, search, early_stopping, given.get("scheduler"))
+        self.policy, self.space = policy, space
         layout = None if callable(resources) else layout_of(resources)
         total = space.trial_count(self.settings.num_samples)
         self.store = Store(path)
-        sweep = Sweep(self.settings, total, layout, policy.learns, policy.prunes)
+        sweep = Sweep(self.settings, total, layout, policy.learns, policy.prunes, schedules=policy.schedules)
         self.controller = Controller(replace(sweep, grid_size=space.grid_size, so_far=self.store.sweep))
         self.controls = Controls()
         self.store.set_meta(settings=self.settings.as_dict())
@@ -53,6 +55,8 @@ class Driven:
         )
         self.slots, self._leases, self._questions = {}, 0, []
         self._calls = PolicyCalls(policy, space, layout or resources, self.settings.adaptive)
+        self._orders = []
+        self._calls.attach(path, self, self._orders.append)
         self._shell = Shell(
             self.controller, self.store, self, self, self._questions.append, self.actions.extend
         )
@@ -67,10 +71,24 @@ class Driven:
         while True:
             self.exit = self._shell.tick(batch, self.now) or self.exit
             check_controller(self.controller, self.settings)
-            if not self._questions:
+            if not self._questions or self.policy.schedules:
                 return
             batch = [event for question in self._questions for event in self._calls.answer(question)]
             self._questions.clear()
+
+    def get(self, timeout):
+        """The next question, for a policy that schedules. The test takes that policy's steps itself."""
+        while True:
+            orders, self._orders[:] = self._orders.copy(), []
+            self.handle(*orders)
+            if self._questions:
+                return self._questions.pop(0)
+            if not self.advance():
+                raise queue.Empty
+
+    def advance(self):
+        """A subclass makes something happen in the cluster. False if nothing can."""
+        return False
 
     def grant(self, *nodes, shape=0, ready=True):
         self._leases += 1

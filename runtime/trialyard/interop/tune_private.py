@@ -24,7 +24,6 @@ from ray.tune.experiment import Trial
 from ray.tune.impl.out_of_band_serialize_dataset import out_of_band_serialize_dataset
 from ray.tune.result import DEFAULT_METRIC, STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 from ray.tune.schedulers import AsyncHyperBandScheduler, HyperBandScheduler, MedianStoppingRule
-from ray.tune.search import BasicVariantGenerator
 from ray.tune.utils import flatten_dict, resource_updater, serialization
 
 UNNAMED_METRIC: str = DEFAULT_METRIC
@@ -209,8 +208,8 @@ class ControllerView:
 
 
 def max_pending(search_alg: Any) -> int:
-    """How many trials Tune draws ahead. None stands for its grid and random search."""
-    return int(tune_controller._get_max_pending_trials(search_alg or BasicVariantGenerator()))
+    """How many trials Tune draws ahead."""
+    return int(tune_controller._get_max_pending_trials(search_alg))
 
 
 def check_metrics(flat_result: dict[str, Any], metric: str | None, scheduler: Any, search_alg: Any) -> None:

@@ -31,6 +31,8 @@ from trialyard.storage.records import FAILED, TrialRow
 from trialyard.storage.store import StoredTrial
 
 SEARCHER = "searcher.pickle"
+_DRAWN_AHEAD = 200
+"""As Tune does for grids and random draws. HyperBand fills its brackets with these."""
 _WORK_PER_SAVE = 20
 """The searcher is stored again once so many times as long as that last took have passed."""
 
@@ -98,7 +100,8 @@ class TunePolicy(SchedulingPolicy):
         self._search = _Search(own, searcher)
         scheduler = scheduler or tune_algorithms.FIFOScheduler()
         super().__init__(self._search, scheduler, tune_private.callback_list([]), settings.reuse_actors)
-        self.max_pending = 1 if own.learns else tune_private.max_pending(self._search if searcher else None)
+        if not own.learns:
+            self.max_pending = tune_private.max_pending(self._search) if searcher else _DRAWN_AHEAD
         self._by_number: dict[int, Record] = {}
         self._drawn_with: dict[int, bytes] = {}
         self._times: dict[int, list[float]] = {}
@@ -151,7 +154,8 @@ class TunePolicy(SchedulingPolicy):
 
     def _answer(self, question: Any) -> None:
         if isinstance(question, ask.Suggest):
-            self._search.allowed = question.numbers.stop
+            # Users may add samples after the searcher has run out, which the controller must then hear again.
+            self._search.allowed, self._has_ended_search = question.numbers.stop, False
         else:
             super()._answer(question)
 

@@ -1,4 +1,7 @@
-"""Seeded Tune experiments that run one trial at a time. It writes what became of each to NAME.json."""
+"""Seeded Tune experiments that run one trial at a time. What became of each is written to NAME.json.
+
+Its arguments are the folder for that, and the resources of a trial.
+"""
 
 import json
 import os
@@ -155,7 +158,7 @@ for name, trainable, space, tuning, running in experiments():
     numpy.random.seed(1)
     journal = Journal()
     results = tune.Tuner(
-        tune.with_resources(trainable, {"only": 1}),
+        tune.with_resources(trainable, json.loads(sys.argv[2])),
         param_space=space,
         tune_config=tune.TuneConfig(**tuning),
         run_config=tune.RunConfig(name, str(OUT), callbacks=[journal], verbose=0, **running),
