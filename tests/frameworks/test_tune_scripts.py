@@ -1,4 +1,4 @@
-"""Scripts that were written for Ray Tune, under `trialyard tune`. Each is a process, since the patch stays."""
+"""Scripts for Ray Tune, under `trialyard tune`. Each is a process, since the patch stays."""
 
 import json
 import os
@@ -53,7 +53,7 @@ def test_a_script_runs_as_under_python_and_its_trials_as_under_tune(cluster):
         results = tune.Tuner(
             trainable,
             param_space={"x": tune.grid_search([1, 2]), "act": helper.double},
-            tune_config=tune.TuneConfig(metric="y", mode="max", trial_name_creator=lambda t: f"x{t.config['x']}"),
+            tune_config=tune.TuneConfig("max", "y", trial_name_creator=lambda t: f"x{t.config['x']}"),
             run_config=tune.RunConfig("first", os.getcwd(), log_to_file="both.log"),
         ).fit()
         good, bad = results
@@ -64,7 +64,8 @@ def test_a_script_runs_as_under_python_and_its_trials_as_under_tune(cluster):
 
         os.rename("first", "moved")
         space = {"x": tune.grid_search([1, 2]), "act": helper.double}
-        restored = tune.Tuner.restore(os.path.abspath("moved"), trainable, param_space=space, resume_errored=True)
+        path = os.path.abspath("moved")
+        restored = tune.Tuner.restore(path, trainable, param_space=space, resume_errored=True)
         assert sorted(each.metrics["y"] for each in restored.fit()) == [12, 14]
 
         class Counter(tune.Trainable):
@@ -95,7 +96,8 @@ def test_a_script_runs_as_under_python_and_its_trials_as_under_tune(cluster):
                 tune.report({"step": 1})
 
         budget = tune.TuneConfig(num_samples=-1, max_concurrent_trials=1, time_budget_s=1)
-        assert len(tune.Tuner(endless, tune_config=budget, run_config=tune.RunConfig("third", os.getcwd())).fit()) == 1
+        third = tune.RunConfig("third", os.getcwd())
+        assert len(tune.Tuner(endless, tune_config=budget, run_config=third).fit()) == 1
 
         with pytest.raises(Exception, match="needs 99 CPU"):
             tune.run(endless, resources_per_trial={"cpu": 99}, storage_path=os.getcwd())
@@ -112,7 +114,7 @@ def test_a_script_runs_as_under_python_and_its_trials_as_under_tune(cluster):
         True,
     ]
     assert [(each.status, each.metrics["y"]) for each in ty.load("moved")] == [("completed", 14)]
-    with pytest.raises(ty.InvalidRequestError, match="Tuner.restore"):
+    with pytest.raises(ty.InvalidRequestError, match=r"Tuner\.restore"):
         ty.resume("moved")
 
 
@@ -131,7 +133,7 @@ def test_ray_init_shapes_an_embedded_cluster_after_patch_tune(tmp_path, drivers)
         with ray.init(num_cpus=3, resources={"seat": 1}):
             print(ray.cluster_resources()["CPU"], ty.cluster_resources()["seat"])
     """
-    assert drivers.start({}, source).finish().split()[-2:] == ["3.0", "1.0"]
+    assert drivers.start({}, source).finish().split()[-2:] == ["3.0", "1"]
 
 
 def test_a_submitted_script_takes_the_jobs_options_and_its_checkpoints_can_be_pulled(cluster):

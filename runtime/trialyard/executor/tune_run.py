@@ -5,7 +5,6 @@ so that searchers, schedulers and callbacks run where they always have. The driv
 """
 
 import sys
-import tempfile
 import threading
 from collections.abc import Mapping
 from contextlib import ExitStack, closing, suppress
@@ -165,7 +164,7 @@ class TuneRun(tune_private.RunnerNames):
         if tune_storage.is_local(self.storage.storage_filesystem):
             parent = Path(self.experiment_path, folder.TUNE_RUNS)
         else:
-            parent = Path(tempfile.mkdtemp(dir=Path(self.storage.experiment_driver_staging_path).parent))
+            parent = Path(self.storage.experiment_driver_staging_path).with_name(folder.TUNE_RUNS)
         return folder.make_folder(parent.absolute(), self._policy.snapshots.session, numbered=True)
 
     def _drive(self, experiment: Experiment) -> None:

@@ -2,6 +2,7 @@
 its loggers, its checkpoints and its snapshots are there, and `Tuner.restore` goes by them alone.
 """
 
+import json
 import os
 import shutil
 import time
@@ -101,7 +102,10 @@ class ScriptPolicy(SchedulingPolicy):
         tune_private.set_default_result(trial, known | {"config": trial.config})
 
     def _result_of(self, record: Record, question: ask.AttemptReported) -> dict[str, Any]:
-        result: dict[str, Any] = given_configs.loads(question.report.payload, self.space.objects)
+        report, trial = question.report, record.trial
+        if not report.payload:  # It comes from `ty.report`.
+            return {"trial_id": trial.trial_id, "config": trial.config, **json.loads(report.metrics or "{}")}
+        result: dict[str, Any] = given_configs.loads(report.payload, self.space.objects)
         return result
 
     def _meets_stop(self, record: Record, result: dict[str, Any], flat: dict[str, Any]) -> bool:
