@@ -43,14 +43,17 @@ def status_text(status: Record) -> str:
 
 def job_lines(jobs: list[Record], with_all: bool = False) -> list[str]:
     ended = [job for job in jobs if job["state"] not in ACTIVE]
-    rows = [["JOB", "NAME", "STATE", "QUEUE", "PRIO", "RUNNING", "PENDING", "KIND"]]
+    rows = [["JOB", "NAME", "STATE", "QUEUE", "PRIO", "RUNNING", "PENDING", "KIND", "OUTSIDE"]]
     for job in [
         *(job for job in jobs if job["state"] in ACTIVE),
         *(ended if with_all else ended[-_ENDED_JOBS:]),
     ]:
         counts = [str(job[key]) for key in ("priority", "running", "pending")]
         kind = f"sweep of {job['script']}" if job["script"] else job["kind"]
-        rows.append([job["id"], brief(job["name"], 26), job["state"], job["queue"], *counts, kind])
+        outside = _amounts(job["outside"])
+        rows.append([job["id"], brief(job["name"], 26), job["state"], job["queue"], *counts, kind, outside])
+    if not any(job["outside"] for job in jobs):
+        rows = [row[:-1] for row in rows]
     more = ["`trialyard jobs --all` lists the earlier ones too."] * (len(rows) - 1 < len(jobs))
     return [*table_lines(rows), *more] if jobs else ["No jobs."]
 

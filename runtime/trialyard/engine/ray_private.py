@@ -8,6 +8,7 @@ import atexit
 import functools
 import importlib
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -215,3 +216,78 @@ def forget_dead_drivers(namespace: str) -> None:
 def living_jobs() -> set[str]:
     """Ray's ids of the drivers that are attached."""
     return {job["JobID"] for job in state.jobs() if not job["IsDead"]}
+
+
+def take_keys_from_head(namespace: str) -> list[str]:
+    """A key that is stored meanwhile may be lost."""
+    if keys := keys_in_head(namespace):
+        internal_kv._internal_kv_del("", del_by_prefix=True, namespace=namespace)
+    return keys
+
+
+def around_remote_calls(wrapper: Callable[[str, bool, dict[str, Any], Callable[..., Any]], Any]) -> None:
+    """Has `wrapper` start each task and actor of this process. It gets the module of the function or class,
+    whether that is an actor's, its options, and a function that starts it with some of those replaced.
+    """
+
+    def wrap(kind: Any, is_actor: bool) -> None:
+        remote = kind._remote
+
+        def wrapped(self: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+            code = self.__ray_metadata__.modified_class if is_actor else self._function
+            return wrapper(
+                str(code.__module__),
+                is_actor,
+                options,
+                lambda **new: remote(self, args, kwargs, **options | new),
+            )
+
+        kind._remote = wrapped
+
+    wrap(ray.remote_function.RemoteFunction, False)
+    wrap(ray.actor.ActorClass, True)
+
+
+def before_each_data_execution(budget: Callable[[], Mapping[str, float] | None]) -> None:
+    """If `budget` returns resources, Ray Data plans that execution for them and not for the cluster."""
+    executor: Any = importlib.import_module("ray.data._internal.execution.streaming_executor")
+    create = executor.create_cluster_autoscaler
+
+    class Fixed:
+        def __init__(self, amounts: Mapping[str, float]) -> None:
+            self._total = ray.data.ExecutionResources.from_resource_dict(amounts)
+
+        def get_total_resources(self) -> Any:
+            return self._total
+
+        def try_trigger_scaling(self) -> None:
+            """A lease does not grow."""
+
+        def on_executor_shutdown(self) -> None:
+            """Nothing was asked of Ray's autoscaler, so there is nothing to take back."""
+
+    def create_or_fix(*arguments: Any, **keywords: Any) -> Any:
+        return Fixed(amounts) if (amounts := budget()) else create(*arguments, **keywords)
+
+    executor.create_cluster_autoscaler = create_or_fix
+
+
+def actors_of_this_job() -> list[tuple[str, dict[str, float]]]:
+    """The module and the resources of each that is alive or starting. In a placement group, resources go by
+    the names of the group's shares.
+    """
+    accessor, job = state.state._connect_and_get_accessor(), worker.global_worker.current_job_id
+    rows = (row for each in ("PENDING_CREATION", "ALIVE") for row in accessor.get_actor_table(job, each))
+    actors = {each.actor_id: each for each in map(state.gcs_pb2.ActorTableData.FromString, rows)}
+    return [
+        (each.function_descriptor.python_function_descriptor.module_name, dict(each.required_resources))
+        for each in actors.values()
+    ]
+
+
+def held_by_this_worker() -> dict[str, float]:
+    """For any thread. Empty between tasks. In a placement group, by the names of the group's shares."""
+    core, frame = worker.global_worker.core_worker, sys._current_frames()[threading.main_thread().ident or 0]
+    if worker.global_worker.actor_id.is_nil() and frame.f_code is worker.Worker.main_loop.__code__:
+        return {}
+    return {name: sum(amount for _, amount in units) for name, units in core.resource_ids().items()}

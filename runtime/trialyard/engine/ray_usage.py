@@ -1,4 +1,4 @@
-"""Ray's own account, as the head reads it: what plain Ray jobs hold, and which groups are ours."""
+"""Ray's own account, as the head reads it: what is held outside leases, and which groups are ours."""
 
 import re
 import time
@@ -7,7 +7,7 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group_table, remove_placement_group
 
-from trialyard.engine import ray_private, undelivered, variables
+from trialyard.engine import outside_work, ray_private, undelivered, variables
 from trialyard.model.quantities import STEP
 
 GROUP_PREFIX = "trialyard-lease-"
@@ -20,6 +20,7 @@ class RayUsage:
         self._leases: dict[str, int | None] = {}
         """By group id; None for a group that is not ours."""
         self._tidy_at = 0.0
+        self._notes = outside_work.Notes()
 
     def read(self) -> dict[str, Any]:
         totals, available = ray_private.resources_by_node()
@@ -45,8 +46,10 @@ class RayUsage:
             self._tidy_at = time.monotonic() + _TIDY_SECONDS
             for namespace in (undelivered.NAMESPACE, variables.NAMESPACE):
                 ray_private.forget_dead_drivers(namespace)
+        self._notes.add(ray_private.take_keys_from_head(outside_work.NAMESPACE), time.monotonic())
         return {
             "outside": outside,
+            "shares": self._notes.shares(outside),
             "leases": sorted({each for each in leases.values() if each is not None}),
             "unattended": undelivered.unattended_leases(),
         }
@@ -63,6 +66,16 @@ class RayUsage:
         name = (placement_group_table(_group(group)) or {}).get("name", "")
         number = name.removeprefix(GROUP_PREFIX)
         return int(number) if number != name and number.isdecimal() else None
+
+
+def left_by_groups() -> list[dict[str, float]]:
+    """For each node, the most that tasks outside all placement groups could get now."""
+    nodes = list(ray_private.resources_by_node()[0].values())
+    for total in nodes:
+        for share in filter(None, map(_SHARE.fullmatch, total)):
+            if share[1] in total:
+                total[share[1]] -= total[share[0]]
+    return nodes
 
 
 def _is_plain(name: str) -> bool:

@@ -140,11 +140,12 @@ class _ActorLauncher:
     def __init__(self, scratch: ScratchFolder, setup: Setup) -> None:
         self._scratch, self._rank = scratch, setup.rank
         self._group = Group.current(setup.lease, setup.bundles)
+        self._env = _SPARES_CHILDREN | inside.spare_variable(setup)
 
     def launch(self) -> None:
         # The actor takes up the driver's variables once it runs, which is too late for these.
         env = {name: os.environ[name] for name in _READ_AT_START if name in os.environ}
-        actor = self._group.start(Trial, (), {}, self._rank, env | _SPARES_CHILDREN, part=self._rank + 1)
+        actor = self._group.start(Trial, (), {}, self._rank, env | self._env, part=self._rank + 1)
         self._serving: Any = actor.serve.remote(str(self._scratch.path))
 
     def has_exited(self) -> bool:

@@ -9,10 +9,12 @@ from pathlib import Path
 from trialyard import processes
 from trialyard.engine import ray_private, variables
 from trialyard.model.script import JOB_PACKAGES
+from trialyard.worker.imports import after_import
 from trialyard.worker.overlay import CACHE_VARIABLE, Overlay, hold_overlay
 from trialyard.worker.package import Package
 
 MARK_VARIABLE, PACKAGE_VARIABLE = "TRIALYARD_MARK", "TRIALYARD_PACKAGE"
+SPARE_VARIABLE = "TRIALYARD_HAS_SPARE_BUNDLES"
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 
 
@@ -25,6 +27,14 @@ def join() -> None:
             _enter_overlay(lease, package)
         package.link_originals()
         package.put_on_path()
+    if part:
+        after_import("ray.data", lambda: _place_ray_data(lease))
+
+
+def _place_ray_data(lease: int) -> None:
+    from trialyard.engine import ray_data
+
+    ray_data.take_over(lease)
 
 
 def install_packages(package: Package) -> Overlay:

@@ -146,7 +146,8 @@ class Service:
             if (unattended := frozenset(report.books.unattended)) != peer.unattended:
                 peer.unattended = unattended
                 manager.post(events.SlotsUnattended(tuple(unattended)))
-            await manager.apply(events.OutsideUse(outside))
+            shares = [(s.ray_id, s.lease, convert.amounts_from(s.amounts)) for s in report.books.shares]
+            await manager.apply(events.OutsideUse(outside, shares))
 
     async def RunJob(self, reports: AsyncIterator[pb.JobReport], context: Context) -> None:
         first = await anext(reports, pb.JobReport())

@@ -70,6 +70,7 @@ def job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -> pb.
         exit_status=job.exit_status if job.outcome else 0,
         uid=uid_of(job.spec.key),
         on_head=job.on_head or job.is_kept,
+        outside=job.outside,
     )
 
 

@@ -111,5 +111,11 @@ class Agent:
         """Only the head's launcher sends any. On every node, the end of its output means that Ray died."""
         for reading in iter(self._ray.launcher.messages.get, None):
             outside = {node: pb.Bundle(amounts=amounts) for node, amounts in reading["outside"].items()}
-            self._inbox.put(pb.AgentReport(books=pb.RayBooks(**reading | {"outside": outside})))
+            shares = [
+                pb.OutsideShare(ray_id=node, lease=n, amounts=held) for node, n, held in reading["shares"]
+            ]
+            books = pb.RayBooks(
+                outside=outside, shares=shares, leases=reading["leases"], unattended=reading["unattended"]
+            )
+            self._inbox.put(pb.AgentReport(books=books))
         self._inbox.put(None)

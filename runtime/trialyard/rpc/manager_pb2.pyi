@@ -473,9 +473,10 @@ class RayBooks(google.protobuf.message.Message):
     OUTSIDE_FIELD_NUMBER: builtins.int
     LEASES_FIELD_NUMBER: builtins.int
     UNATTENDED_FIELD_NUMBER: builtins.int
+    SHARES_FIELD_NUMBER: builtins.int
     @property
     def outside(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, global___Bundle]:
-        """What plain Ray jobs hold, by `ray_id`."""
+        """What is held outside leases, as by plain Ray jobs, by `ray_id`."""
 
     @property
     def leases(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
@@ -485,16 +486,60 @@ class RayBooks(google.protobuf.message.Message):
     def unattended(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The leases whose slots have finished all their trials, and that no driver has come to for some seconds."""
 
+    @property
+    def shares(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___OutsideShare]:
+        """The parts of `outside` that are the Ray Data work of trials."""
+
     def __init__(
         self,
         *,
         outside: collections.abc.Mapping[builtins.str, global___Bundle] | None = ...,
         leases: collections.abc.Iterable[builtins.int] | None = ...,
         unattended: collections.abc.Iterable[builtins.int] | None = ...,
+        shares: collections.abc.Iterable[global___OutsideShare] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["leases", b"leases", "outside", b"outside", "unattended", b"unattended"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["leases", b"leases", "outside", b"outside", "shares", b"shares", "unattended", b"unattended"]) -> None: ...
 
 global___RayBooks = RayBooks
+
+@typing.final
+class OutsideShare(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class AmountsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    RAY_ID_FIELD_NUMBER: builtins.int
+    LEASE_FIELD_NUMBER: builtins.int
+    AMOUNTS_FIELD_NUMBER: builtins.int
+    ray_id: builtins.str
+    lease: builtins.int
+    """The one whose trial started the work."""
+    @property
+    def amounts(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        ray_id: builtins.str = ...,
+        lease: builtins.int = ...,
+        amounts: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["amounts", b"amounts", "lease", b"lease", "ray_id", b"ray_id"]) -> None: ...
+
+global___OutsideShare = OutsideShare
 
 @typing.final
 class AgentReport(google.protobuf.message.Message):
@@ -1093,7 +1138,7 @@ class Node(google.protobuf.message.Message):
 
     @property
     def outside(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
-        """Held by plain Ray jobs."""
+        """Held outside leases: by plain Ray jobs, and by the Ray Data work of trials."""
 
     @property
     def usage(self) -> global___Usage:
@@ -1251,7 +1296,7 @@ class WaitCause(google.protobuf.message.Message):
     nodes: builtins.int
     """How many nodes this holds for; 0 if it is not about nodes."""
     outside: builtins.bool
-    """Plain Ray jobs hold some of it."""
+    """Some of it is held outside leases."""
     @property
     def holders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The ids of the first few jobs that hold, or have reserved, what is missing."""
@@ -1288,6 +1333,22 @@ class Job(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class OutsideEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     ID_FIELD_NUMBER: builtins.int
     SPEC_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
@@ -1304,6 +1365,7 @@ class Job(google.protobuf.message.Message):
     UID_FIELD_NUMBER: builtins.int
     SWEEPS_FIELD_NUMBER: builtins.int
     ON_HEAD_FIELD_NUMBER: builtins.int
+    OUTSIDE_FIELD_NUMBER: builtins.int
     id: builtins.str
     state: builtins.str
     """waiting, running, paused, finished, failed or cancelled."""
@@ -1339,6 +1401,10 @@ class Job(google.protobuf.message.Message):
     def sweeps(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Not in a list of jobs. For a script, the ids of the sweeps that it has begun."""
 
+    @property
+    def outside(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """What its trials' Ray Data work holds outside its leases. It is no part of `held`."""
+
     def __init__(
         self,
         *,
@@ -1358,9 +1424,10 @@ class Job(google.protobuf.message.Message):
         uid: builtins.str = ...,
         sweeps: collections.abc.Iterable[builtins.str] | None = ...,
         on_head: builtins.bool = ...,
+        outside: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["progress", b"progress", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exit_status", b"exit_status", "held", b"held", "id", b"id", "kind", b"kind", "on_head", b"on_head", "over", b"over", "pending", b"pending", "progress", b"progress", "reason", b"reason", "running", b"running", "spec", b"spec", "state", b"state", "sweeps", b"sweeps", "uid", b"uid", "wait_causes", b"wait_causes", "waiting_reason", b"waiting_reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["exit_status", b"exit_status", "held", b"held", "id", b"id", "kind", b"kind", "on_head", b"on_head", "outside", b"outside", "over", b"over", "pending", b"pending", "progress", b"progress", "reason", b"reason", "running", b"running", "spec", b"spec", "state", b"state", "sweeps", b"sweeps", "uid", b"uid", "wait_causes", b"wait_causes", "waiting_reason", b"waiting_reason"]) -> None: ...
 
 global___Job = Job
 

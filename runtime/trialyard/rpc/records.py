@@ -69,6 +69,7 @@ def job_record(job: pb.Job) -> Record:
         "script": job.spec.script or None,
         "trials": job.spec.trials or None,
         "max_concurrent_trials": job.spec.max_concurrent_trials or None,
+        "outside": plain(job.outside),
     }
 
 

@@ -81,7 +81,7 @@ class _Summary(NamedTuple):
 def _summary(cause: waits.Cause) -> _Summary:
     kind = _KINDS[type(cause)]
     if isinstance(cause, waits.Held | waits.QueueLimit | waits.MayNotBorrow):
-        outside = isinstance(cause, waits.Held) and cause.outside
+        outside = isinstance(cause, waits.Held) and (cause.outside or bool(cause.data_of))
         return _Summary(kind, tuple([holder.id for holder in cause.holders.first]), outside)
     return _Summary(kind, (cause.job_id,) if isinstance(cause, waits.Reserved) else ())
 
@@ -127,6 +127,8 @@ def _cause_text(cause: waits.Cause) -> str:
     match cause:
         case waits.Held():
             holders = [_holders_text(cause.holders)] if cause.holders.first else []
+            if cause.data_of:
+                holders.append(f"the Ray Data tasks of {', '.join(cause.data_of)} (outside any lease)")
             if cause.outside:
                 holders.append("Ray jobs outside trialyard")
             note = "; what is free is split over devices" if cause.split else ""

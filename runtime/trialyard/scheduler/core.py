@@ -1,11 +1,12 @@
 """The core's entry point: `handle` applies events, and `tick` returns the decisions that they led to."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, TrialyardError, did_you_mean
 from trialyard.model.job_updates import Change
+from trialyard.model.quantities import Amounts, add_into
 from trialyard.model.queues import QueueConfig
 from trialyard.model.slots import Ending, Order, SlotActivity
 from trialyard.model.specs import JobSpec, NodeSpec
@@ -54,6 +55,7 @@ class Core:
         self._absent_nodes: dict[Node, float] = {}
         self._to_rebook: dict[Node, None] = {}
         self._with_outside_use: set[str] = set()
+        self._with_outside_shares: list[tuple[Node, Job]] = []
         self._dead: dict[Node, None] = {}
         self._unattended: frozenset[int] = frozenset()
 
@@ -74,8 +76,9 @@ class Core:
                     )
             case events.NodeDrained(name, draining):
                 self._drain(name, draining)
-            case events.OutsideUse(by_node):
+            case events.OutsideUse(by_node, shares):
                 self._set_outside_use(by_node)
+                self._attribute_outside_use(shares)
             case events.Cleaned(ray_id, leases):
                 if node := self.by_ray_id.get(ray_id):
                     for lease in filter(None, map(node.leases.get, leases)):
@@ -253,7 +256,7 @@ class Core:
         self._dead[node] = None
         self.ledger.set_state(node, NodeState.DEAD)
         self._health.forget(node)
-        node.outside = {}
+        node.outside, node.outside_by_job = {}, {}
         if self.head is node.spec:
             self.ledger.head = None
             for job in self.ledger.with_driver:
@@ -294,6 +297,17 @@ class Core:
                     self.ledger.offer(node)
                     self._needs_pass = True
         self._with_outside_use = set(by_node)
+
+    def _attribute_outside_use(self, shares: Iterable[tuple[str, int, Amounts]]) -> None:
+        """Only views and explanations read this, so it needs no pass."""
+        while self._with_outside_shares:
+            earlier, job = self._with_outside_shares.pop()
+            earlier.outside_by_job, job.outside = {}, {}
+        for ray_id, number, amounts in shares:
+            if (node := self._living(ray_id)) and (lease := self.ledger.leases.get(number)):
+                add_into(node.outside_by_job.setdefault(lease.job, {}), amounts)
+                add_into(lease.job.outside, amounts)
+                self._with_outside_shares.append((node, lease.job))
 
     # Leases
 

@@ -1,6 +1,6 @@
 """Everything that can happen to the core. A late or repeated event changes nothing."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,9 +60,11 @@ class SlotsUnattended:
 
 @dataclass(frozen=True)
 class OutsideUse:
-    """What plain Ray jobs hold, by the `ray_id` of every node where they hold anything."""
+    """What is held outside leases, as by plain Ray jobs, by the `ray_id` of every node where anything is."""
 
     by_node: Mapping[str, Amounts]
+    shares: Sequence[tuple[str, int, Amounts]] = ()
+    """The parts of it that trials' Ray Data work holds, each with its `ray_id` and its trial's lease."""
 
 
 @dataclass(frozen=True)

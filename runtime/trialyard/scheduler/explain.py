@@ -138,7 +138,10 @@ class _Diagnosis:
             if any(piece.node == here and name in dict(piece.bundle) for piece in lease.pieces)
         ]
         split = name == GPU and free.short(bundle) == GPU and free.amount(GPU) >= dict(bundle)[GPU]
-        return waits.Held(name, self._holders(leases), bool(node.outside.get(name)), split)
+        data = {job: held[name] for job, held in node.outside_by_job.items() if name in held}
+        names = tuple([job.spec.name for job in sorted(data, key=lambda job: job.number)[:_HOLDERS_NAMED]])
+        is_held_by_plain_ray = node.outside.get(name, 0) > sum(data.values())
+        return waits.Held(name, self._holders(leases), is_held_by_plain_ray, split, names)
 
     def _holders(self, leases: list[Lease]) -> waits.Holders:
         by_job: dict[Job, list[Lease]] = {}

@@ -23,12 +23,14 @@ class NodeState(StrEnum):
 class Node:
     spec: NodeSpec
     free: FreeResources
-    """Its total less our leases. `offered` also takes away what plain Ray jobs hold."""
+    """Its total less our leases. `offered` also takes away what is held outside them."""
     state: NodeState = NodeState.ALIVE
     outside: dict[str, int] = field(default_factory=dict)
     leases: dict[int, "Lease"] = field(default_factory=dict)
     problem: str = ""
     """Why it gets no work although it lives; empty if it is well. See `health.py`."""
+    outside_by_job: dict["Job", dict[str, int]] = field(default_factory=dict)
+    """The parts of `outside` that are the Ray Data work of trials. The rest is plain Ray jobs'."""
 
     @property
     def takes_work(self) -> bool:
@@ -126,6 +128,8 @@ class Job:
     feasible: set[int] = field(default_factory=set)
     """The shapes that the cluster could hold at some time."""
     charged: dict[str, int] = field(default_factory=dict)
+    outside: dict[str, int] = field(default_factory=dict)
+    """What its trials' Ray Data work holds outside its leases. It is not charged, and not stored."""
     share: float = 0.0
 
     @property

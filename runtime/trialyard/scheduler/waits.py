@@ -113,6 +113,8 @@ class Held:
     """Plain Ray jobs hold some of it."""
     split: bool
     """Enough GPU is free in all, but not on one device."""
+    data_of: tuple[str, ...] = ()
+    """The names of the first few jobs whose Ray Data work holds some of it outside their leases."""
 
 
 ClusterCause = MissingNodes | QueueLimit | MayNotBorrow

@@ -72,7 +72,9 @@ class Metrics(Collector):
         yield _gauge("nodes", "Nodes.", ["state"], (([each], states[each]) for each in NodeState))
         yield _by_resource("capacity", "What the living nodes have.", totals.capacity)
         yield _by_resource("reserved", "What leases hold.", zeros | totals.reserved)
-        yield _by_resource("outside", "What plain Ray jobs hold.", zeros | totals.outside)
+        yield _by_resource(
+            "outside", "What is held outside leases, as by plain Ray jobs.", zeros | totals.outside
+        )
         yield _by_resource("used", "What the agents measure as in use.", totals.used)
         queues = ledger.queues.values()
         yield _by_queue(

@@ -77,7 +77,15 @@ def _node(node: Node, agent: MeasuredNode | None, now: float) -> Record:
             n: ours - left for n, (ours, left) in enumerate(guessed) if ours > left
         }
         for key, units in (outside | dict(node.outside.items())).items():
-            held.setdefault(key, {})[_OUTSIDE] = units
+            shares = held.setdefault(key, {})
+            # Ray does not say which device, so a GPU is shown as a job's only if no other can hold it.
+            for job, its in node.outside_by_job.items():
+                is_all = its.get(GPU) == node.outside.get(GPU)
+                if part := its.get(key, 0) if isinstance(key, str) else units * is_all:
+                    shares[job.number] = shares.get(job.number, 0) + part
+                    units -= part
+            if units > 0:
+                shares[_OUTSIDE] = units
 
     def holders(key: str | int) -> list[tuple[int, float]]:
         return [(job, from_units(units)) for job, units in held[key].items()] if key in held else []

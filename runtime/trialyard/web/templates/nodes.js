@@ -13,7 +13,7 @@ function drawTotals({ totals, nodes }) {
     return html("section", "",
       html("b", "", outOf(name, reserved, capacity)), ` ${name} reserved`,
       gauge(parts, capacity, used === null ? null : (100 * used) / capacity),
-      html("small", "", use, outside && ` · ${amount(name, outside)} held by plain Ray jobs`,
+      html("small", "", use, outside && ` · ${amount(name, outside)} held outside leases`,
         idle && html("span", "failed", ` · ${count(idle)} reserved but idle`)));
   });
   fill(byId("totals"), cards);
