@@ -1,5 +1,8 @@
-"""Ray Data inside trials. Between them, these use each private name of Ray's that its placement leans on."""
+"""Ray Data inside trials, and the private names of Ray's that its placement leans on."""
 
+import os
+import re
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,14 +12,15 @@ import ray
 import trialyard as ty
 from support.cluster import cli, job, wait_until
 from trialyard import processes
+from trialyard.engine import ray_private
 
 pytestmark = pytest.mark.slow
 
 WEST = {"label_selector": {"zone": "west"}}
 
 
-@pytest.fixture(autouse=True)
-def _no_shared_actors_left(cluster):
+@pytest.fixture(scope="module", autouse=True)
+def _no_shared_actors_left(_shared_cluster):
     yield
     for actor in shared_actors().values():
         ray.kill(actor)
@@ -62,6 +66,8 @@ def test_tasks_pools_and_shuffles_finish_in_spare_bundles_while_the_cluster_is_f
     assert (trial.metrics["sorted"], trial.metrics["sums"]) == (list(range(20)), [90, 100])
     printed = capfd.readouterr()
     assert "outside the trial's lease" not in printed.err and "tqdm_magic_token" not in printed.out
+    # Ray Data's log of its progress gives the CPUs that it plans with.
+    assert set(re.findall(r"resources: \S+/(\S+) CPU", printed.out)) == {"1"}
 
 
 def test_work_without_room_runs_outside_as_the_jobs_and_shared_actors_outlive_it(cluster, tmp_path, capfd):
@@ -116,5 +122,40 @@ def test_work_without_room_runs_outside_as_the_jobs_and_shared_actors_outlive_it
     actors = shared_actors()
     assert {"AutoscalingCoordinator", "datasets_stats_actor", "train_v2_state_actor"} <= set(actors)
     for actor in actors.values():
-        pid = ray.get(actor.__ray_call__.remote(lambda _: __import__("os").getpid()))
+        pid = ray.get(actor.__ray_call__.remote(lambda _: os.getpid()))
         assert processes.mark_of(pid).lease == 0
+
+
+def test_our_wrapper_sees_each_task_and_actor_and_can_replace_its_options(cluster, monkeypatch):
+    for kind in (ray.remote_function.RemoteFunction, ray.actor.ActorClass):
+        monkeypatch.setattr(kind, "_remote", kind._remote)
+    seen = []
+
+    def with_a_seat(module, is_actor, options, start):
+        seen.append((module, is_actor, options["num_cpus"]))
+        return start(resources={"seat": 1})
+
+    @ray.remote(num_cpus=0.5)
+    def held():
+        main = ray_private.held_by_this_worker()
+        # The thread goes on into the time between tasks.
+        threading.Thread(target=note_when_idle, daemon=True).start()
+        return main
+
+    def note_when_idle():
+        while ray_private.held_by_this_worker():
+            time.sleep(0.01)
+        ray_private.store_in_head("idle", b"", "test")
+
+    ray_private.around_remote_calls(with_a_seat)
+    assert ray.get(held.remote()) == {"CPU": 0.5, "seat": 1}
+    assert wait_until(lambda: ray_private.take_keys_from_head("test"), "an idle worker") == ["idle"]
+    assert ray_private.keys_in_head("test") == []
+
+    actor = ray.remote(InLease).options(num_cpus=0.25).remote()
+    try:
+        described = (__name__, {"CPU": 0.25, "seat": 1})
+        wait_until(lambda: described in ray_private.actors_of_this_job(), "the actor to be listed")
+    finally:
+        ray.kill(actor)
+    assert seen == [(__name__, False, 0.5), (__name__, True, 0.25)]

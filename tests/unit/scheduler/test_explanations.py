@@ -82,3 +82,22 @@ def test_a_wait_names_draining_and_dead_nodes():
     assert "1 of 2 nodes: draining" in sweep.why() and "too small, with 1 CPU in all" in sweep.why()
     cluster.send(NodeAbsent("ray-large"))
     assert "waiting for nodes to join" in sweep.why() and "Dead: large." in sweep.why()
+
+
+def test_a_wait_names_the_job_whose_ray_data_work_is_in_the_way_and_plain_ray_jobs_only_for_the_rest():
+    cluster = FakeCluster(node("a", cpu=1, labels={"zone": "a"}), node("b", cpu=2))
+    cluster.run("reader", {"label_selector": {"zone": "a"}})
+    (lease,) = cluster.core.ledger.leases.values()
+    used = {"ray-b": {"CPU": 2 * STEP}}
+    cluster.send(OutsideUse(used, [("ray-b", lease.id, {"CPU": STEP})] * 2))
+    late, data = cluster.run("late", {"cpu": 2}), "held by the Ray Data tasks of reader (outside any lease)"
+    assert late.why().count(data) == 1 and "Ray jobs outside" not in late.why()
+    assert lease.job.outside == {"CPU": 2 * STEP}
+
+    unknown = [("ray-b", lease.id + 100, {"CPU": STEP}), ("ray-gone", lease.id, {"CPU": STEP})]
+    cluster.send(OutsideUse(used, [("ray-b", lease.id, {"CPU": STEP}), *unknown]))
+    assert f"{data} and Ray jobs outside trialyard" in late.why()
+    assert lease.job.outside == {"CPU": STEP}
+
+    cluster.send(OutsideUse(used))
+    assert data not in late.why() and not lease.job.outside

@@ -71,3 +71,14 @@ def test_what_plain_ray_jobs_hold_is_shown_as_theirs():
     assert state["nodes"][0]["CPU"]["holders"] == [(1, 1), (0, 2)]
     assert [gpu["holders"] for gpu in state["nodes"][0]["gpus"]] == [[(1, 1)], [(0, 1)]]
     assert state["names"][0] == "plain Ray jobs"
+
+
+def test_what_a_trials_ray_data_work_holds_outside_its_lease_is_shown_as_its_jobs():
+    cluster = WatchedCluster(node("a", cpu=4, gpu=2))
+    cluster.run("sweep", {"gpu": 1})
+    (lease,) = cluster.core.ledger.leases
+    share = ("ray-a", lease, {"CPU": 10_000, "GPU": 10_000})
+    cluster.send(events.OutsideUse({"ray-a": {"CPU": 30_000, "GPU": 10_000}}, [share]))
+    (shown,) = cluster.view()["nodes"]
+    assert shown["CPU"]["holders"] == [(1, 2), (0, 2)]
+    assert [gpu["holders"] for gpu in shown["gpus"]] == [[(1, 1)], [(1, 1)]]
