@@ -40,9 +40,9 @@ def end_roles() -> None:
 
 
 def spare_variable(setup: Setup) -> dict[str, str]:
-    """Tells all the trial's Ray workers whether the bundles after the first are for any work of theirs."""
+    """Tells all the trial's Ray workers of its lease, if the bundles after the first are spare."""
     has_spare = len(setup.bundles) > setup.world_size and not (setup.learners or setup.env_runners)
-    return {worker_setup.SPARE_VARIABLE: "1" if has_spare else ""}
+    return {worker_setup.SPARE_VARIABLE: str(setup.lease) if has_spare else ""}
 
 
 def refuse_work_without_room(setup: Setup) -> None:

@@ -35,7 +35,7 @@ Units = dict[str, int]
 
 
 def take_over(lease: int) -> None:
-    placer = _Placer(lease)
+    placer = _Placer()
     ray_private.around_remote_calls(placer.start)
     ray_private.before_each_data_execution(placer.budget)
     outside_work.start_noting(lease)
@@ -45,8 +45,8 @@ def take_over(lease: int) -> None:
 
 
 class _Placer:
-    def __init__(self, lease: int) -> None:
-        self._lease, self._lock = lease, threading.Lock()
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
         self._room: Units = {}
         self._room_until = 0.0
         self._pool_actors: WeakKeyDictionary[Any, Units] = WeakKeyDictionary()
@@ -96,7 +96,7 @@ class _Placer:
 
     @cached_property
     def _group(self) -> Any:
-        return ray.util.get_placement_group(f"{ray_usage.GROUP_PREFIX}{self._lease}")
+        return ray.util.get_placement_group(f"{ray_usage.GROUP_PREFIX}{os.environ[SPARE_VARIABLE]}")
 
     @property
     def _spare(self) -> list[Units]:

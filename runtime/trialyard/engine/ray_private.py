@@ -8,7 +8,6 @@ import atexit
 import functools
 import importlib
 import sys
-import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NoReturn
@@ -287,7 +286,7 @@ def actors_of_this_job() -> list[tuple[str, dict[str, float]]]:
 
 def held_by_this_worker() -> dict[str, float]:
     """For any thread. Empty between tasks. In a placement group, by the names of the group's shares."""
-    core, frame = worker.global_worker.core_worker, sys._current_frames()[threading.main_thread().ident or 0]
-    if worker.global_worker.actor_id.is_nil() and frame.f_code is worker.Worker.main_loop.__code__:
+    own, waiting = worker.global_worker, worker.Worker.main_loop.__code__
+    if own.actor_id.is_nil() and any(frame.f_code is waiting for frame in sys._current_frames().values()):
         return {}
-    return {name: sum(amount for _, amount in units) for name, units in core.resource_ids().items()}
+    return {name: sum(part for _, part in parts) for name, parts in own.core_worker.resource_ids().items()}

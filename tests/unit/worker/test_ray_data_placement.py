@@ -33,7 +33,7 @@ def trial(monkeypatch):
         monkeypatch.setattr(ray.util, "get_placement_group", lambda name: group)
         monkeypatch.setattr(ray_private, "actors_of_this_job", lambda: actors)
         monkeypatch.setattr(ray_data._Placer, "_check_for_stall", lambda *_: None)
-        placer = ray_data._Placer(1)
+        placer = ray_data._Placer()
         return lambda module=DATA, actor=False, **options: placer.start(module, actor, options, Started)
 
     monkeypatch.delitem(sys.modules, "ray.rllib.algorithms", raising=False)
