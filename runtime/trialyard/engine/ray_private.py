@@ -290,3 +290,8 @@ def held_by_this_worker() -> dict[str, float]:
     if own.actor_id.is_nil() and any(frame.f_code is waiting for frame in sys._current_frames().values()):
         return {}
     return {name: sum(part for _, part in parts) for name, parts in own.core_worker.resource_ids().items()}
+
+
+# Ray keeps as many idle workers as a node has CPUs outside placement groups, and ends the rest after 1 s. On
+# a full node, Ray Data would then pay for a new process and its imports at nearly every step of a shuffle.
+SYSTEM_CONFIG["idle_worker_killing_time_threshold_ms"] = 15_000
