@@ -15,7 +15,7 @@ import trialyard as ty
 
 sys.path.append(str(Path(__file__).parents[1] / "workloads"))
 from harness import publish, require
-from tune_examples import TRIALS, TRIALYARD, example, run_script
+from tune_examples import TRIALS, TRIALYARD, example, expected, run_script
 
 CPUS = 2
 SHORT_TRIALS = """
@@ -37,14 +37,14 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 """
 
 
-def compare(script, trials):
+def compare(script, wanted):
     sides = {"trialyard": [*TRIALYARD, "tune"], "tune": [sys.executable, "-c", UNDER_TUNE]}
     seconds = {}
     for side, command in sides.items():
         while ty.available_resources().get("CPU") != CPUS:
             time.sleep(0.1)
         seconds[side], statuses = run_script([*command, script, "--smoke-test"])
-        require(statuses == ["TERMINATED"] * trials, f"under {side} the trials of {script} are {statuses}")
+        require(statuses == wanted, f"under {side} the trials of {script} are {statuses}")
     print(f"{script.stem}: {seconds['trialyard']:.1f} s against {seconds['tune']:.1f} s", flush=True)
     return seconds
 
@@ -60,9 +60,9 @@ def main():
         os.environ.update(cluster.env)
         if "short" in names:
             (script := Path(folder, "short.py")).write_text(SHORT_TRIALS.format(count=count))
-            seconds = compare(script, count)
+            seconds = compare(script, ["TERMINATED"] * count)
             figures["short"] = seconds | {"times_as_fast": seconds["tune"] / seconds["trialyard"]}
-        if each := {name: compare(example(name), TRIALS[name]) for name in names if name != "short"}:
+        if each := {name: compare(example(name), expected(name)) for name in names if name != "short"}:
             total = {side: sum(its[side] for its in each.values()) for side in ("trialyard", "tune")}
             figures["examples"] = total | {
                 "share_of_tunes_time": total["trialyard"] / total["tune"],

@@ -1,5 +1,6 @@
 """The drivers of the fault simulation: the real controller, shell and job protocol, and their users."""
 
+from collections import Counter
 from dataclasses import replace
 
 from simulation.invariants import check_controller, require
@@ -17,7 +18,7 @@ from trialyard.model.messages import Instruction
 from trialyard.model.slots import SlotActivity
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.records import summed
-from trialyard.search.questions import Judge, Learn, Suggest
+from trialyard.search.questions import AttemptEnded, AttemptReported, Judge, Learn, Suggest
 from trialyard.storage.records import ConfigRow
 
 _IDLE_TICK_SECONDS = 1
@@ -145,9 +146,9 @@ class Driver(_Process):
         super().__init__(world, manager, ray, user, spec)
         sweep, experiment, settings = self.sweep, self.sweep.experiment, self.sweep.experiment.settings
         layout = sweep.layouts[0] if len(sweep.layouts) == 1 else None
-        self.controller = Controller(
-            Sweep(settings, settings.num_samples, layout, sweep.learns, sweep.prunes, so_far=experiment.sweep)
-        )
+        self._schedules, self._releases = sweep.prunes and settings.num_samples % 3 > 0, Counter()
+        plan = Sweep(settings, settings.num_samples, layout, sweep.learns, sweep.prunes)
+        self.controller = Controller(replace(plan, so_far=experiment.sweep, schedules=self._schedules))
         self.slots = Slots(world, ray, self)
         self._shell = Shell(
             self.controller, experiment.open(), self.slots, self, self._ask_policy, self._show
@@ -157,6 +158,7 @@ class Driver(_Process):
         for number, row in experiment.trials.items():
             layout = None if row.is_finished else self._layout_of(number)
             self.post(events.TrialRecalled(row, experiment.configs[number], layout))
+            self._release(number)
         self._beat()
         if steered:
             self.post(steered)
@@ -206,12 +208,29 @@ class Driver(_Process):
             case Suggest(numbers):
                 for number in numbers:
                     self.post(events.TrialSuggested(ConfigRow(number, "{}", "{}"), self._layout_of(number)))
+                    self._release(number)
+            case AttemptReported(trial, step, report) if report.awaits_decision:
+                # Each driver pauses a trial at most twice: itself, or another that is in any state.
+                paused = self._world.random.choice([trial, trial, max(0, trial - 1)])
+                if self._releases[paused] < 3 and self._world.random.random() < 0.3:
+                    self.post(events.TrialPaused(paused))
+                    self._world.within(0, 4, self._release, paused)
+                    if paused == trial:
+                        return
+                self._answer(Judge(trial, report.attempt, step, report.score))
+            case AttemptEnded(trial, error=str()):
+                self._release(trial)
             case Judge(trial, attempt, step):
                 stops = step == self.sweep.scripts[trial].pruned_at
                 self.post(events.Judged(trial, attempt, Instruction.STOP if stops else Instruction.GO_ON))
             case Learn(row):
                 require(row.number not in self._learned, "a trial ends more than once", row.number)
                 self._learned.add(row.number)
+
+    def _release(self, number):
+        if self._schedules:
+            self._releases[number] += 1
+            self.post(events.TrialReleased(number, self._releases[number]))
 
     def _layout_of(self, number):
         return self.sweep.layouts[self.sweep.scripts[number].shape]

@@ -129,7 +129,8 @@ class Worker:
             elif isinstance(command, m.Abort) and self._waiting_ranks == key:
                 self._end_other_ranks(Outcome.ABORTED)
             elif isinstance(command, m.Decision) and self._task and self._task[:2] == key:
-                self._end(Outcome.STOPPED) if command.instruction == m.Instruction.STOP else self._go_on()
+                ends = {m.Instruction.STOP: Outcome.STOPPED, m.Instruction.PAUSE: Outcome.PAUSED}
+                self._end(ends[command.instruction]) if command.instruction in ends else self._go_on()
         self._start_next()
 
     def _stop(self, key):

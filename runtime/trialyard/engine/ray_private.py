@@ -1,7 +1,7 @@
 """Every use of a name that Ray does not promise to keep, but for those in package_cache.py.
 
-tests/cluster/test_ray_private.py covers each, test_hosts.py those that keep Ray from calling out, and
-test_packages.py the one about pyarrow.
+tests/cluster/test_ray_private.py covers each, test_hosts.py those that keep Ray from calling out,
+test_ray_data.py those for Ray Data, and test_packages.py the one about pyarrow.
 """
 
 import atexit
@@ -39,6 +39,9 @@ SYSTEM_CONFIG = {
     # A worker for each declared CPU would be wasted, since ours have runtime environments of their own.
     "enable_worker_prestart": False,
     "prestart_worker_first_driver": False,
+    # Ray keeps as many idle workers as a node has CPUs outside placement groups, and ends the rest after 1 s.
+    # On a full node, Ray Data would then pay for a new process at nearly every step of a shuffle.
+    "idle_worker_killing_time_threshold_ms": 15_000,
     # Only Ray's dashboard reads these, and it does not run.
     "task_events_report_interval_ms": 0,
     "enable_metrics_collection": False,
@@ -290,8 +293,3 @@ def held_by_this_worker() -> dict[str, float]:
     if own.actor_id.is_nil() and any(frame.f_code is waiting for frame in sys._current_frames().values()):
         return {}
     return {name: sum(part for _, part in parts) for name, parts in own.core_worker.resource_ids().items()}
-
-
-# Ray keeps as many idle workers as a node has CPUs outside placement groups, and ends the rest after 1 s. On
-# a full node, Ray Data would then pay for a new process and its imports at nearly every step of a shuffle.
-SYSTEM_CONFIG["idle_worker_killing_time_threshold_ms"] = 15_000

@@ -78,7 +78,7 @@ class JobTable:
             if not job.hosting:
                 self.note_absent(job, now)
             for ask in job.asks.values():
-                if ask.unmet and not ask.held and job.spec.options.node_wait_timeout:
+                if ask.unmet and not ask.held and _seconds_for_nodes(job):
                     self._check_feasible(ask, now)
             self._place(job)
 
@@ -246,10 +246,7 @@ class JobTable:
         for bundle in ask.request.bundles:
             self._ledger.pool.policy.observe(bundle, ask.request.selector)
         if ask.shape not in job.feasible and self._missing(ask):
-            is_resumed = job.hosting is not None and (job.hosting.drivers > 1 or bool(job.spec.script))
-            self._awaiting_nodes[ask] = now + max(
-                job.spec.options.node_wait_timeout, REJOIN_SECONDS * is_resumed
-            )
+            self._awaiting_nodes[ask] = now + _seconds_for_nodes(job)
 
     def _missing(self, ask: Ask) -> str:
         """Why the living nodes could never hold the ask; empty if they could, which is then remembered.
@@ -260,3 +257,8 @@ class JobTable:
         if not missing and len(ask.job.feasible) < limits.SHAPES_PER_JOB:
             ask.job.feasible.add(ask.shape)
         return missing
+
+
+def _seconds_for_nodes(job: Job) -> float:
+    is_resumed = job.hosting is not None and (job.hosting.drivers > 1 or bool(job.spec.script))
+    return max(job.spec.options.node_wait_timeout, REJOIN_SECONDS * is_resumed)
