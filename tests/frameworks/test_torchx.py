@@ -39,6 +39,7 @@ def dry_runs(request, _shared_cluster, tmp_path_factory):
         ("options", ["queue=capped, priority=5, grace_period=2.5", "adaptive true"]),
         ("whole seconds", ["grace_period=3"]),
         ("ddp", [FOR_THE_ATTEMPT, "--nnodes $$TORCHX_NUM_REPLICAS --nproc_per_node 2", "retries 2"]),
+        ("workers", ["OMP_NUM_THREADS=1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT=90"]),
         ("one node", [FOR_THE_ATTEMPT, "--node_rank ${replica_id} train.py"]),
         ("static", ["$$TORCHX_RANK0_HOST:1234", "--node_rank ${replica_id} train.py"]),
         ("range", ["adaptive true", "1 to 3"]),
@@ -105,11 +106,11 @@ get_runner().dryrun_component("utils.echo", [], "trialyard")
 def test_apps_run_fail_wait_and_are_cancelled(cluster, version, tmp_path):
     (tmp_path / "left-out.txt").touch()
     (tmp_path / ".torchxignore").write_text("*.txt")
-    app_id = python(version, cluster.env, "-c", (PROGRAMS / "lives.py").read_text()).stdout.strip()
+    app_id = python(version, cluster.env | {"PASSWORD": "hunter2"}, PROGRAMS / "lives.py").stdout.strip()
 
     cli(cluster.env, "pull", app_id, "pulled")
     code = {path.name: path.read_bytes() for path in (tmp_path / "pulled/code/1").iterdir()}
-    assert b"greeter" in code["trainable.pickle"] and not any(b"secret" in each for each in code.values())
+    assert b"greeter" in code["trainable.pickle"] and not any(b"hunter2" in each for each in code.values())
 
 
 def test_a_range_shrinks_for_a_higher_priority_and_goes_on_from_its_checkpoint(cluster, tmp_path):

@@ -25,6 +25,7 @@ CASES = {
     "options": (app(), {"cfg": "queue=capped,priority=5,grace_period=2.5,adaptive=true"}),
     "whole seconds": (app(), {"cfg": {"grace_period": 3}}),
     "ddp": (ddp(j="2x2", max_retries=2), {}),
+    "workers": (ddp(j="1x2"), {"cfg": "grace_period=90"}),
     "one node": (ddp(j="1x1"), {}),
     "static": (ddp(j="2x1", rdzv_backend="static", rdzv_port=1234), {}),
     "range": (ddp(j="1:3x1"), {}),
@@ -59,7 +60,9 @@ with get_runner() as runner:
         try:
             if isinstance(text := arguments.get("cfg"), str):
                 arguments["cfg"] = runner.scheduler_run_opts("trialyard").cfg_from_str(text)
-            shown = " ".join(str(runner.dryrun(each, "trialyard", **arguments)).split())
+            info = runner.dryrun(each, "trialyard", **arguments)
+            variables = (f"{name}={value}" for name, value in info.request.runtime_env["env_vars"].items())
+            shown = " ".join([*str(info).split(), *variables])
         except Exception as error:
             shown = f"{type(error).__name__}: {error}"
         found[name] = {"shown": shown, "warnings": warnings.copy()}

@@ -1,5 +1,6 @@
 """Runs apps by TorchX's Python API, in a folder whose .torchxignore names its `left-out.txt`."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -10,6 +11,7 @@ from torchx.runner import get_runner
 from torchx.schedulers.api import Stream
 from torchx.specs import AppState, macros
 
+password = os.environ["PASSWORD"]
 SCRIPT = 'echo "$1 $GREETING on $(printenv "$2") with $CUDA_VISIBLE_DEVICES"; ls "$3"; echo oops >&2'
 Path("greet").write_text(f"#!/bin/sh\n{SCRIPT}\n")
 Path("greet").chmod(0o755)
@@ -18,7 +20,7 @@ role = specs.Role(
     "",
     entrypoint="greet",
     args=[f"{{args}} $$HOME {macros.app_id}", macros.rank0_env, macros.img_root],
-    env={"GREETING": f"secret {macros.replica_id}"},
+    env={"GREETING": f"{password} {macros.replica_id}"},
     num_replicas=2,
     resource=specs.Resource(cpu=1, gpu=1, memMB=100),
 )
@@ -43,7 +45,7 @@ with get_runner() as runner:
     app_id = specs.parse_app_handle(greeter).app_id
     for number in (0, 1):
         first, listed = runner.log_lines(greeter, "greeter", number, should_tail=True, streams=Stream.STDOUT)
-        assert first == f"{{args}} $HOME {app_id} secret {number} on 127.0.0.1 with {number}\n", first
+        assert first == f"{{args}} $HOME {app_id} {password} {number} on 127.0.0.1 with {number}\n", first
         assert listed == "greet\n", listed
     assert list(runner.log_lines(greeter, "greeter", 1, streams=Stream.STDERR)) == ["oops\n"]
     assert sorted(runner.log_lines(greeter, "greeter", 1, regex="^(oo|gr)")) == ["greet\n", "oops\n"]

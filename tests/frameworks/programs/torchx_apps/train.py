@@ -1,4 +1,4 @@
-"""Fits y = 3x with DDP. It waits half way until the file of its first argument exists."""
+"""Fits y = 3x on all ranks together. It waits half way until the file of its first argument exists."""
 
 import os
 import sys
@@ -15,9 +15,6 @@ rank, size = dist.get_rank(), dist.get_world_size()
 weight, first = torch.zeros(1), 0
 if saved := ty.get_checkpoint():
     weight, first = torch.load(saved / "state.pt")
-model = torch.nn.Linear(1, 1, bias=False)
-model.weight.data.copy_(weight)
-parallel = torch.nn.parallel.DistributedDataParallel(model)
 print(f"rank {rank} of {size} on {ty.get_context().node_name} from step {first}")
 
 for step in range(first, 30):
@@ -25,13 +22,14 @@ for step in range(first, 30):
         print(f"half way with {size}")
         while not (os.path.exists(sys.argv[1]) or ty.should_checkpoint()):
             time.sleep(0.05)
-    x = torch.tensor([[1.0 + rank]])
-    (parallel(x) - 3 * x).square().sum().backward()
-    model.weight.data -= 0.15 * model.weight.grad
-    model.zero_grad()
+    x = 1.0 + rank
+    gradient = 2 * x * (weight * x - 3 * x)
+    # As DistributedDataParallel would, which takes seconds more to import.
+    dist.all_reduce(gradient)
+    weight -= 0.15 * gradient / size
     if rank == 0:
         with tempfile.TemporaryDirectory() as folder:
-            torch.save((model.weight.data, step + 1), f"{folder}/state.pt")
+            torch.save((weight, step + 1), f"{folder}/state.pt")
             ty.report({"step": step}, checkpoint=folder)
-print(f"weight {model.weight.item():.2f}")
+print(f"weight {weight.item():.2f}")
 dist.destroy_process_group()
