@@ -63,8 +63,8 @@ class Sweep:
 class Controller:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep, self._actions = sweep, list[act.Action]()
-        self._sees_results = sweep.learns or sweep.prunes or sweep.schedules
-        needs = PolicyNeeds(self._sees_results, sweep.schedules, sweep.keeps_checkpoints)
+        learns_of_ends = sweep.learns or sweep.prunes or sweep.schedules
+        needs = PolicyNeeds(learns_of_ends, sweep.schedules, sweep.keeps_checkpoints)
         self.trials = Trials(sweep.settings, sweep.total, sweep.layout, needs, sweep.so_far, self._actions)
         self.slots = SlotTable(self.trials, sweep.may_fork, self._actions)
         self.steering = Steering(self.trials, self.slots, sweep.grid_size, self._actions)
@@ -202,13 +202,13 @@ class Controller:
             self._actions.append(act.Exit())
 
     def _feed(self, now: float) -> None:
-        settings, slots = self.trials.settings, self.slots.open.values()
+        sweep, settings, slots = self._sweep, self.trials.settings, self.slots.open.values()
         slots_of_shape = Counter(slot.shape for slot in slots)
         may_start = (settings.max_concurrent_trials or len(slots)) - sum(bool(s.tasks) for s in slots)
         # No trials are sent ahead if the policy should see results first, or if a failure may end the sweep.
         # Nor while a trial that was lost with its node is unfinished: if that happens again, it must be clear
         # which trial was running.
-        one_at_a_time = self._sees_results or settings.max_failed_trials or self.trials.lost_before
+        one_at_a_time = sweep.learns or sweep.prunes or settings.max_failed_trials or self.trials.lost_before
         for slot in sorted(slots, key=lambda each: len(each.tasks)):
             is_idle = slot.state == SlotState.IDLE
             if slot.started_at is not None and now - slot.started_at > _LONG_TRIAL_SECONDS:

@@ -11,7 +11,7 @@ from ray.tune.schedulers import (
     TrialScheduler,
 )
 from ray.tune.search import BasicVariantGenerator, Searcher
-from ray.tune.stopper import NoopStopper
+from ray.tune.stopper import NoopStopper, TimeoutStopper
 
 from trialyard.interop import tune_private
 from trialyard.interop.refusals import refuse_scheduler
@@ -26,6 +26,7 @@ __all__ = [
     "NoopStopper",
     "has_metrics",
     "metrics_of",
+    "only_watch",
     "prepare",
     "with_random_search",
 ]
@@ -59,6 +60,14 @@ def metrics_of(algorithm: Any) -> list[str]:
     metric = getattr(algorithm, "metric", None)
     names = [metric] if isinstance(metric, str) else list(metric or ())
     return [name for name in names if name != tune_private.UNNAMED_METRIC]
+
+
+def only_watch(scheduler: Any, stopper: Any, callbacks: Any) -> bool:
+    """Whether these never answer a result, so that a trial need not wait for them. A callback of the user's
+    own might rely on the trial standing still.
+    """
+    is_passive = type(scheduler) is FIFOScheduler and type(stopper) in (NoopStopper, TimeoutStopper)
+    return is_passive and all(type(each).__module__.startswith("ray.") for each in callbacks)
 
 
 def has_metrics(flat_result: dict[str, Any], algorithm: Any) -> bool:

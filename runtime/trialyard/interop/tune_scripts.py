@@ -7,12 +7,14 @@ all the keys that Tune adds, and the driver says when to save, pause or stop.
 import asyncio
 import inspect
 import json
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from numbers import Number
+from functools import partial
+from numbers import Number, Real
 from pathlib import Path
 from typing import Any
 
@@ -33,17 +35,23 @@ TRIAL_INFO = "$tune"
 COUNTERS = ".trialyard-counters.json"
 """In our copy of a checkpoint, and in no other, the counts that the results after it go on from."""
 _SHORT_TEXT = 200
+_MOST_AHEAD = 100
+"""A function waits at least at each so many results, so that it cannot fill the memory of a slow driver."""
 
 
 def is_function(kind: Any) -> bool:
     return issubclass(kind, FunctionTrainable)
 
 
-def trial_info(trial: Any) -> str:
+def trial_info(trial: Any, only_stop_decides: bool) -> str:
+    """With `only_stop_decides`, a function waits for the driver only at a result that meets `stop`."""
+    bounds = trial.stopping_criterion
+    is_plain = all(isinstance(key, str) and isinstance(each, int | float) for key, each in bounds.items())
     factory = trial.placement_group_factory
     bundles = [{}] * factory.head_bundle_is_empty + factory.bundles
     names = [trial.trial_id, str(trial), trial.experiment_dir_name]
     how = [trial.trainable_name, trial.log_to_file, trial.export_formats]
+    how.append(bounds if only_stop_decides and is_plain else None)
     return json.dumps([names, bundles, factory.strategy, *how])
 
 
@@ -60,7 +68,7 @@ class ScriptTrainable:
 
     def __call__(self, config: dict[str, Any]) -> None:
         session = current_session("report")
-        names, bundles, strategy, name, log_files, exports = json.loads(session.sampled[TRIAL_INFO])
+        names, bundles, strategy, name, log_files, exports, bounds = json.loads(session.sampled[TRIAL_INFO])
         SESSION.info = TrialInfo._make([*names, PlacementGroupFactory(bundles, strategy)])
         inner, parameters = self.by_name[name]
         try:
@@ -70,7 +78,7 @@ class ScriptTrainable:
                 try:
                     attempt = _Attempt(session, instance)
                     if kind is _Counter:
-                        attempt.run_function(lambda: inner(instance.config, **parameters))
+                        attempt.run_function(partial(inner, **parameters), bounds)
                     else:
                         attempt.run_class()
                 finally:
@@ -100,6 +108,7 @@ class _Attempt:
     def __init__(self, session: Session, instance: Any) -> None:
         self._session, self._instance = session, instance
         self._last_result: dict[str, Any] = {}
+        self._bounds: dict[str, float] | None = None
         if folder := session.checkpoint:
             counters = {}
             with suppress(FileNotFoundError):  # It has none if the trial gave it to `ty.report`.
@@ -118,9 +127,9 @@ class _Attempt:
                     session.save(folder)
                 session.leave(Outcome.PAUSED)
 
-    def run_function(self, call: Callable[[], Any]) -> None:
-        SESSION.reporter, self._reported_at = self._report, time.time()
-        returned = call()
+    def run_function(self, function: Callable[..., Any], bounds: dict[str, float] | None) -> None:
+        SESSION.reporter, self._reported_at, self._bounds = self._report, time.time(), bounds
+        returned = function(self._instance.config)
         returned = asyncio.run(returned) if inspect.iscoroutine(returned) else returned
         for output in filter(None, returned if inspect.isgenerator(returned) else [returned]):
             if not isinstance(output, dict | Number):
@@ -149,7 +158,15 @@ class _Attempt:
         session, self._last_result = self._session, result
         assert session.space
         payload = given_configs.dumps(result, session.space.objects)
-        session.report(_for_our_store(result), checkpoint, payload=payload)
+        flat = tune_private.flattened({key: value for key, value in result.items() if key != "config"})
+        waits = bool(checkpoint) or session.reports % _MOST_AHEAD == _MOST_AHEAD - 1 or self._may_end_at(flat)
+        session.report(_for_our_store(flat), checkpoint, payload=payload, waits=waits)
+
+    def _may_end_at(self, flat: dict[str, Any]) -> bool:
+        if self._bounds is None or flat["done"]:
+            return True
+        values = ((flat.get(name, -math.inf), bound) for name, bound in self._bounds.items())
+        return any(not isinstance(value, Real) or float(value) >= bound for value, bound in values)
 
     @contextmanager
     def _saved(self) -> Iterator[Path]:
@@ -164,9 +181,8 @@ class _Attempt:
             yield Path(folder)
 
 
-def _for_our_store(result: Mapping[str, Any]) -> dict[str, Any]:
-    """Its numbers and short texts, for `status` and the dashboard. Tune sets no limit on the rest."""
-    flat = tune_private.flattened({key: value for key, value in result.items() if key != "config"})
+def _for_our_store(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """A result's numbers and short texts, for `status` and the dashboard. Tune sets no limit on the rest."""
     return {
         key: value
         for key, value in flat.items()

@@ -72,7 +72,7 @@ class Record:
     result: dict[str, Any] | None = None
     """The last, as the trial gave it."""
     reported: Any = None
-    """The checkpoint that came with that result."""
+    """The checkpoint that came with that result, until a save has taken it."""
     save: Save | None = None
     decision: str = CONTINUE
     """To carry out once the save has arrived."""
@@ -424,8 +424,8 @@ class SchedulingPolicy:
         return save
 
     def _send_save(self, record: Record) -> None:
-        """A trial that is between two reports is asked at its next."""
-        if record.awaits and (record.reported or not self._saves_when_asked(record)):
+        """A trial that can save, and is between two reports, is asked at its next."""
+        if record.reported or not self._saves_when_asked(record):
             self._take_save(record, None)
             self._backlog.appendleft(record)
         else:
@@ -434,7 +434,7 @@ class SchedulingPolicy:
     def _take_save(self, record: Record, stored: str | None) -> None:
         if (save := record.save) and not save.has_arrived:
             checkpoint = self._keep(record, stored) if stored else record.reported
-            save.has_arrived = True
+            save.has_arrived, record.reported = True, None
             save.result = tune_private.training_result(checkpoint, record.result or {})
 
     def _await_save(self, record: Record, save: Save) -> Any:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.interop import tune_private, tune_storage
-from trialyard.interop.tune_algorithms import NoopStopper
+from trialyard.interop.tune_algorithms import NoopStopper, only_watch
 from trialyard.interop.tune_scripts import COUNTERS, TRIAL_INFO, counters_file, is_function, trial_info
 from trialyard.model import given_configs
 from trialyard.model.param_space import ParamSpace, SampledValues
@@ -85,7 +85,8 @@ class ScriptPolicy(SchedulingPolicy):
         trial = record.trial
         if not record.releases:
             trial.init_local_path()
-        sampled = (record.sampled or {}) | self.space.given(trial.config) | {TRIAL_INFO: trial_info(trial)}
+        info = trial_info(trial, only_watch(self.scheduler, self.stopper, self.callbacks))
+        sampled = (record.sampled or {}) | self.space.given(trial.config) | {TRIAL_INFO: info}
         return sampled, trial.placement_group_factory
 
     def _max_failures_of(self, record: Record) -> int | None:

@@ -77,10 +77,12 @@ class Session:
         returned: bool = False,
         pause: bool = True,
         payload: bytes = b"",
+        waits: bool = True,
     ) -> None:
         """Raises `AttemptOver` if this report ends the attempt, unless the trainable has `returned` it.
 
-        Without `pause`, the caller decides when to give way.
+        Without `pause`, the caller decides when to give way. Without `waits`, it knows that the trial policy
+        would only let the trial go on.
         """
         plain, rules = plain_metrics(metrics), self.setup.rules
         with self._lock:
@@ -99,7 +101,9 @@ class Session:
                 send(self._reported(text, score, folder, final=final))
                 return
             stops = rules.stops_at(plain, iteration)
-            awaits_decision = (rules.scheduled or (rules.judged and score is not None)) and not stops
+            awaits_decision = (
+                waits and not stops and (rules.scheduled or (rules.judged and score is not None))
+            )
             final = Outcome.STOPPED if stops else None
             self._channel.send(self._reported(text, score, folder, awaits_decision, final, payload))
             if stops:

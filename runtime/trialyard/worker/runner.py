@@ -33,6 +33,7 @@ from trialyard.worker.writes import JOURNAL, WriteWatcher
 
 _ERROR_LENGTH = 20_000
 _REUSABLE_AFTER = (Outcome.COMPLETED, Outcome.STOPPED, Outcome.PAUSED)
+_OUR_CALLERS = (__file__, script.__file__, pickles.__file__, str(Path(pickles.__file__).with_name("interop")))
 _PARSERS = re.compile(
     r"(argparse|optparse|getopt|click|typer|fire|docopt|tyro|jsonargparse|absl)\b|.*hf_argparser"
 )
@@ -236,7 +237,7 @@ def _report_returned(session: Session, returned: object) -> None:
 def _traceback(error: BaseException) -> str:
     """From the user's first frame on."""
     frames = error.__traceback__
-    while frames and frames.tb_frame.f_code.co_filename in (__file__, script.__file__, pickles.__file__):
+    while frames and frames.tb_frame.f_code.co_filename.startswith(_OUR_CALLERS):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     if len(text) > _ERROR_LENGTH:

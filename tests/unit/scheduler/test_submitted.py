@@ -14,7 +14,7 @@ from trialyard.model.specs import JobSpec, Submission
 from trialyard.rpc.waits import wait_text
 from trialyard.scheduler import events
 from trialyard.scheduler.hosting import CRASHES, IDLE_SECONDS, REBOOT_SECONDS, StaleDriverError
-from trialyard.scheduler.job_table import HISTORY
+from trialyard.scheduler.job_table import HISTORY, REJOIN_SECONDS
 from trialyard.scheduler.state import DriverState
 
 
@@ -278,3 +278,17 @@ def test_a_higher_priority_preempts_and_a_change_is_validated_as_a_new_job_is():
     steer(cluster, job, options={"priority": 1})
     cluster.settle()
     assert (holder.held, driven(cluster)) == (0, ["promoted"])
+
+
+def test_a_restarted_drivers_wait_for_nodes_ends_even_if_the_manager_restarts_meanwhile():
+    cluster = FakeCluster(head())
+    job = submit(cluster, "hopeful")
+    exits(cluster, job)
+    connect(cluster, job)
+    demand = events.Demand(1, request({"gpu": 1}), 1)
+    cluster.send(events.JobUpdated(job.number, 1, demands=(demand,), driver=job.hosting.drivers))
+    cluster.restart()
+    connect(cluster, job := cluster.core.by_key["hopeful"])
+    assert not job.asks[1].refusal
+    cluster.wait(REJOIN_SECONDS + 1)
+    assert "no node has any 'GPU'" in job.asks[1].refusal
