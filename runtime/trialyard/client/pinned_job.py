@@ -1,14 +1,11 @@
 """A job that waits for one lease and then keeps it: a reservation, or the command of `trialyard exec`."""
 
-import sys
 import threading
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 
 from trialyard.client.job_stream import JobStream
-from trialyard.client.snapshots import Snapshots
+from trialyard.client.wait_notice import WaitNotice
 from trialyard.model.errors import InfeasibleError, TrialyardError
 from trialyard.model.job_updates import (
     JobAccepted,
@@ -24,10 +21,6 @@ from trialyard.model.request import Request
 from trialyard.model.slots import SlotActivity
 from trialyard.model.specs import JobSpec
 from trialyard.rpc.client import Client
-from trialyard.text import printable_lines
-
-_EXPLAIN_SECONDS = 2
-_REMINDER_SECONDS = 60
 
 Loss = LeaseEnded | JobEnded | TrialyardError
 """How a job learns that the lease it holds is gone. The error is that of a manager that stays away."""
@@ -48,7 +41,7 @@ class PinnedJob:
 
     def grants(self) -> Iterator[LeaseGranted]:
         """Waits for a lease, and says why on standard error. Asking for the next one hands the last back."""
-        explain_at = time.monotonic() + _EXPLAIN_SECONDS
+        notice = WaitNotice(self._client)
         while True:
             match self._next_update():
                 case TrialyardError() as error:
@@ -62,9 +55,8 @@ class PinnedJob:
                 case LeaseGranted() as granted:
                     yield granted
                     self._stream.release(granted.lease)
-                case None if self.id and time.monotonic() > explain_at:
-                    explain_at = time.monotonic() + _REMINDER_SECONDS
-                    self._explain()
+                case None:
+                    notice.print_if_due(self.id)
 
     def hold(
         self, lease: int, devices: Sequence[str] = (), on_loss: Callable[[Loss], None] | None = None
@@ -90,11 +82,6 @@ class PinnedJob:
     def _next_update(self) -> JobUpdate | TrialyardError | None:
         with self._changed:
             return self._inbox.popleft() if self._changed.wait_for(lambda: self._inbox, timeout=1) else None
-
-    def _explain(self) -> None:
-        with closing(Snapshots(self._client)) as snapshots:
-            if reason := snapshots.wait_of(self.id).text:
-                print(printable_lines(reason), file=sys.stderr, flush=True)
 
     def _deliver(self, received: list[JobUpdate] | TrialyardError) -> None:
         updates: Sequence[JobUpdate | TrialyardError] = received if isinstance(received, list) else [received]

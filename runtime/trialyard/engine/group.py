@@ -15,6 +15,8 @@ from trialyard.engine.ray_usage import GROUP_PREFIX
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.quantities import BUILT_IN, CPU, GPU, MEMORY
 
+SETUP_HOOK = {ray_private.SETUP_HOOK_VARIABLE: f"{worker_setup.__name__}.join"}
+"""The variable that has an actor, and all the Ray work that it starts, call `worker_setup.join`."""
 _READY_SECONDS = 5
 
 
@@ -32,6 +34,16 @@ class Group:
     def current(cls, lease: int, bundles: list[dict[str, float]]) -> "Group":
         """The one that this actor is in."""
         return cls(lease, bundles, ray.util.get_current_placement_group())
+
+    @property
+    def placement_group(self) -> Any:
+        """For a library that starts its own actors in it."""
+        return self._group
+
+    def ray_nodes(self) -> list[str]:
+        """Ray's id of each bundle's node."""
+        nodes = ray.util.placement_group_table(self._group)["bundles_to_node_id"]
+        return [nodes[index] for index in range(len(self._bundles))]
 
     def create(self, ray_nodes: Sequence[str]) -> None:
         pins = [{"ray.io/node-id": node} for node in ray_nodes]
@@ -63,12 +75,7 @@ class Group:
             raise InvalidRequestError(f"An actor is made from a class, but this is {actor_class!r}.")
         amounts = self._bundles[bundle]
         held = amounts if holds_bundle else {}
-        threads = str(max(1, math.floor(amounts.get(CPU, 0))))
-        variables = dict.fromkeys(worker_setup.THREAD_VARIABLES, threads) | {
-            ray_private.SETUP_HOOK_VARIABLE: f"{worker_setup.__name__}.join",
-            worker_setup.MARK_VARIABLE: f"{self._lease}/{part}",
-            **env,
-        }
+        variables = {**lease_variables(self._lease, part, amounts), **env}
         remote = ray.remote(actor_class) if isinstance(actor_class, type) else actor_class
         environment = options.get("runtime_env", {})
         options["runtime_env"] = environment | {"env_vars": environment.get("env_vars", {}) | variables}
@@ -105,6 +112,15 @@ class Group:
                 if self._group and not self._removed:
                     ray.util.remove_placement_group(self._group)
             self._removed = True
+
+
+def thread_variables(amounts: Mapping[str, float]) -> dict[str, str]:
+    return dict.fromkeys(worker_setup.THREAD_VARIABLES, str(max(1, math.floor(amounts.get(CPU, 0)))))
+
+
+def lease_variables(lease: int, part: int, amounts: Mapping[str, float]) -> dict[str, str]:
+    """For an actor that holds `amounts`. They mark its processes, so that these end with the lease."""
+    return thread_variables(amounts) | SETUP_HOOK | {worker_setup.MARK_VARIABLE: f"{lease}/{part}"}
 
 
 def is_alive(actor: Any) -> bool:

@@ -1,6 +1,7 @@
 """The actors of a slot: a worker for each rank, and the runners of trials that cannot be forked."""
 
 import os
+import pkgutil
 import socket
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from trialyard.engine import inside, ray_private, undelivered, worker_setup
 from trialyard.engine.group import Group
 from trialyard.model.messages import Command, Message, Ready, Setup
 from trialyard.trial.scratch import ScratchError, ScratchFolder
+from trialyard.worker.imports import after_import
 from trialyard.worker.launching import Exit, Forker, NeedsActorError, kill_trial_processes
 from trialyard.worker.overlay import InstallError, Overlay
 from trialyard.worker.package import Package
@@ -30,6 +32,8 @@ _READ_AT_START = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHASHSEED", "PYTHONWARN
 _SPARES_CHILDREN = {"RAY_kill_child_processes_on_worker_exit": "false"}
 """A trial's processes are ended by their marks, which gives their resource trackers the time to empty
 /dev/shm. Ray would kill those together with the actor."""
+_PATCH_TRAIN = "trialyard.executor.train_jobs:patch_train"
+"""A trial that runs a trainer is the driver of that trainer's job, so it loads a driver's code."""
 _UNATTENDED_SECONDS = 3
 """A driver that is awake polls again at once, so one that has not for this long is probably suspended."""
 
@@ -121,6 +125,7 @@ class Trial:
         _leave_process_group()
         runner = Runner(ScratchFolder(folder))
         inside.refuse_work_without_room(runner.setup)
+        after_import("ray.train", lambda: pkgutil.resolve_name(_PATCH_TRAIN)(False, None))
         ray_private.drop_exit_handler()
         with suppress(EOFError, ConnectionError):
             runner.serve(after_each=inside.end_roles)

@@ -19,8 +19,11 @@ THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"
 
 
 def join() -> None:
-    lease, part = map(int, os.environ[MARK_VARIABLE].split("/"))
-    processes.join_lease(lease, part)
+    lease = part = 0
+    # Ray Train's controller has no mark: it needs the user's modules, but outlives its job's leases.
+    if mark := os.environ.get(MARK_VARIABLE):
+        lease, part = map(int, mark.split("/"))
+        processes.join_lease(lease, part)
     variables.adopt(THREAD_VARIABLES)
     if package := Package.named(os.environ.get(PACKAGE_VARIABLE, "")):
         if part and (package.path / JOB_PACKAGES).is_dir():

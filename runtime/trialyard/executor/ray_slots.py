@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from trialyard.client import connection
 from trialyard.client.variables import drivers_variables
 from trialyard.engine import driver
 from trialyard.engine.group import Group
@@ -73,6 +74,8 @@ class RaySlots:
             ),
             has_packages=bool(code.env.pip),
         )
+        self._manager_port = int(connection.current().client.address.rpartition(":")[2])
+        self._driver_node = driver.own_node()
         self._leftovers = Leftovers(code, self._files, living, self._post_without_slot)
         self._exiting: set[int] = set()
         """The slots whose reused processes are running their exit handlers."""
@@ -110,6 +113,9 @@ class RaySlots:
             sweep=code.sweep,
             script=code.script,
             folders=code.folders,
+            manager_port=self._manager_port,
+            experiment_path=str(self._files.experiment),
+            driver_node=self._driver_node,
         )
         setups = [
             replace(shared, rank=rank, env=place_variables(action.places, rank) if layout.replicated else {})

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from ray.tune import Checkpoint, PlacementGroupFactory
 
-from trialyard.interop import tune_private
+from trialyard.interop import train_reports, tune_private
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import Outcome, trial_id
 from trialyard.trial.api import current_session, get_context
@@ -63,6 +63,10 @@ class TuneSession:
             session.report(metrics, folder, returned=done)
         if done:
             session.leave(Outcome.COMPLETED)
+
+    def _get_or_create_inter_actor_queue(self) -> train_reports.ReportQueue:
+        """Ray's `TuneReportCallback` asks for it."""
+        return train_reports.queue_to(self.report)
 
     @property
     def loaded_checkpoint(self) -> Any:

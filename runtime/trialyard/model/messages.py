@@ -71,6 +71,10 @@ class Setup:
     folders: Folders = field(default_factory=Folders)
     env: dict[str, str] = field(default_factory=dict)
     """The rank's variables that are known this early. Some libraries read them as they are imported."""
+    manager_port: int = 0
+    experiment_path: str = ""
+    driver_node: str = ""
+    """With these three, a trial that runs a trainer of Ray Train finds its own job."""
 
 
 class Variables(NamedTuple):

@@ -1,0 +1,206 @@
+"""Room for the workers of a trainer that a trial runs: its spare bundles, or else a lease of their own."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+
+from trialyard.client.snapshots import Snapshots
+from trialyard.engine import driver
+from trialyard.engine.group import Group, thread_variables
+from trialyard.executor.train_lease import OwnLease
+from trialyard.model import limits
+from trialyard.model.errors import InfeasibleError, TrialyardError
+from trialyard.model.labels import mismatch
+from trialyard.model.messages import Outcome, Setup, Warned, trial_id
+from trialyard.model.quantities import CPU, STEP, add_into, parse_amounts, plain
+from trialyard.model.request import STRICT_PACK, STRICT_SPREAD, Request
+from trialyard.model.specs import JobSpec
+from trialyard.model.training import Room, Standing
+from trialyard.rpc import convert
+from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.client import Client
+from trialyard.rpc.records import ACTIVE
+from trialyard.trial.session import Session
+
+_DEADLOCK_LOOK_SECONDS = 1.5
+_Kind = pb.WaitCause.Kind
+_MAY_PASS = (_Kind.KIND_MISSING_NODES, _Kind.KIND_DRAINING, _Kind.KIND_NODE_PROBLEM)
+"""Causes of a wait that may end without any job giving something up."""
+
+
+class _DeadlockError(Exception):
+    pass
+
+
+def client_of(setup: Setup) -> Client:
+    """The manager is on the machine of Ray's head, and takes the same token."""
+    host = str(driver.attached_address()).rpartition(":")[0]
+    return Client(f"{host}:{setup.manager_port}", os.environ["RAY_AUTH_TOKEN"], patient=True)
+
+
+def job_of(client: Client, setup: Setup) -> pb.Job:
+    """The trial's job, with the options that it has now. An experiment has one driver at a time."""
+    for job in client.status().jobs:
+        is_ours = job.spec.path == setup.experiment_path and job.spec.driver_node in (setup.driver_node, "")
+        if is_ours and job.state in ACTIVE:
+            return job
+    raise TrialyardError("The job of this trial has ended, so its trainer gets no workers.")
+
+
+class TrialRoom:
+    def __init__(
+        self, client: Client, session: Session, parent: pb.Job, name: str, request: Request, reads_data: bool
+    ) -> None:
+        self._client, self._session, self._request = client, session, request
+        self._options = convert.options_from(parent.spec.options)
+        self._give_way_by: float | None = None
+        self._look_at, self._was_deadlocked = 0.0, False
+        setup = session.setup
+        self._group = Group.current(setup.lease, setup.bundles)
+        with closing(Snapshots(client)) as snapshots:
+            labels = {node.spec.ray_id: node.spec.labels for node in snapshots.nodes()}
+        self._nodes = {
+            index: node
+            for index, node in enumerate(self._group.ray_nodes())
+            if not mismatch(request.selector, labels.get(node, {}))
+        }
+        """By bundle, of those whose nodes have the labels that the workers need."""
+        # The bundles of learners and env runners are not spare.
+        spare = range(setup.world_size, 0 if setup.learners or setup.env_runners else len(setup.bundles))
+        offered = {
+            index: (self._nodes[index], setup.bundles[index]) for index in spare if index in self._nodes
+        }
+        self._inside: Room | None = None
+        self._lease: OwnLease | None = None
+        if bundles := fit_into(request, offered, leaves_cpu=reads_data):
+            self._inside = self._room_in(bundles, plain(request.bundles[0]))
+        else:
+            suffix = _suffix(parent)
+            name = name[: limits.NAME_LENGTH - len(suffix)] + suffix
+            spec = JobSpec(
+                uuid.uuid4().hex, name, self._options, parent.spec.adaptive, driver_node=driver.own_node()
+            )
+            self._lease = OwnLease(client, spec, request)
+
+    def room(self) -> Room:
+        self._leave_if_asked()
+        if self._lease:
+            self._look_at, self._was_deadlocked = time.monotonic() + _DEADLOCK_LOOK_SECONDS, False
+            try:
+                return self._lease.room(self._watch_wait)
+            except _DeadlockError:
+                self._share_own_bundle()
+        assert self._inside
+        return self._inside
+
+    def standing(self) -> Standing:
+        if not self._give_way_by and self._session.should_checkpoint():
+            self._give_way_by = time.time() + self._options.grace_period
+        standing = self._lease.standing() if self._lease else Standing()
+        return standing._replace(give_way_by=self._give_way_by or standing.give_way_by)
+
+    def note_started(self, devices: Mapping[int, list[str]]) -> None:
+        if self._lease:
+            self._lease.note_started(devices)
+
+    def explains_failure(self, raised: bool) -> bool:
+        return bool(self._lease and self._lease.explains_failure(raised))
+
+    def finish(self, outcome: str, reason: str = "") -> None:
+        if self._lease:
+            self._lease.finish(outcome, reason)
+
+    def _room_in(self, bundles: list[int], resources: dict[str, float]) -> Room:
+        """The workers inherit the mark of the trial's processes."""
+        return Room(self._group.placement_group, bundles, resources, thread_variables(resources))
+
+    def _leave_if_asked(self) -> None:
+        """No worker runs now, so this loses nothing that Train has not lost already."""
+        if self._session.should_checkpoint():
+            self._session.leave(Outcome.PAUSED)
+
+    def _watch_wait(self) -> None:
+        self._leave_if_asked()
+        assert self._lease
+        if time.monotonic() < self._look_at or not (job_id := self._lease.job.id):
+            return
+        is_deadlocked = must_break_deadlock(self._client.job(job_id), self._client.status().jobs)
+        # Only when two looks agree, since the manager learns a moment late that a trial has started or ended.
+        if is_deadlocked and self._was_deadlocked:
+            raise _DeadlockError
+        self._look_at, self._was_deadlocked = time.monotonic() + _DEADLOCK_LOOK_SECONDS, is_deadlocked
+
+    def _share_own_bundle(self) -> None:
+        """Ray does not enforce CPUs, so workers that need nothing else can run on the trial's own."""
+        request, rank = self._request, self._session.setup.rank
+        problem = (
+            f"The trainer of {trial_id(self._session.trial)} needs {request}, but that is held by trials "
+            "which all wait for their trainers' workers."
+        )
+        advice = (
+            "Leave room for the workers with max_concurrent_trials, or give each trial a spare bundle for "
+            "each of its workers."
+        )
+        is_spread = request.strategy == STRICT_SPREAD and len(request.bundles) > 1
+        if dict(request.bundles[0]).keys() != {CPU} or is_spread or rank not in self._nodes:
+            raise InfeasibleError(f"{problem} {advice}") from None
+        text = f"{problem} So its workers share the trial's own bundle, and may be slow. {advice}"
+        self._session.send(Warned(text, self._session.trial, key="trainer deadlock"))
+        self.finish("cancelled", "Its workers run in the bundle of its trial instead.")
+        self._lease, self._inside = None, self._room_in([rank] * len(request.bundles), {})
+
+
+def fit_into(
+    request: Request, spare: Mapping[int, tuple[str, dict[str, float]]], leaves_cpu: bool
+) -> list[int]:
+    """A bundle for each worker, or none if they do not fit. `spare` has the node and the amounts of each.
+
+    With `leaves_cpu`, one CPU must stay free for the tasks of Ray Data, which also run in spare bundles.
+    """
+    needed, nodes = dict(request.bundles[0]), [node for node, _ in spare.values()]
+    for only in dict.fromkeys(nodes) if request.strategy == STRICT_PACK else [None]:
+        free = {index: parse_amounts(amounts, "A bundle") for index, (_, amounts) in spare.items()}
+        chosen: list[int] = []
+        for index, (node, _) in spare.items():
+            while len(chosen) < request.largest and only in (None, node):
+                is_taken = request.strategy == STRICT_SPREAD and any(
+                    spare[each][0] == node for each in chosen
+                )
+                if is_taken or any(free[index].get(name, 0) < units for name, units in needed.items()):
+                    break
+                add_into(free[index], needed, -1)
+                chosen.append(index)
+        has_cpu = any(amounts.get(CPU, 0) >= STEP for amounts in free.values())
+        if len(chosen) >= len(request.bundles) and (has_cpu or not leaves_cpu):
+            return chosen
+    return []
+
+
+def must_break_deadlock(waiting: pb.Job, jobs: Sequence[pb.Job]) -> bool:
+    """Whether all that this trainer's job waits for is held by sweeps whose trials all wait for their own
+    trainers. Of those trainers it holds only for the oldest, since one that goes ahead is enough.
+    """
+    causes = waiting.wait_causes
+    if not causes or any(each.outside or each.kind in _MAY_PASS for each in causes):
+        return False
+    # Room that is only kept for a job ahead in line says nothing of whom that job waits for.
+    named = {holder for each in causes if each.kind != _Kind.KIND_RESERVED for holder in each.holders}
+    trainers: list[pb.Job] = []
+    for holder in (job for job in jobs if (job.id in named if named else job.held)):
+        its = list(_waiting_trainers(holder, jobs))
+        if not 0 < holder.running <= len(its):
+            return False
+        trainers += its
+    oldest = min(trainers, key=lambda job: (len(job.id), job.id), default=None)
+    return oldest is not None and oldest.id == waiting.id
+
+
+def _waiting_trainers(sweep: pb.Job, jobs: Iterable[pb.Job]) -> Iterable[pb.Job]:
+    return (job for job in jobs if job.state == "waiting" and job.spec.name.endswith(_suffix(sweep)))
+
+
+def _suffix(sweep: pb.Job) -> str:
+    """It ends the name of each job that the sweep's trials begin, and is all that ties the two together."""
+    return f"@{sweep.id}"

@@ -1,0 +1,64 @@
+"""Ray Train's controller, as the process that called `fit` sees it."""
+
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import ray
+from pyarrow.fs import LocalFileSystem  # type: ignore[import-untyped]
+
+from trialyard.interop import train_private
+from trialyard.model.training import Note, Standing
+
+_ABORT_SECONDS = 1
+"""Train's callbacks hear of an abort unless the controller is busy for longer, as when workers start."""
+
+
+class TrainRun:
+    """Making one starts the controller, on this node and outside any placement group, as Train does."""
+
+    def __init__(self, trainer: Any, arguments: dict[str, Any], environment: dict[str, Any]) -> None:
+        """`environment` is the controller's runtime environment, which the workers inherit."""
+        filesystem, folder = train_private.storage_of(trainer)
+        is_local = isinstance(filesystem, LocalFileSystem)
+        self._marker = Path(folder, f".trialyard-{uuid.uuid4().hex}").absolute() if is_local else None
+        variables = environment.get("env_vars", {}) | train_private.controller_variables()
+        self._controller = ray.remote(
+            num_cpus=0,
+            scheduling_strategy="DEFAULT",
+            label_selector={"ray.io/node-id": ray.get_runtime_context().get_node_id()},
+            runtime_env=environment | {"env_vars": variables},
+            concurrency_groups=train_private.CONCURRENCY_GROUPS,
+        )(train_private.Controller).remote(self._marker and str(self._marker), **arguments)
+        if self._marker:
+            self._marker.touch()
+        self._running = self._controller.run.remote()
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(ray.wait([self._running], timeout=0)[0])
+
+    def exchange(self, standing: Standing, answers: list[Any]) -> list[Note]:
+        """Returns within a moment, unless the controller is still starting."""
+        notes: list[Note] = ray.get(self._controller.exchange.remote(standing, answers))
+        return notes
+
+    def result(self) -> Any:
+        ray.get(self._running)
+        return ray.get(self._controller.get_result.remote())
+
+    def abort(self) -> None:
+        """Ends a run that has not ended by itself."""
+        with suppress(ray.exceptions.RayError):
+            if not self.has_ended:
+                # The answer is for a controller that waits for room, and would not get to the abort.
+                self._controller.exchange.remote(Standing(), [None])
+                ray.wait([self._controller.abort.remote()], timeout=_ABORT_SECONDS)
+                ray.kill(self._controller)
+
+    def close(self) -> None:
+        """A controller whose run has ended is not killed: it exits once this object is dropped."""
+        if self._marker:
+            self._marker.unlink(missing_ok=True)
+        self.abort()
