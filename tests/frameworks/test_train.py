@@ -75,7 +75,10 @@ def test_a_torch_trainer_waits_for_its_queues_limit_and_gives_way_to_a_higher_pr
 
     first, second = map(int, Path("starts").read_text().split())
     assert first == 0 and second >= 3
-    assert json.loads(Path("result").read_text()) == [{"step": second + 1, "total": 6 * (second + 1)}, "local"]
+    assert json.loads(Path("result").read_text()) == [
+        {"step": second + 1, "total": 6 * (second + 1)},
+        "local",
+    ]
     assert "gives its workers back" in output and "Traceback" not in output
     assert job(cluster, "two-workers")["state"] == "finished"
 
@@ -113,4 +116,9 @@ def test_a_trainer_in_a_trial_has_a_lease_with_the_options_of_the_trials_job_unt
     assert (trial.status, len(trial.history), trial.error) == ("stopped", 3, None)
     assert trial.metrics["group"].startswith("trialyard-lease-")
     inner = job(cluster, f"inner@{job(cluster, 'outer')['id']}")
-    assert [inner[key] for key in ("queue", "priority", "adaptive", "state")] == ["capped", 4, True, "finished"]
+    assert [inner[key] for key in ("queue", "priority", "adaptive", "state")] == [
+        "capped",
+        4,
+        True,
+        "finished",
+    ]

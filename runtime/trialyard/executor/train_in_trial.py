@@ -24,7 +24,8 @@ from trialyard.rpc.client import Client
 from trialyard.rpc.records import ACTIVE
 from trialyard.trial.session import Session
 
-_DEADLOCK_LOOK_SECONDS = 1.5
+_DEADLOCK_LOOK_SECONDS, _SECONDS_A_WAITING_JOB = 1.5, 0.2
+"""Each waiting trainer reads the list of all jobs, so the more of them wait, the less often each does."""
 _Kind = pb.WaitCause.Kind
 _MAY_PASS = (_Kind.KIND_MISSING_NODES, _Kind.KIND_DRAINING, _Kind.KIND_NODE_PROBLEM)
 """Causes of a wait that may end without any job giving something up."""
@@ -36,7 +37,10 @@ class _DeadlockError(Exception):
 
 def client_of(setup: Setup) -> Client:
     """The manager is on the machine of Ray's head, and takes the same token."""
-    host = str(driver.attached_address()).rpartition(":")[0]
+    if not (address := driver.attached_address()):
+        # No user sees it: a forked trial that fails after asking for Ray starts again in an actor.
+        raise TrialyardError("A trainer needs Ray, which a forked process cannot use.")
+    host = address.rpartition(":")[0]
     return Client(f"{host}:{setup.manager_port}", os.environ["RAY_AUTH_TOKEN"], patient=True)
 
 
@@ -126,11 +130,13 @@ class TrialRoom:
         assert self._lease
         if time.monotonic() < self._look_at or not (job_id := self._lease.job.id):
             return
-        is_deadlocked = must_break_deadlock(self._client.job(job_id), self._client.status().jobs)
+        jobs = self._client.status().jobs
+        is_deadlocked = must_break_deadlock(self._client.job(job_id), jobs)
         # Only when two looks agree, since the manager learns a moment late that a trial has started or ended.
         if is_deadlocked and self._was_deadlocked:
             raise _DeadlockError
-        self._look_at, self._was_deadlocked = time.monotonic() + _DEADLOCK_LOOK_SECONDS, is_deadlocked
+        pause = _DEADLOCK_LOOK_SECONDS + _SECONDS_A_WAITING_JOB * sum(job.state == "waiting" for job in jobs)
+        self._look_at, self._was_deadlocked = time.monotonic() + pause, is_deadlocked
 
     def _share_own_bundle(self) -> None:
         """Ray does not enforce CPUs, so workers that need nothing else can run on the trial's own."""

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.train import Checkpoint, ControllerError, PreemptionError, PreemptionInfo, WorkerGroupError
+from ray.train import Checkpoint, PreemptionError, PreemptionInfo, WorkerGroupError
 from ray.train.v2._internal import constants, exceptions
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution import failure_handling, scaling_policy, worker_group
@@ -162,10 +162,7 @@ class _Failures(failure_handling.FailurePolicy):  # type: ignore[misc]
             isinstance(each, exceptions.WorkerHealthCheckFailedError)
             for each in error.worker_failures.values()
         )
-        is_refusal = isinstance(error, ControllerError) and isinstance(
-            error.controller_failure, InvalidRequestError
-        )
-        if has_workers and not is_refusal and MAILBOX.ask(WorkersFailed(raised)):
+        if has_workers and MAILBOX.ask(WorkersFailed(raised)):
             self._controller.drop_workers()
             return failure_handling.FailureDecision.RETRY
         return self._policy.make_decision(error)

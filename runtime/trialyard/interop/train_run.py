@@ -11,7 +11,7 @@ from pyarrow.fs import LocalFileSystem  # type: ignore[import-untyped]
 from trialyard.interop import train_private
 from trialyard.model.training import Note, Standing
 
-_ABORT_SECONDS = 1
+_EXIT_SECONDS = 1
 """Train's callbacks hear of an abort unless the controller is busy for longer, as when workers start."""
 
 
@@ -48,17 +48,16 @@ class TrainRun:
         ray.get(self._running)
         return ray.get(self._controller.get_result.remote())
 
-    def abort(self) -> None:
-        """Ends a run that has not ended by itself."""
-        with suppress(ray.exceptions.RayError):
-            if not self.has_ended:
-                # The answer is for a controller that waits for room, and would not get to the abort.
-                self._controller.exchange.remote(Standing(), [None])
-                ray.wait([self._controller.abort.remote()], timeout=_ABORT_SECONDS)
-                ray.kill(self._controller)
-
     def close(self) -> None:
-        """A controller whose run has ended is not killed: it exits once this object is dropped."""
+        """Ends the controller, and with it the workers. A run that has not ended by itself is aborted."""
         if self._marker:
             self._marker.unlink(missing_ok=True)
-        self.abort()
+        with suppress(ray.exceptions.RayError):
+            if self.has_ended:
+                exiting = self._controller.__ray_terminate__.remote()
+            else:
+                # The answer is for a controller that waits for room, and would not get to the abort.
+                self._controller.exchange.remote(Standing(), [None])
+                exiting = self._controller.abort.remote()
+            ray.wait([exiting], timeout=_EXIT_SECONDS)
+            ray.kill(self._controller)
