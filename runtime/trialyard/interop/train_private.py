@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import ray
-from ray.train import Checkpoint, PreemptionError, PreemptionInfo, WorkerGroupError
+from ray.train import Checkpoint, ControllerError, PreemptionError, PreemptionInfo, WorkerGroupError
 from ray.train.v2._internal import constants, exceptions
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution import failure_handling, scaling_policy, worker_group
@@ -237,7 +237,8 @@ class _WorkerGroup(worker_group.WorkerGroup):  # type: ignore[misc]
         threading.Thread(target=work, daemon=True).start()
         while not wait([created], _LOOK_SECONDS).done:
             if MAILBOX.standing.is_lost:
-                raise exceptions.WorkerGroupStartupFailedError("The lease ended while the workers started.")
+                # Train logs a traceback for any error that it has to wrap like this itself.
+                raise ControllerError(exceptions.WorkerGroupStartupFailedError("The lease has ended."))
         workers = created.result()
         MAILBOX.post(
             WorkersStarted(
