@@ -42,7 +42,8 @@ TORCH_SCRIPT = """
                     pathlib.Path(folder, "state").write_text(json.dumps([step, total]))
                     checkpoint = Checkpoint.from_directory(folder) if is_first else None
                     ray.train.report({"step": step, "total": total}, checkpoint)
-            if step == 3:
+            # It waits until the controller has the first checkpoint, which must not count as the next.
+            if step == 3 and ray.train.get_all_reported_checkpoints():
                 (HERE / "trains").touch()
             if shared[1]:
                 return
