@@ -115,7 +115,7 @@ def test_train_still_reads_each_attribute_that_we_set_or_read(user, attribute):
 @pytest.mark.parametrize(
     ("record", "fields"),
     [
-        ("worker_group:Worker", {"actor", "metadata", "placement_group_bundle_index"}),
+        ("worker_group:Worker", {"actor", "execute_async", "metadata", "placement_group_bundle_index"}),
         ("worker_group:ActorMetadata", {"node_id", "gpu_ids"}),
         ("worker_group:WorkerStatus", {"preemption_info"}),
         ("worker_group:WorkerGroupPollStatus", {"worker_statuses"}),

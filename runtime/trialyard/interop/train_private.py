@@ -5,6 +5,7 @@ Train keeps its controller. We replace the parts of it that decide when workers 
 """
 
 import copy
+import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
@@ -104,6 +105,9 @@ class Controller(TrainController):  # type: ignore[misc]
     def drop_workers(self) -> None:
         """Not by Train's shutdown, whose last collective call could wait for a worker that is busy."""
         if self._worker_group:
+            # A worker that outlives its peers by a moment would log their end as an error in its training.
+            for worker in self._worker_group.get_workers():
+                worker.execute_async(logging.disable)
             self._worker_group.abort()
         self._worker_group: Any = None
 
