@@ -49,7 +49,7 @@ def job_lines(jobs: list[Record], with_all: bool = False) -> list[str]:
         *(ended if with_all else ended[-_ENDED_JOBS:]),
     ]:
         counts = [str(job[key]) for key in ("priority", "running", "pending")]
-        kind = f"sweep of {job['script']}" if job["script"] else job["kind"]
+        kind = f"{'sweep' if job['path'] else 'trainer'} of {job['script']}" if job["script"] else job["kind"]
         outside = _amounts(job["outside"])
         rows.append([job["id"], brief(job["name"], 26), job["state"], job["queue"], *counts, kind, outside])
     if not any(job["outside"] for job in jobs):

@@ -21,7 +21,7 @@ from trialyard.model.resources import layout_of
 from trialyard.model.settings import Settings
 from trialyard.model.specs import JobSpec
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.rpc.convert import given_options
+from trialyard.rpc.convert import options_under_script
 from trialyard.rpc.records import ACTIVE
 from trialyard.search.policy import make_policy
 from trialyard.storage.job_folder import JOB_VARIABLE
@@ -82,10 +82,7 @@ class Experiment:
         """Takes the options of the submitted script that this process runs. The script's variables are stored
         too, since the head may have to resume the sweep without it.
         """
-        wait = max(self.settings.options.node_wait_timeout, script.options.node_wait_timeout)
-        given = given_options(script.options, script.given_options)
-        options = replace(replace(self.settings.options, **given), node_wait_timeout=wait)
-        self.settings = replace(self.settings, options=options)
+        self.settings = replace(self.settings, options=options_under_script(self.settings.options, script))
         self.code = self.code.with_variables(variables.set_by_script())
 
     def job_spec(self, key: str) -> JobSpec:

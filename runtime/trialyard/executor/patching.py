@@ -5,9 +5,8 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
+from trialyard.executor.train_jobs import patch_train
 from trialyard.model.errors import InvalidRequestError
-from trialyard.model.options import resolve_options
-from trialyard.model.settings import checked_flag
 from trialyard.worker.imports import after_import
 
 _SHAPE = ("num_cpus", "num_gpus", "resources", "object_store_memory")
@@ -26,9 +25,9 @@ def patch_tune(*, adaptive: bool = False, options: Mapping[str, Any] | None = No
     `adaptive` says that the trials checkpoint, so that they may be preempted. `options` are those of
     `ty.run`. A second call replaces both for the runs that follow.
     """
-    resolve_options(options)
+    patch_train(adaptive, options)  # It checks both.
     is_first = not _settings
-    _settings.update(adaptive=checked_flag(adaptive, "adaptive"), options=dict(options or {}))
+    _settings.update(adaptive=adaptive, options=dict(options or {}))
     if is_first:
         after_import("ray", _patch_ray)
         after_import("ray.tune", _patch_tune)

@@ -5,7 +5,6 @@ import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from functools import partial
 from typing import Any, Protocol
 
@@ -27,7 +26,7 @@ from trialyard.model.options import Options
 from trialyard.model.request import Request
 from trialyard.model.specs import JobSpec
 from trialyard.rpc.client import Client
-from trialyard.rpc.convert import given_options
+from trialyard.rpc.convert import options_under_script
 from trialyard.storage.job_folder import JOB_VARIABLE
 from trialyard.trial.session import AttemptOver, Session
 
@@ -84,13 +83,8 @@ def _request(client: Client, trainer: Any, adaptive: bool) -> Request:
 
 
 def _spec(cluster: connection.Connection, name: str, adaptive: bool, options: Options) -> JobSpec:
-    """The `-cfg` options of a submitted script beat the script's own, as they do for its sweeps."""
     if script := os.environ.get(JOB_VARIABLE, ""):
-        its = cluster.client.job(script).spec
-        wait = max(options.node_wait_timeout, its.options.node_wait_timeout)
-        options = replace(
-            replace(options, **given_options(its.options, its.given_options)), node_wait_timeout=wait
-        )
+        options = options_under_script(options, cluster.client.job(script).spec)
     return JobSpec(uuid.uuid4().hex, name, options, adaptive, driver_node=cluster.attach(), script=script)
 
 

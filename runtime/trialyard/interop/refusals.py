@@ -7,10 +7,8 @@ from trialyard.model.errors import InvalidRequestError
 _RUNNERS = {
     "Tuner": "Call its fit, after ty.patch_tune(), or pass its trainable and its param_space to ty.run.",
     "Experiment": "Pass its trainable and its config to ty.run.",
-    "DataParallelTrainer": (
-        "Pass its training loop to ty.run with resources=ty.Replicas(n), and call ty.report in it."
-    ),
-    "BaseTrainer": "Pass a function that trains to ty.run.",
+    "DataParallelTrainer": "Pass a function that calls its fit, or run the script with `trialyard tune`.",
+    "BaseTrainer": "It is of Ray Train V1. Pass a function that calls the fit of a V2 trainer.",
 }
 _MISPLACED = {
     "TrialScheduler": "Pass it as scheduler.",

@@ -34,6 +34,10 @@ TRIAL_INFO = "$tune"
 """Among a trial's sampled values, what `trial_info` gives."""
 COUNTERS = ".trialyard-counters.json"
 """In our copy of a checkpoint, and in no other, the counts that the results after it go on from."""
+_ALONE = "alone"
+"""Among those counts, it says that the folder has nothing else, and is no checkpoint to the trial."""
+_TRAINS_CHECKPOINT = "checkpoint_path"
+"""What `TuneReportCallback` adds to a report for which Ray Train has stored a checkpoint."""
 _SHORT_TEXT = 200
 _MOST_AHEAD = 100
 """A function waits at least at each so many results, so that it cannot fill the memory of a slow driver."""
@@ -55,9 +59,9 @@ def trial_info(trial: Any, only_stop_decides: bool) -> str:
     return json.dumps([names, bundles, factory.strategy, *how])
 
 
-def counters_file(result: Mapping[str, Any] | None) -> bytes:
+def counters_file(result: Mapping[str, Any] | None, added: Mapping[str, Any] = {}) -> bytes:
     counted = {name: value for name, value in (result or {}).items() if name in tune_private.COUNTED}
-    return encode(plain_metrics(counted)).encode()
+    return encode(plain_metrics({**counted, **added})).encode()
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,9 @@ class _Attempt:
                 counters = json.loads((folder / COUNTERS).read_bytes())
                 (folder / COUNTERS).unlink()
             tune_private.restore(instance, Checkpoint.from_directory(folder), counters)
+            if counters.get(_ALONE):
+                session.checkpoint = None
+        self._has_checkpoint = bool(session.checkpoint)
 
     def run_class(self) -> None:
         session, instance = self._session, self._instance
@@ -145,6 +152,13 @@ class _Attempt:
         added |= {"should_checkpoint": True} if checkpoint else {}
         instance.metrics = {"time_this_iter_s": now - self._reported_at, **metrics, **added}
         self._reported_at, result = now, instance.train()
+        self._has_checkpoint |= bool(checkpoint)
+        if _TRAINS_CHECKPOINT in metrics and not self._has_checkpoint:
+            # Ray Train goes on from a checkpoint of its own. If the next attempt counted from zero, the driver
+            # would take its first results for repeats.
+            with self._new_folder() as folder:
+                (folder / COUNTERS).write_bytes(counters_file(result, {_ALONE: True}))
+                return self._send(result, folder)
         if not checkpoint:
             return self._send(result, None)
         with checkpoint.as_directory() as own, self._new_folder() as folder:

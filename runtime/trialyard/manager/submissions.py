@@ -110,6 +110,10 @@ class Submissions:
         self._core.check_resumable(job)
         owner = job if job.hosting else self._core.find_job(job.spec.script)
         assert owner.hosting
+        if not job.spec.path:
+            raise InvalidRequestError(
+                f"{job.title} is a trainer of Ray Train. To go on, submit its script again."
+            )
         if not Path(job.spec.path).is_dir():
             raise TrialyardError(f"The head no longer has {job.spec.path}, where {job.title} was kept.")
         return Path(owner.hosting.submission.folder, "" if owner is job else job.id)

@@ -1,6 +1,7 @@
 """Between the model's values and the wire's messages. What comes off the wire is checked here."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from trialyard.model import limits
@@ -133,3 +134,9 @@ def node_spec_from(message: pb.NodeSpec) -> NodeSpec:
         tuple(limits.check_name(each, "A GPU's id") for each in message.gpu_ids),
         tuple(text_from(each, "a node's temporary folder") for each in message.temp_folders),
     )
+
+
+def options_under_script(own: Options, script: pb.JobSpec) -> Options:
+    """For a job that a submitted script begins. Those that were given with `-cfg` beat the script's own."""
+    wait = max(own.node_wait_timeout, script.options.node_wait_timeout)
+    return replace(own, **given_options(script.options, script.given_options) | {"node_wait_timeout": wait})

@@ -105,7 +105,9 @@ class ScriptPolicy(SchedulingPolicy):
     def _result_of(self, record: Record, question: ask.AttemptReported) -> dict[str, Any]:
         report, trial = question.report, record.trial
         if not report.payload:  # It comes from `ty.report`.
-            return {"trial_id": trial.trial_id, "config": trial.config, **json.loads(report.metrics or "{}")}
+            added = {"trial_id": trial.trial_id, "config": trial.config}
+            added |= {"should_checkpoint": True} if report.checkpoint else {}
+            return {**added, **json.loads(report.metrics or "{}")}
         result: dict[str, Any] = given_configs.loads(report.payload, self.space.objects)
         return result
 
@@ -121,6 +123,8 @@ class ScriptPolicy(SchedulingPolicy):
         return bool(result.get("should_checkpoint") or record.trial.should_checkpoint())
 
     def _keep_reported(self, record: Record, stored: str, result: dict[str, Any]) -> Any:
+        if not result.get("should_checkpoint"):
+            return None  # The folder holds only the trial's counts.
         checkpoint = self._keep(record, stored)
         result["checkpoint_dir_name"] = Path(checkpoint.path).name
         return checkpoint
