@@ -7,7 +7,7 @@ import sys
 import types
 from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
-from typing import Any
+from typing import Any, NoReturn
 
 
 def command_line(adaptive: bool, options: Mapping[str, Any], script: Sequence[str]) -> list[str]:
@@ -35,6 +35,8 @@ def main() -> None:
     sys.modules["trialyard.tune_main"], sys.modules["__main__"] = sys.modules["__main__"], script
     try:
         exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(script))
+    except SystemExit as ending:
+        _exit(ending, script)
     except TrialyardError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(exit_status_of(error))
@@ -42,6 +44,15 @@ def main() -> None:
         error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
+    _exit(None, script)
+
+
+def _exit(ending: SystemExit | None, script: types.ModuleType) -> NoReturn:
+    """As a trial does. Python itself would spend a second on taking Ray's and torch's modules apart."""
+    from trialyard.client.own_code import OwnCode
+    from trialyard.worker.exiting import exit_as_python_does
+
+    exit_as_python_does(ending, lambda: [*OwnCode(None).modules.values(), script])
 
 
 if __name__ == "__main__":

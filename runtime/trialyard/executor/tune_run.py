@@ -128,6 +128,7 @@ class TuneRun(tune_private.RunnerNames):
         """Refuses whatever cannot run, and only then stores the sweep and submits its job."""
         policy, storage = self._policy, Path(self.storage.storage_fs_path)
         policy.draw()
+        policy.snapshots.put_off_first(len(policy.unfinished))
         names = [each.run_identifier for each in self._experiments]
         by_name, needs_ray = script_trainables([*names, *(each.trainable_name for each in policy.unfinished)])
         ended = len(policy.trials) - len(policy.unfinished)

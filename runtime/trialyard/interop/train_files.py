@@ -6,11 +6,11 @@ to the controller, and all others use it directly.
 
 from typing import Any
 
-import fsspec  # type: ignore[import-untyped]
+import fsspec
 import ray
-from fsspec.implementations.local import LocalFileSystem  # type: ignore[import-untyped]
-from fsspec.spec import AbstractBufferedFile  # type: ignore[import-untyped]
-from pyarrow import fs as arrow  # type: ignore[import-untyped]
+from fsspec.implementations.local import LocalFileSystem
+from fsspec.spec import AbstractBufferedFile
+from pyarrow import fs as arrow
 
 _BLOCK_BYTES = 8 * 2**20
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import ray
-from pyarrow.fs import LocalFileSystem  # type: ignore[import-untyped]
+from pyarrow.fs import LocalFileSystem
 
 from trialyard.interop import train_private
 from trialyard.model.training import Note, Standing

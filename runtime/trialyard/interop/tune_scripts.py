@@ -154,8 +154,8 @@ class _Attempt:
         self._reported_at, result = now, instance.train()
         self._has_checkpoint |= bool(checkpoint)
         if _TRAINS_CHECKPOINT in metrics and not self._has_checkpoint:
-            # Ray Train goes on from a checkpoint of its own. If the next attempt counted from zero, the driver
-            # would take its first results for repeats.
+            # Ray Train goes on from a checkpoint of its own. If the next attempt counted from zero, the
+            # driver would take its first results for repeats.
             with self._new_folder() as folder:
                 (folder / COUNTERS).write_bytes(counters_file(result, {_ALONE: True}))
                 return self._send(result, folder)

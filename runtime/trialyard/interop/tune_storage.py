@@ -11,7 +11,9 @@ from pyarrow import fs as arrow
 
 from trialyard.interop import tune_private
 
-_LEAST_SECONDS = 1
+_LEAST_SECONDS, _LATEST_FIRST_SECONDS = 1, 10
+_SECONDS_A_TRIAL = 0.005
+"""About what each trial that has changed adds to a snapshot."""
 _WORK_PER_SNAPSHOT = 20
 """The next snapshot is due once so many times as long as the last one took have passed."""
 
@@ -69,6 +71,12 @@ class Snapshots:
     @property
     def _staging(self) -> Path:
         return Path(self._storage.experiment_driver_staging_path)
+
+    def put_off_first(self, trials: int) -> None:
+        """Until trials have run it would hold nothing of value, and would slow the start of their slots."""
+        self._due_at = time.monotonic() + min(
+            trials * _SECONDS_A_TRIAL * _WORK_PER_SNAPSHOT, _LATEST_FIRST_SECONDS
+        )
 
     def note_change(self, trial: Any) -> None:
         self._changed[trial] = None

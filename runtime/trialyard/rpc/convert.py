@@ -139,4 +139,6 @@ def node_spec_from(message: pb.NodeSpec) -> NodeSpec:
 def options_under_script(own: Options, script: pb.JobSpec) -> Options:
     """For a job that a submitted script begins. Those that were given with `-cfg` beat the script's own."""
     wait = max(own.node_wait_timeout, script.options.node_wait_timeout)
-    return replace(own, **given_options(script.options, script.given_options) | {"node_wait_timeout": wait})
+    return replace(
+        replace(own, **given_options(script.options, script.given_options)), node_wait_timeout=wait
+    )

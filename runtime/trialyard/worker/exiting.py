@@ -59,8 +59,10 @@ def finish(
     flush_streams()
 
 
-def exit_forked_child(raised: BaseException | None, modules: Callable[[], Iterable[ModuleType]]) -> NoReturn:
-    """For a process that the trial has forked, and that has come back out of the trainable."""
+def exit_as_python_does(
+    raised: BaseException | None, modules: Callable[[], Iterable[ModuleType]]
+) -> NoReturn:
+    """For a process that a trial has forked and that has come back out of the trainable, or a Tune script."""
     status = raised.code if isinstance(raised, SystemExit) else None
     if raised and not isinstance(raised, SystemExit):
         traceback.print_exception(raised)

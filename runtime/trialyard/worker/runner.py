@@ -1,5 +1,6 @@
 """The process that runs the user's code: a forked child or a Ray actor, which behave alike."""
 
+import gc
 import inspect
 import io
 import os
@@ -59,9 +60,11 @@ class Runner:
 
     def load_ahead(self, supervisor: Connection) -> None:
         if not self._has_libraries:
+            gc.disable()  # Imports make many objects and little garbage, so collections would only slow them.
             with self._reporting_progress(supervisor):
                 self._loader.load_ahead()
             exiting.freeze()
+            gc.enable()
             self._has_libraries = True
 
     def serve(self, after_each: Callable[[], None] = lambda: None) -> None:
@@ -122,13 +125,13 @@ class Runner:
                 session.is_interruptible = False
         except BaseException as raised:
             if os.getpid() != self._pid:
-                exiting.exit_forked_child(raised, self._loader.own_modules)
+                exiting.exit_as_python_does(raised, self._loader.own_modules)
             if isinstance(raised, AttemptFailedError):
                 return Outcome.FAILED, str(raised)
             if not (isinstance(raised, AttemptOver) or (isinstance(raised, SystemExit) and not raised.code)):
                 return Outcome.FAILED, _traceback(raised)
         if os.getpid() != self._pid:
-            exiting.exit_forked_child(None, self._loader.own_modules)
+            exiting.exit_as_python_does(None, self._loader.own_modules)
         return Outcome.COMPLETED, ""
 
     def _enter(self, folder: str) -> None:
