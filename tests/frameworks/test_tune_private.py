@@ -8,6 +8,8 @@ import json
 import pickle
 import re
 import socket
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -217,3 +219,19 @@ def test_a_snapshot_is_one_that_tune_reads(tune, private, trial):
     assert [(each.path, each.status) for each in private.to_resume(trials, again)] == [
         (trial.path, "PENDING")
     ]
+
+
+def test_tune_run_is_spared_the_imports_that_it_has_no_use_for():
+    source = """
+import inspect, re, sys
+from trialyard.interop import tune_private
+from ray import tune
+
+tune_private.spare_imports()
+assert "air_usage.tag_callbacks(callbacks)" in inspect.getsource(tune.tune)
+tune.tune.air_usage.tag_callbacks([tune.logger.TBXLoggerCallback()])
+print([name in sys.modules for name in ("tensorboardX", "torch", "ray.air.integrations.mlflow")])
+writer = inspect.getsource(sys.modules["tensorboardX.writer"])
+print([line for line in writer.splitlines() if re.search(r"(isinstance|type)\\(.*numpy_compatible", line)])
+"""
+    assert subprocess.check_output([sys.executable, "-c", source], text=True) == "[True, False, False]\n[]\n"

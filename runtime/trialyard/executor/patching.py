@@ -48,6 +48,7 @@ def _patch_tune() -> None:
         return TuneRun(_settings["adaptive"], _settings["options"], **given)
 
     tune_private.replace_controller(new_run)
+    tune_private.spare_imports()
 
 
 def _init(address: str | None, given: dict[str, Any]) -> None:

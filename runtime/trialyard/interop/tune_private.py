@@ -16,15 +16,19 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import ray
+from ray.air._internal import usage
 from ray.train._internal import checkpoint_manager, session
 from ray.tune import Checkpoint, ResumeConfig, TuneError, registry
 from ray.tune.callback import CallbackList
 from ray.tune.execution import experiment_state, tune_controller
 from ray.tune.experiment import Trial
 from ray.tune.impl.out_of_band_serialize_dataset import out_of_band_serialize_dataset
+from ray.tune.logger import TBXLoggerCallback
 from ray.tune.result import DEFAULT_METRIC, STDERR_FILE, STDOUT_FILE, TRIAL_INFO
 from ray.tune.schedulers import AsyncHyperBandScheduler, HyperBandScheduler, MedianStoppingRule
 from ray.tune.utils import flatten_dict, resource_updater, serialization
+
+from trialyard.worker.imports import leaving_out
 
 UNNAMED_METRIC: str = DEFAULT_METRIC
 """The key of a bare number that a trainable returns."""
@@ -146,6 +150,20 @@ def replace_controller(new_run: Callable[..., object]) -> None:
             originals[kind, name] = value
 
     known.register, known.get = remember, lambda *key: originals[key] if key in originals else get(*key)
+
+
+def spare_imports() -> None:
+    """Before its first trial, `tune.run` would spend seconds on importing libraries that it does not use."""
+    # It imports MLflow, W&B and others to count the script's callbacks for Ray's usage statistics.
+    usage.tag_callbacks = lambda callbacks: False
+    start_logger = TBXLoggerCallback.__init__
+
+    def start_without_torch(logger: Any) -> None:
+        # tensorboardX imports torch, if that is installed, only to name its tensors in type annotations.
+        with leaving_out("torch"):
+            start_logger(logger)
+
+    TBXLoggerCallback.__init__ = start_without_torch
 
 
 class RunnerNames:

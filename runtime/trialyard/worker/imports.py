@@ -2,9 +2,11 @@
 
 import importlib.util
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 
@@ -13,6 +15,23 @@ def after_import(name: str, action: Callable[[], object]) -> None:
         action()
     else:
         sys.meta_path.insert(0, _Watcher(name, action))
+
+
+@contextmanager
+def leaving_out(name: str) -> Iterator[None]:
+    """Inside it, this thread finds no such module, unless it has been imported already."""
+    thread = threading.current_thread()
+
+    def find_spec(wanted: str, *_: Any) -> None:
+        if wanted == name and threading.current_thread() is thread:
+            raise ModuleNotFoundError(name=name)
+
+    finder: Any = SimpleNamespace(find_spec=find_spec)
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
 
 
 class _Watcher:
