@@ -161,6 +161,13 @@ def test_the_settings_of_searchers_and_schedulers_are_found(tune, private, monke
         private.check_metrics({"a": 1, "b": 2}, None, hyperband, limited)
 
 
+def test_median_stopping_is_taught_without_being_asked(tune, private, tmp_path):
+    rule = tune.schedulers.MedianStoppingRule("step", "m", "max", grace_period=0, min_samples_required=1)
+    earlier, later = (private.stub_trial(name, {}, tmp_path) for name in "ab")
+    private.teach(rule, None, earlier, [{"step": 1, "m": 5}])
+    assert rule.on_trial_result(None, later, {"step": 1, "m": 1}) == rule.STOP
+
+
 def test_the_objects_that_tune_takes_out_of_a_space_are_found(tune, private):
     from ray.tune.impl import placeholder
 
@@ -215,6 +222,7 @@ def test_a_snapshot_is_one_that_tune_reads(tune, private, trial):
 
     trials, stopper, iteration = private.read_snapshot(trial.storage)
     assert (type(stopper), iteration) == (tune.stopper.NoopStopper, 5)
+    private.move_to(trials[0], trial.storage)
     again = tune.ResumeConfig(errored=tune.ResumeConfig.ResumeType.RESUME)
     assert [(each.path, each.status) for each in private.to_resume(trials, again)] == [
         (trial.path, "PENDING")

@@ -28,6 +28,7 @@ class Simulated(Driven):
     def __init__(self, path, seed=0, faults=0.0, slots=2, saves_every=2, **given):
         self._random, self._faults, self._size = random.Random(seed), faults, slots
         self._saves_every, self._running, self._lost = saves_every, {}, Counter()
+        self.completed = {}
         random.seed(seed)
         space = {"rate": ty.uniform(0, 1)}
         super().__init__(path, **{"param_space": space, "num_samples": 6, "mode": "max"} | given)
@@ -39,6 +40,12 @@ class Simulated(Driven):
             self.policy.step()
         self.store.close()
         return self.trials
+
+    def get(self, timeout):
+        """With faults, the cluster also moves on while the policy thinks."""
+        while self._faults and self._random.random() < 0.5:
+            self.advance()
+        return super().get(timeout)
 
     def advance(self):
         slots = [each for each in self.slots.values() if not each.is_closed]
@@ -57,6 +64,8 @@ class Simulated(Driven):
             is_lost = self._lost[task.trial] < 2 and self._random.random() < 0.5
             self._lost[task.trial] += is_lost
             return self.handle(LeaseEnded(slot.lease, Ending.NODE_LOST if is_lost else Ending.KILLED))
+        if state and self.settings.max_failures and self._random.random() < self._faults:
+            return self._end(slot, m.Outcome.FAILED)
         if not state:
             sampled = pickles.load_sampled(task.sampled)
             score = float((self.path / task.checkpoint / "m").read_text()) if task.checkpoint else 0
@@ -75,6 +84,7 @@ class Simulated(Driven):
 
     def _take_step(self, slot, state):
         if state[1] >= STEPS:
+            self.completed[slot.tasks[0].trial] = state
             return self._end(slot, m.Outcome.COMPLETED)
         state[1:] = state[1] + 1, state[2] + state[0]
         report = slot.reported(state[2], state[1] % self._saves_every == 0, awaits_decision=True)
@@ -140,13 +150,28 @@ def test_pbt_restarts_a_trial_with_anothers_checkpoint_and_a_new_config(tune, tm
         hyperparam_mutations=mutations,
         synch=synch,
     )
-    trials = Simulated(tmp_path, seed, 0.05, 6, scheduler=scheduler, saves_every=1).run()
-    assert [(trial.status, trial.metrics["training_iteration"]) for trial in trials] == [
-        ("completed", STEPS)
-    ] * 6
+    sweep = Simulated(tmp_path, seed, 0.05, 6, scheduler=scheduler, saves_every=1)
+    trials = sweep.run()
+    assert [trial.status for trial in trials] == ["completed"] * 6
+    # Its reports do not tell where a trial ended: given a checkpoint of the last step, it has none to make.
+    assert [step for _, step, _ in sweep.completed.values()] == [STEPS] * 6
     assert all(trial.config["added"] in (1, 2) for trial in trials)
-    worst = min(trials, key=lambda trial: trial.history[0]["m"])
-    assert worst.score > 2 * STEPS * worst.history[0]["m"] and worst.config["rate"] != worst.history[0]["m"]
+    first_rate, worst = min((trial.history[0]["m"], number) for number, trial in enumerate(trials))
+    rate, _, score = sweep.completed[worst]
+    assert score > 2 * STEPS * first_rate and rate == trials[worst].config["rate"] != first_rate
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_trial_that_fails_while_it_is_being_paused_goes_on(tune, tmp_path, seed):
+    class Restless(tune.schedulers.FIFOScheduler):
+        def on_trial_result(self, controller, trial, result):
+            return self.PAUSE
+
+    sweep = Simulated(
+        tmp_path, seed, 0.15, saves_every=1, scheduler=Restless(), num_samples=2, max_failures=-1
+    )
+    assert [(trial.status, len(trial.history)) for trial in sweep.run()] == [("completed", STEPS)] * 2
+    assert [len(list(each.glob("checkpoint_*"))) for each in tmp_path.glob("trial-*")] == [1, 1]
 
 
 def test_a_resumed_sweep_keeps_what_asha_and_the_searcher_have_learned(tune, tmp_path):

@@ -118,6 +118,76 @@ def test_a_script_runs_as_under_python_and_its_trials_as_under_tune(cluster):
         ty.resume("moved")
 
 
+def test_nothing_is_lost_when_trials_and_callbacks_misbehave(cluster):
+    source = """
+        import json, os, pathlib, signal, tempfile, threading, time
+        import ray
+        from ray import tune
+
+        HERE = pathlib.Path.cwd()
+
+        def save(metrics):
+            with tempfile.TemporaryDirectory() as folder:
+                pathlib.Path(folder, "state").write_text(json.dumps(metrics))
+                tune.report(metrics, checkpoint=tune.Checkpoint.from_directory(folder))
+
+        def is_first(name):
+            was_there = (HERE / name).exists()
+            (HERE / name).touch()
+            return not was_there
+
+        def only_the_scheduler_has_me():
+            return "called"
+
+        def train(config):
+            if config["case"] == "own files":
+                pathlib.Path("result.json").write_text("mine")
+                return {"y": config["added"]()}
+            if config["case"] == "dies":
+                (HERE / "dying").touch()
+                threading.Timer(0.5, os._exit, [1]).start()
+            if config["case"] == "shorter" and is_first("long attempt"):
+                for step in range(3):
+                    tune.report({"y": step})
+                ray.get(ray.put(1))  # It starts again, in an actor.
+            save({"y": config["case"]})
+
+        class Adding(tune.schedulers.FIFOScheduler):
+            def on_trial_add(self, controller, trial):
+                trial.config["added"] = only_the_scheduler_has_me
+
+        class Unreliable(tune.Callback):
+            def on_trial_start(self, trial, **_):
+                while trial.config["case"] == "dies" and not (HERE / "dying").exists():
+                    time.sleep(0.05)
+                time.sleep(2 * (trial.config["case"] == "dies"))
+
+            def on_checkpoint(self, trial, **_):
+                assert trial.config["case"] != "on_checkpoint"
+
+            def on_trial_complete(self, trial, **_):
+                assert trial.config["case"] != "on_trial_complete"
+                if trial.config["case"] == "own files":
+                    os.kill(os.getpid(), signal.SIGUSR1)
+
+        cases = ["own files", "dies", "on_checkpoint", "on_trial_complete", "shorter"]
+        tune.Tuner(
+            train,
+            param_space={"case": tune.grid_search(cases)},
+            tune_config=tune.TuneConfig(scheduler=Adding(), max_concurrent_trials=1),
+            run_config=tune.RunConfig("run", str(HERE), callbacks=[Unreliable()]),
+        ).fit()
+        results = {each.config["case"]: each for each in tune.Tuner.restore(str(HERE / "run"), train).fit()}
+        assert [list(results[case].metrics_dataframe["y"])[-1] for case in cases] == ["called", *cases[1:]]
+        assert [case for case in cases if results[case].error] == ["dies", "on_trial_complete"]
+        assert [case for case in cases if not results[case].checkpoint] == ["own files", "on_checkpoint"]
+        assert pathlib.Path(results["own files"].path, "files/result.json").read_text() == "mine"
+    """
+    cli(cluster.env, "tune", script(source))
+    assert job(cluster, "run")["state"] == "finished"
+    assert not list(Path("run/.trialyard").glob("*/trial-*/checkpoint_*"))
+
+
 @pytest.mark.parametrize(
     "call", ["local_mode=True", "address='ray://127.0.0.1:1'", "enable_resource_isolation=True"]
 )

@@ -56,7 +56,7 @@ class Driven:
         self.slots, self._leases, self._questions = {}, 0, []
         self._calls = PolicyCalls(policy, space, layout or resources, self.settings.adaptive)
         self._orders = []
-        self._calls.attach(path, self, self._orders.append)
+        self._calls.attach(self.store, self, self._orders.append)
         self._shell = Shell(
             self.controller, self.store, self, self, self._questions.append, self.actions.extend
         )

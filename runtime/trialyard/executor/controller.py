@@ -24,7 +24,7 @@ from trialyard.model.request import Request
 from trialyard.model.resources import Layout
 from trialyard.model.settings import Settings
 from trialyard.model.slots import Order
-from trialyard.search.questions import Suggest
+from trialyard.search.questions import DiscardCheckpoints, Suggest
 from trialyard.storage.records import FAILED, AttemptOutcome, SweepRow, TrialRow
 
 LOOKAHEAD = 1000
@@ -195,6 +195,9 @@ class Controller:
         self._update_job({} if self._is_ending else demands, now)
         if batch := trials.take_batch():
             self._actions.append(act.Commit(batch))
+            if self._sweep.schedules and batch.outdated_checkpoints:
+                self._actions.append(DiscardCheckpoints(batch.outdated_checkpoints))
+                batch.outdated_checkpoints = []
         if slots.is_interrupted and (not slots.open or now > self._stop_at):
             self._actions.append(act.Exit(KeyboardInterrupt()))
         # The slots count too, since a trial's last report may end it while its code still unwinds.

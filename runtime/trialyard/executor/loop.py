@@ -55,7 +55,7 @@ class Executor:
         self._policy_error: BaseException | None = None
         # Unix time that never goes back, and that counts the time for which a laptop sleeps.
         self._boot_time = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME)
-        calls.attach(store.path, self.questions, self.post)
+        calls.attach(store, self.questions, self.post)
 
     def run(self, steered: Steered | None = None, serves_policy: bool = True) -> None:
         """Returns once every trial has ended and the cluster has its resources back.

@@ -4,7 +4,6 @@ import queue
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trialyard import pickles
@@ -19,7 +18,7 @@ from trialyard.search.policy import TrialPolicy
 from trialyard.search.questions import Impossible, Judge, Learn, Question, Suggest
 from trialyard.storage.configs import Descriptions, config_text
 from trialyard.storage.records import ConfigRow
-from trialyard.storage.store import StoredTrial
+from trialyard.storage.store import Store, StoredTrial
 
 if TYPE_CHECKING:
     from trialyard.search.scheduling import SchedulingPolicy
@@ -60,11 +59,11 @@ class PolicyCalls:
         self._constants: Descriptions = {}
 
     def attach(
-        self, experiment: Path, questions: queue.SimpleQueue[Question | None], post: Callable[[Event], None]
+        self, store: Store, questions: queue.SimpleQueue[Question | None], post: Callable[[Event], None]
     ) -> None:
-        self._questions, self._post = questions, post
+        self._store, self._questions, self._post = store, questions, post
         if self._policy.schedules:
-            self._policy.attach(experiment, questions, self)
+            self._policy.attach(store.path, questions, self)
 
     def serve(self, is_over: Callable[[], bool]) -> None:
         """Until the last question, or until no more answers are wanted."""
@@ -122,6 +121,9 @@ class PolicyCalls:
 
     def end_search(self) -> None:
         self._post(events.SearchEnded())
+
+    def discard(self, checkpoints: list[str]) -> None:
+        self._store.discard_checkpoints(checkpoints)
 
     def _config_row(self, number: int, sampled: SampledValues) -> ConfigRow:
         stored = pickles.dump_sampled(sampled)

@@ -36,7 +36,7 @@ class SchedulerOrders:
             case events.TrialStopped(_, outcome, is_pruned):
                 if trial.awaits_decision:
                     self.answer(trial, Instruction.STOP)
-                    trial.pruned = PRUNED * is_pruned
+                    trial.pruned = PRUNED if is_pruned else 0
                     trials.finish(trial, outcome, now)
                 else:
                     self._slots.stop(trial, _REASON, is_pruned)

@@ -314,7 +314,7 @@ class Trials:
         self._actions.append(ShowFailure(trial.number, trial.config.config, error, is_retried=True))
         if self.policy.schedules:
             trial.is_held = True
-            self._actions.append(AttemptEnded(trial.number, trial.attempts, error))
+            self._actions.append(AttemptEnded(trial.number, trial.attempts, error, trial.release))
         if not (delay := retries.retry_delay(trial.failures_in_a_row)):
             return self._requeue(trial, TrialState.PENDING, f"retried after: {cause}")
         self._change(trial, TrialState.BACKOFF, f"retried in {delay:g} s after: {cause}")

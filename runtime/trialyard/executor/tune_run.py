@@ -186,6 +186,6 @@ class TuneRun(tune_private.RunnerNames):
         elif error or not self.is_finished():
             self._executor.post(events.Interrupted())
         with self._store:
-            self._policy.stop_everything()
+            self._policy.interrupt()
             self._driver.join()
-        self._policy.collect_files()
+            self._policy.tidy_up()

@@ -380,7 +380,7 @@ class Snapshot(NamedTuple):
 
 
 def read_snapshot(storage: Any) -> Snapshot | None:
-    """The latest, which Tune itself may have written. Its folder may have been moved to `storage` since."""
+    """The latest, which Tune itself may have written."""
     filesystem = storage.storage_filesystem
     if not (
         path := experiment_state._find_newest_experiment_checkpoint(storage.experiment_fs_path, filesystem)
@@ -392,18 +392,20 @@ def read_snapshot(storage: Any) -> Snapshot | None:
     for fields, run in whole["trial_data"]:
         trials.append(trial := Trial.from_json_state(fields))
         trial.restore_run_metadata(run)
-        moved = copy.copy(storage)
-        moved.trial_dir_name = trial.storage.trial_dir_name
-        moved.current_checkpoint_index = trial.storage.current_checkpoint_index
-        if moved.trial_dir_name:
-            latest, old = trial.latest_checkpoint_result, trial.storage.experiment_fs_path
-            trial.set_storage(moved)
-            # Tune moves only the trial's own checkpoints, and PBT may have given it another's.
-            if latest and old != moved.experiment_fs_path and latest.checkpoint.path.startswith(f"{old}/"):
-                inner = latest.checkpoint.path.removeprefix(old)
-                latest.checkpoint = Checkpoint(moved.experiment_fs_path + inner, filesystem)
-        trial.storage = moved
     return Snapshot(trials, whole["runner_data"]["_stopper"], whole["runner_data"]["_iteration"])
+
+
+def move_to(trial: Any, storage: Any) -> None:
+    """Gives a restored trial this run's staging folder, and the experiment's, which may have been moved."""
+    moved, old = copy.copy(storage), trial.storage
+    moved.trial_dir_name, moved.current_checkpoint_index = old.trial_dir_name, old.current_checkpoint_index
+    if moved.trial_dir_name:
+        trial.set_storage(moved)
+    trial.storage, before, now = moved, old.experiment_fs_path, moved.experiment_fs_path
+    # Tune moves only the trial's own checkpoints, and PBT may have given it another's.
+    if before != now and trial.checkpoint and trial.checkpoint.path.startswith(f"{before}/"):
+        path = now + trial.checkpoint.path.removeprefix(before)
+        trial.latest_checkpoint_result.checkpoint = Checkpoint(path, storage.storage_filesystem)
 
 
 def to_resume(trials: list[Any], config: Any) -> Iterator[Any]:

@@ -14,11 +14,16 @@ _NEXT_TO_NOTHING = {"memory": 2**20}
 """For an empty first bundle. Ray cannot place one, and even a little CPU might not fit beside the others."""
 
 
+def all_bundles(factory: Any) -> list[dict[str, float]]:
+    """Its own list leaves out an empty first bundle."""
+    return [{}, *factory.bundles] if factory.head_bundle_is_empty else list(factory.bundles)
+
+
 def from_factory(resources: Any) -> Any:
     """Anything but a `PlacementGroupFactory` is returned as it is."""
     if not isinstance(resources, PlacementGroupFactory):
         return resources
-    bundles = [{}] * resources.head_bundle_is_empty + resources.bundles
+    bundles = all_bundles(resources)
     if resources != PlacementGroupFactory(bundles, resources.strategy):
         raise InvalidRequestError(
             "A PlacementGroupFactory's arguments beyond bundles and strategy are not supported, since "

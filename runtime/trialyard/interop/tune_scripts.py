@@ -22,6 +22,7 @@ from ray.tune import Checkpoint, PlacementGroupFactory, Trainable
 from ray.tune.trainable import FunctionTrainable
 
 from trialyard.interop import tune_private
+from trialyard.interop.tune_resources import all_bundles
 from trialyard.interop.tune_session import SESSION, TrialInfo, in_trial_dir, wants_trial_dir
 from trialyard.model import given_configs
 from trialyard.model.errors import InvalidRequestError
@@ -52,16 +53,20 @@ def trial_info(trial: Any, only_stop_decides: bool) -> str:
     bounds = trial.stopping_criterion
     is_plain = all(isinstance(key, str) and isinstance(each, int | float) for key, each in bounds.items())
     factory = trial.placement_group_factory
-    bundles = [{}] * factory.head_bundle_is_empty + factory.bundles
     names = [trial.trial_id, str(trial), trial.experiment_dir_name]
     how = [trial.trainable_name, trial.log_to_file, trial.export_formats]
     how.append(bounds if only_stop_decides and is_plain else None)
-    return json.dumps([names, bundles, factory.strategy, *how])
+    return json.dumps([names, all_bundles(factory), factory.strategy, *how])
 
 
 def counters_file(result: Mapping[str, Any] | None, added: Mapping[str, Any] = {}) -> bytes:
     counted = {name: value for name, value in (result or {}).items() if name in tune_private.COUNTED}
     return encode(plain_metrics({**counted, **added})).encode()
+
+
+def holds_only_counts(checkpoint: Path) -> bool:
+    counters = checkpoint / COUNTERS
+    return counters.exists() and _ALONE in json.loads(counters.read_bytes())
 
 
 @dataclass(frozen=True)

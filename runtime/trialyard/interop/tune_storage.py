@@ -62,7 +62,9 @@ class Snapshots:
         self._copied: dict[str, tuple[int, int]] = {}
         """The size and the time that each file of the staging folder had when it was last copied."""
         self._outdated: set[str] = set()
-        self._due_at = 0.0
+        self._due_at, self._is_restored = 0.0, False
+        period = os.environ.get("TUNE_GLOBAL_CHECKPOINT_S", "auto")
+        self._period = None if period == "auto" else float(period)
 
     @property
     def is_due(self) -> bool:
@@ -72,11 +74,16 @@ class Snapshots:
     def _staging(self) -> Path:
         return Path(self._storage.experiment_driver_staging_path)
 
+    def adopt(self, trial: Any) -> None:
+        """A search algorithm that was restored gives its new trials the folders of the run before."""
+        if self._is_restored:
+            tune_private.move_to(trial, self._storage)
+
     def put_off_first(self, trials: int) -> None:
         """Until trials have run it would hold nothing of value, and would slow the start of their slots."""
-        self._due_at = time.monotonic() + min(
-            trials * _SECONDS_A_TRIAL * _WORK_PER_SNAPSHOT, _LATEST_FIRST_SECONDS
-        )
+        if self._period is None:
+            seconds = trials * _SECONDS_A_TRIAL * _WORK_PER_SNAPSHOT
+            self._due_at = time.monotonic() + min(seconds, _LATEST_FIRST_SECONDS)
 
     def note_change(self, trial: Any) -> None:
         self._changed[trial] = None
@@ -107,7 +114,8 @@ class Snapshots:
         for path in self._outdated - needed:
             self._delete(path)
         self._outdated &= needed
-        self._due_at = began + max(_LEAST_SECONDS, (time.monotonic() - began) * _WORK_PER_SNAPSHOT)
+        period = max(_LEAST_SECONDS, (time.monotonic() - began) * _WORK_PER_SNAPSHOT)
+        self._due_at = began + (period if self._period is None else self._period)
 
     def copy_files(self, only_under: str | None = None) -> None:
         for folder, _, names in os.walk(only_under or self._staging):
@@ -119,6 +127,7 @@ class Snapshots:
         """The latest snapshot, if there is one. It fills the staging folder."""
         if not (found := tune_private.read_snapshot(self._storage)):
             return None
+        self._is_restored = True
         # The driver before may have left results here that came after its last snapshot.
         shutil.rmtree(self._staging, ignore_errors=True)
         self._staging.mkdir(parents=True)

@@ -63,9 +63,18 @@ class AttemptEnded:
     attempt: int
     error: str | None = None
     """If it failed and has a retry left. The trial then waits until the policy releases it again."""
+    release: int = 0
+    """With an error, the number of the last `TrialReleased` that had come by then."""
 
 
-Question = Suggest | Judge | Learn | AttemptStarted | AttemptReported | AttemptEnded
+@dataclass(frozen=True, slots=True)
+class DiscardCheckpoints:
+    """The store no longer names them. They are removed only now, since an earlier question may name one."""
+
+    names: list[str]
+
+
+Question = Suggest | Judge | Learn | AttemptStarted | AttemptReported | AttemptEnded | DiscardCheckpoints
 
 
 @dataclass(frozen=True)
@@ -96,3 +105,5 @@ class Orders(Protocol):
     def stop(self, number: int, outcome: Outcome, is_pruned: bool) -> None: ...
 
     def end_search(self) -> None: ...
+
+    def discard(self, checkpoints: list[str]) -> None: ...

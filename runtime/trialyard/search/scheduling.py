@@ -13,7 +13,6 @@ import queue
 import time
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,11 +22,24 @@ from trialyard.model.metrics import ITERATION
 from trialyard.model.param_space import SKIPPED, SampledValues
 from trialyard.search import questions as ask
 from trialyard.search.checkpoint_copies import CheckpointCopies
+from trialyard.search.tune_records import (
+    CONTINUE,
+    ERROR,
+    NOOP,
+    PAUSE,
+    PAUSED,
+    PENDING,
+    RUNNING,
+    STOP,
+    TERMINATED,
+    Record,
+    Repeat,
+    Save,
+    SaveArrived,
+)
 from trialyard.storage.records import COMPLETED, FAILED, TrialRow
 from trialyard.storage.store import StoredTrial
 
-PENDING, RUNNING, PAUSED, TERMINATED, ERROR = "PENDING", "RUNNING", "PAUSED", "TERMINATED", "ERROR"
-CONTINUE, PAUSE, STOP, NOOP = "CONTINUE", "PAUSE", "STOP", "NOOP"
 _STEP_SECONDS = 0.1
 """The longest wait for a question, as in Tune, whose reporters and stoppers run between two steps."""
 _STUCK_SECONDS = 10
@@ -38,45 +50,6 @@ log = logging.getLogger("ray.tune.trialyard")
 
 class ControllerGoneError(Exception):
     """No further question will come."""
-
-
-@dataclass(eq=False)
-class Save:
-    """A checkpoint that a trial has been asked for."""
-
-    is_for_scheduler: bool = False
-    has_arrived: bool = False
-    result: Any = None
-    """Tune's record of it, with a checkpoint of None if the trial could not make one."""
-
-
-@dataclass(eq=False)
-class Record:
-    """One of Tune's trials, and what the controller knows of it."""
-
-    trial: Any
-    number: int
-    sampled: SampledValues | None = None
-    """None until it has been suggested to the controller."""
-    resources: object = None
-    checkpoint: Any = None
-    """Tune's record of the one that the controller would restart it from."""
-    releases: int = 0
-    attempt: int | None = None
-    """The one whose reports count."""
-    step: int = 0
-    """How many reports the controller has of it."""
-    heard: int = 0
-    """The last of those that has been passed on since it was released."""
-    awaits: bool = False
-    result: dict[str, Any] | None = None
-    """The last, as the trial gave it."""
-    reported: Any = None
-    """The checkpoint that came with that result, until a save has taken it."""
-    save: Save | None = None
-    decision: str = CONTINUE
-    """To carry out once the save has arrived."""
-    is_pruned: bool = False
 
 
 class SchedulingPolicy:
@@ -101,7 +74,7 @@ class SchedulingPolicy:
         self._unreleased: dict[Record, None] = {}
         """The pending trials that the controller still holds back, in order."""
         self._paused: dict[Record, None] = {}
-        self._backlog: deque[ask.Question | Record | None] = deque()
+        self._backlog: deque[ask.Question | SaveArrived | None] = deque()
         """What comes before the next question: the trials whose save has arrived, and questions that were
         taken while the scheduler waited for one."""
         self._choose_at = self._busy_at = 0.0
@@ -283,13 +256,15 @@ class SchedulingPolicy:
     def _next_question(self, timeout: float | None) -> ask.Question | None:
         return self._questions.get(timeout=timeout)
 
-    def _answer(self, question: ask.Question | Record | None) -> None:
+    def _answer(self, question: ask.Question | SaveArrived | None) -> None:
         match question:
             case None:
                 self._backlog.append(None)
                 raise ControllerGoneError
-            case Record():
-                self._saved(question)
+            case SaveArrived(record):
+                self._saved(record)
+            case ask.DiscardCheckpoints(names):
+                self._orders.discard(names)
             case ask.AttemptStarted():
                 self._started(self._record_of(question.trial), question)
             case ask.AttemptReported():
@@ -304,40 +279,43 @@ class SchedulingPolicy:
         if started.release != record.releases or record in self._unreleased:
             return  # The trial was paused before the controller had heard of that.
         if trial.status == PENDING:
-            record.heard = 0
+            record.judged_step = 0
             self._before_start(record, started.node)
             self.callbacks.on_trial_start(**self._now, trial=trial)
             self._set_status(record, RUNNING)
             tune_private.note_restore(trial)
         if trial.status == RUNNING:
-            record.attempt, record.step = started.attempt, started.step
+            record.attempt, record.step, record.repeat = started.attempt, started.step, None
 
     def _reported(self, record: Record, question: ask.AttemptReported) -> None:
         report = question.report
         if report.attempt != record.attempt:
             return
-        record.step, record.awaits = question.step, report.awaits_decision
+        record.step, record.is_waiting = question.step, report.awaits_decision
         if report.metrics is None and report.awaits_decision:
             self._take_save(record, report.checkpoint)
             return self._saved(record)
         if report.metrics is None:
             return self._note_aside(record, question)
         result = self._result_of(record, question)
-        if question.step > record.heard or result.get("done"):
-            record.heard = question.step
-            record.reported = report.checkpoint and self._keep_reported(record, report.checkpoint, result)
-            record.result = dict(result)
-            self._judge(record, result, is_last=bool(report.final))
-        elif record.save and question.step == record.heard:
+        if question.step > record.judged_step or result.get("done"):
+            self._judge(record, result, report.checkpoint, is_last=bool(report.final))
+        elif record.save and question.step == record.judged_step:
             self._send_save(record)  # The attempt that was asked for it was lost.
         else:
+            record.repeat = Repeat(
+                result, report.checkpoint or (record.repeat and record.repeat.checkpoint) or None
+            )
             self._note_aside(record, question)
             self._instruct(record, Instruction.GO_ON)
 
-    def _judge(self, record: Record, result: dict[str, Any], is_last: bool) -> None:
+    def _judge(self, record: Record, result: dict[str, Any], stored: str | None, is_last: bool) -> None:
+        record.judged_step, record.repeat = record.step, None
+        record.reported_checkpoint = stored and self._keep_reported(record, stored, result)
+        record.result = dict(result)
         trial, flat = record.trial, tune_private.flattened(result)
         # Read first, since the scheduler may ask for a save itself.
-        was_asked, waits = record.save, record.awaits
+        was_asked, waits = record.save, record.is_waiting
         if is_last or self._meets_stop(record, result, flat):
             decision = STOP
         else:
@@ -359,7 +337,7 @@ class SchedulingPolicy:
             record.decision = decision if waits or is_last else CONTINUE
         if was_asked:
             self._send_save(record)
-        elif record.reported or self._is_save_due(record, result) or record.decision == PAUSE:
+        elif record.reported_checkpoint or self._is_save_due(record, result) or record.decision == PAUSE:
             self._ask_for_save(record)
         elif not record.save:
             self._carry_out(record)
@@ -374,14 +352,14 @@ class SchedulingPolicy:
             self._instruct(record, Instruction.GO_ON)
 
     def _instruct(self, record: Record, instruction: Instruction) -> None:
-        if record.awaits and record.attempt:
-            record.awaits = False
+        if record.is_waiting and record.attempt:
+            record.is_waiting = False
             self._orders.instruct(record.number, record.attempt, instruction)
 
     def _attempt_ended(self, record: Record, ended: ask.AttemptEnded) -> None:
         trial = record.trial
         if ended.attempt == record.attempt:
-            record.attempt, record.awaits = None, False
+            record.attempt, record.is_waiting = None, False
         if ended.error is None or trial.is_finished():
             return
         self._note_error(record, ended.error)
@@ -393,8 +371,9 @@ class SchedulingPolicy:
             self.trials.append(trial)
             self.scheduler.on_trial_add(self.view, trial)
             self.callbacks.on_trial_recover(**self._now, trial=trial)
-        elif trial.status == PENDING:
-            self._set_status(record, PENDING)  # The controller holds it again.
+        elif trial.status == PENDING and ended.release == record.releases:
+            # The controller holds it again. A release that it had yet to hear of would have ended that.
+            self._set_status(record, PENDING)
 
     def _ended(self, record: Record, row: TrialRow) -> None:
         """Nothing is left to do for a trial that this policy has ended itself."""
@@ -402,17 +381,25 @@ class SchedulingPolicy:
         if trial.is_finished():
             return
         if row.status == FAILED:
-            self._note_error(record, row.error or "")
-            self.scheduler.on_trial_error(self.view, trial)
-            self.search_alg.on_trial_complete(trial.trial_id, error=True)
-            self._end(record, ERROR)
-            self.callbacks.on_trial_error(**self._now, trial=trial)
-            return
-        if row.status == COMPLETED and trial.status == RUNNING:
+            return self._fail(record, row.error or "")
+        has_returned, repeat = row.status == COMPLETED and trial.status == RUNNING, record.repeat
+        if has_returned and repeat and (record.step < record.judged_step or repeat.checkpoint):
+            # This attempt took another course than the one that was lost, so its end is no repeat after all.
+            self._judge(record, repeat.result, repeat.checkpoint, is_last=True)
+            self._saved(record)
+        elif has_returned:
             # Tune takes the end of a function for one more result, which only its stopper sees.
             (result := trial.last_result)["done"] = True
             self._meets_stop(record, result, tune_private.flattened(result))
         self.stop_trial(trial)
+
+    def _fail(self, record: Record, error: str) -> None:
+        trial = record.trial
+        self._note_error(record, error)
+        self.scheduler.on_trial_error(self.view, trial)
+        self.search_alg.on_trial_complete(trial.trial_id, error=True)
+        self._end(record, ERROR)
+        self.callbacks.on_trial_error(**self._now, trial=trial)
 
     # Checkpoints
 
@@ -425,16 +412,16 @@ class SchedulingPolicy:
 
     def _send_save(self, record: Record) -> None:
         """A trial that can save, and is between two reports, is asked at its next."""
-        if record.reported or not self._saves_when_asked(record):
+        if record.reported_checkpoint or not self._saves_when_asked(record):
             self._take_save(record, None)
-            self._backlog.appendleft(record)
+            self._backlog.appendleft(SaveArrived(record))
         else:
             self._instruct(record, Instruction.SAVE)
 
     def _take_save(self, record: Record, stored: str | None) -> None:
         if (save := record.save) and not save.has_arrived:
-            checkpoint = self._keep(record, stored) if stored else record.reported
-            save.has_arrived, record.reported = True, None
+            checkpoint = self._keep(record, stored) if stored else record.reported_checkpoint
+            save.has_arrived, record.reported_checkpoint = True, None
             save.result = tune_private.training_result(checkpoint, record.result or {})
 
     def _await_save(self, record: Record, save: Save) -> Any:
@@ -462,7 +449,6 @@ class SchedulingPolicy:
         if checkpoint := save.result.checkpoint:
             if save.is_for_scheduler:
                 self._copies.pin(record.number, checkpoint)
-            self.callbacks.on_checkpoint(**self._now, trial=trial, checkpoint=checkpoint)
             self._register(record, save.result)
             record.checkpoint = trial.latest_checkpoint_result
             self._note_change(trial)
@@ -480,7 +466,7 @@ class SchedulingPolicy:
         self._set_status(record, status)
         self.live_trials.discard(record.trial)
         self._copies.unpin(record.number)
-        if record.sampled is not None and status == TERMINATED:
+        if record.sampled is not None:
             is_done = bool(record.result and record.result.get("done"))
             self._orders.stop(
                 record.number, Outcome.COMPLETED if is_done else Outcome.STOPPED, record.is_pruned
@@ -496,7 +482,8 @@ class SchedulingPolicy:
         elif status == PAUSED:
             self._paused[record] = None
         if status != RUNNING:
-            record.attempt, record.awaits, record.save, record.decision = None, False, None, CONTINUE
+            record.attempt, record.is_waiting, record.save, record.decision = None, False, None, CONTINUE
+            record.reported_checkpoint = None
             tune_private.set_future_save(record.trial, None)
         record.trial.set_status(status)
         self._note_change(record.trial)

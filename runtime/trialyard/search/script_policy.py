@@ -4,24 +4,38 @@ its loggers, its checkpoints and its snapshots are there, and `Tuner.restore` go
 
 import json
 import os
+import re
 import shutil
 import time
+import traceback
 from pathlib import Path
 from typing import Any
 
 from trialyard.interop import tune_private, tune_storage
 from trialyard.interop.tune_algorithms import NoopStopper, only_watch
-from trialyard.interop.tune_scripts import COUNTERS, TRIAL_INFO, counters_file, is_function, trial_info
+from trialyard.interop.tune_scripts import (
+    COUNTERS,
+    TRIAL_INFO,
+    counters_file,
+    holds_only_counts,
+    is_function,
+    trial_info,
+)
 from trialyard.model import given_configs
 from trialyard.model.param_space import ParamSpace, SampledValues
 from trialyard.model.settings import UNLIMITED
 from trialyard.search import questions as ask
 from trialyard.search.checkpoint_copies import link_tree
-from trialyard.search.scheduling import Record, SchedulingPolicy, log
+from trialyard.search.scheduling import SchedulingPolicy, log
+from trialyard.search.tune_records import PAUSED, PENDING, Record
 from trialyard.storage.folder import OUTPUT
 from trialyard.storage.trial_files import OWN_OUTPUT, files_folder
 
 RAISE = "RAISE"
+_TUNES_OWN = re.compile(
+    r"result\.json|progress\.csv|params\.(json|pkl)|error\.(txt|pkl)|checkpoint_\d{6}(/.*)?"
+)
+"""In a trial's folder."""
 
 
 class ScriptPolicy(SchedulingPolicy):
@@ -52,28 +66,53 @@ class ScriptPolicy(SchedulingPolicy):
         self._errors: dict[int, bytes] = {}
         """By trial, the exception with which its attempt is about to fail."""
         self._earlier_failures: dict[int, int] = {}
+        self._has_set_aside = False
 
     @property
     def unfinished(self) -> list[Any]:
         return [record.trial for record in self._numbered if not record.trial.is_finished()]
 
     def add(self, trial: Any) -> None:
+        self.snapshots.adopt(trial)
         if self._resolvers:
             trial.resolve_config_placeholders(self._resolvers)
         trial.create_placement_group_factory()
         self._earlier_failures[len(self._numbered)] = trial.num_failures
         super().add(trial)
 
-    def collect_files(self) -> None:
-        """Those that came after the last question."""
+    def interrupt(self) -> None:
+        """Ends every trial. As under Tune, those that were not running keep their status."""
+        waiting = {trial: trial.status for trial in self.live_trials if trial.status in (PENDING, PAUSED)}
+        self.stop_everything()
+        for trial, status in waiting.items():
+            trial.set_status(status)
+
+    def stop_trial(self, trial: Any) -> None:
+        """As under Tune, an error of a callback or an algorithm here fails this trial alone."""
+        try:
+            super().stop_trial(trial)
+        except Exception:
+            if self.fail_fast == RAISE:
+                raise
+            self._fail(self._records[trial], traceback.format_exc())
+
+    def tidy_up(self) -> None:
+        """Once the controller has ended: for the files and the questions that came after the last step."""
+        while not self._questions.empty():
+            self._backlog.append(self._questions.get())
+        for question in self._backlog:
+            if isinstance(question, ask.DiscardCheckpoints):
+                self._orders.discard(question.names)
         for record in self._numbered:
             self._move_files(record)
 
     def _answer(self, question: Any) -> None:
+        if question is None and self.search_alg.is_finished() and not self.live_trials:
+            return  # The search turned out to have ended in this very step.
         if isinstance(question, ask.AttemptEnded):
             self._move_files(self._record_of(question.trial))
         with tune_private.as_tune_error(
-            isinstance(question, ask.AttemptReported) and self.fail_fast != RAISE
+            isinstance(question, ask.AttemptReported | ask.Learn) and self.fail_fast != RAISE
         ):
             super()._answer(question)
 
@@ -106,7 +145,6 @@ class ScriptPolicy(SchedulingPolicy):
         report, trial = question.report, record.trial
         if not report.payload:  # It comes from `ty.report`.
             added = {"trial_id": trial.trial_id, "config": trial.config}
-            added |= {"should_checkpoint": True} if report.checkpoint else {}
             return {**added, **json.loads(report.metrics or "{}")}
         result: dict[str, Any] = given_configs.loads(report.payload, self.space.objects)
         return result
@@ -123,25 +161,35 @@ class ScriptPolicy(SchedulingPolicy):
         return bool(result.get("should_checkpoint") or record.trial.should_checkpoint())
 
     def _keep_reported(self, record: Record, stored: str, result: dict[str, Any]) -> Any:
-        if not result.get("should_checkpoint"):
-            return None  # The folder holds only the trial's counts.
-        checkpoint = self._keep(record, stored)
-        result["checkpoint_dir_name"] = Path(checkpoint.path).name
+        if holds_only_counts(self._experiment / stored):
+            return None
+        if checkpoint := self._keep(record, stored):
+            result["checkpoint_dir_name"] = Path(checkpoint.path).name
         return checkpoint
 
     def _keep(self, record: Record, stored: str) -> Any:
         storage, source = record.trial.storage, self._experiment / stored
         checkpoint = tune_private.next_checkpoint(storage, record.result or {})
-        # One of this name may be left from after the snapshot that a restore has gone back to.
-        self.snapshots.make_room(checkpoint)
-        if tune_storage.is_local(checkpoint.filesystem):
-            link_tree(source, Path(checkpoint.path), without=[COUNTERS])
-        else:
-            tune_storage.upload_tree(source, checkpoint.filesystem, checkpoint.path, without=COUNTERS)
+        try:
+            # One of this name may be left from after the snapshot that a restore has gone back to.
+            self.snapshots.make_room(checkpoint)
+            if tune_storage.is_local(checkpoint.filesystem):
+                link_tree(source, Path(checkpoint.path), without=[COUNTERS])
+            else:
+                tune_storage.upload_tree(source, checkpoint.filesystem, checkpoint.path, without=COUNTERS)
+        except OSError as error:
+            return log.error(
+                f"{checkpoint.path} cannot be written, so {record.trial} goes on without: {error}"
+            )
         return checkpoint
 
     def _register(self, record: Record, saved: Any) -> None:
-        tune_private.register_checkpoint(record.trial, saved, self.snapshots.delete_later)
+        trial = record.trial
+        try:
+            self.callbacks.on_checkpoint(**self._now, trial=trial, checkpoint=saved.checkpoint)
+            tune_private.register_checkpoint(trial, saved, self.snapshots.delete_later)
+        except Exception:
+            log.exception(f"As under Tune, this error leaves {saved.checkpoint.path} out of the results.")
 
     def _copy_for_restart(self, latest: Any) -> str:
         return self._copies.arrive(latest.checkpoint, {COUNTERS: counters_file(latest.metrics)})
@@ -175,16 +223,25 @@ class ScriptPolicy(SchedulingPolicy):
         found = [each for each in source.rglob("*") if each != source / OUTPUT and not _is_folder(each)]
         for path in found:
             name = OUTPUT if path == source / OWN_OUTPUT else str(path.relative_to(source))
-            (target := Path(trial.local_path, name)).parent.mkdir(parents=True, exist_ok=True)
+            if _TUNES_OWN.fullmatch(name):
+                name = self._set_aside(name)
+            target = Path(trial.local_path, name)
             if name in trial.log_to_file and target.exists():
                 # Each attempt has a folder of its own, where Tune's would have gone on in one file.
                 with target.open("ab") as whole, path.open("rb") as part:
                     shutil.copyfileobj(part, whole)
                 path.unlink()
             elif name in trial.log_to_file:
+                os.makedirs(target.parent, exist_ok=True)
                 shutil.move(path, target)
             else:
                 tune_storage.move_file(path, trial.storage.storage_filesystem, f"{trial.path}/{name}")
+
+    def _set_aside(self, name: str) -> str:
+        if not self._has_set_aside:
+            self._has_set_aside = True
+            log.warning(f"A trial has written {name}, a name that Tune uses, so it is kept as files/{name}.")
+        return f"files/{name}"
 
 
 def _is_folder(path: Path) -> bool:

@@ -18,14 +18,8 @@ from trialyard.model.points import read_point
 from trialyard.model.settings import Settings
 from trialyard.search import questions as ask
 from trialyard.search.policy import RandomPolicy
-from trialyard.search.scheduling import (
-    CONTINUE,
-    ERROR,
-    TERMINATED,
-    Record,
-    SchedulingPolicy,
-    log,
-)
+from trialyard.search.scheduling import SchedulingPolicy, log
+from trialyard.search.tune_records import CONTINUE, ERROR, TERMINATED, Record
 from trialyard.storage import folder
 from trialyard.storage.records import FAILED, TrialRow
 from trialyard.storage.store import StoredTrial
@@ -128,8 +122,12 @@ class TunePolicy(SchedulingPolicy):
             trial.set_status(ERROR if row.status == FAILED else TERMINATED)
         else:
             reports = reports[: row.covered]
-        began = stored.attempts[0].started if stored.attempts else 0
-        times = [0.0, *((each.time or began) - began for each in reports)]
+        times, before = [0.0], 0.0
+        for at in (each.time or 0 for each in reports):
+            # As for a live report, the time between two attempts does not count.
+            began = max((each.started for each in stored.attempts if each.started <= at), default=at)
+            times.append(times[-1] + at - max(began, before))
+            before = at
         results = [
             {"time_total_s": seconds} | tune_private.flattened(json.loads(each.metrics))
             for each, seconds in zip(reports, times[1:], strict=True)
@@ -203,7 +201,12 @@ class TunePolicy(SchedulingPolicy):
     def _meets_stop(self, record: Record, result: dict[str, Any], flat: dict[str, Any]) -> bool:
         """`stop` has been applied by the trial itself, so this is left with `early_stopping`."""
         score = flat.get(self._settings.metric or "")
-        if record.awaits and self._own.prunes and isinstance(score, int | float) and not math.isnan(score):
+        if (
+            record.is_waiting
+            and self._own.prunes
+            and isinstance(score, int | float)
+            and not math.isnan(score)
+        ):
             record.is_pruned |= self._own.should_stop(record.number, record.step, score)
         return record.is_pruned
 

@@ -160,7 +160,12 @@ class Store(Reader):
             if batch.sweep:
                 self._put_meta(sweep=batch.sweep._asdict())
         if batch.outdated_checkpoints:
-            self._remover.submit(checkpoints.discard, self.path, batch.outdated_checkpoints)
+            self.discard_checkpoints(batch.outdated_checkpoints)
+
+    def discard_checkpoints(self, names: list[str]) -> None:
+        """From any thread. Once the store is closed it leaves them to the next driver."""
+        with suppress(RuntimeError):
+            self._remover.submit(checkpoints.discard, self.path, names)
 
     def has_work(self, total: int) -> bool:
         """Before any commit: whether a driver would find anything to do in a sweep of `total` trials."""
