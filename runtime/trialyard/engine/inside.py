@@ -6,7 +6,7 @@ from typing import Any
 
 import ray
 
-from trialyard.engine import ray_private, worker_setup
+from trialyard.engine import ray_private
 from trialyard.engine.group import Group
 from trialyard.model.errors import InfeasibleError, InvalidRequestError
 from trialyard.model.messages import Setup, trial_id
@@ -37,12 +37,6 @@ def start_role(
 def end_roles() -> None:
     while _started:
         _started.popitem()[1].kill_actors()
-
-
-def spare_variable(setup: Setup) -> dict[str, str]:
-    """Tells all the trial's Ray workers of its lease, if the bundles after the first are spare."""
-    has_spare = len(setup.bundles) > setup.world_size and not (setup.learners or setup.env_runners)
-    return {worker_setup.SPARE_VARIABLE: str(setup.lease) if has_spare else ""}
 
 
 def refuse_work_without_room(setup: Setup) -> None:

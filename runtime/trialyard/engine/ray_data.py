@@ -9,7 +9,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -19,8 +19,9 @@ import ray
 from ray.runtime_env import RuntimeEnv
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from trialyard.engine import outside_work, ray_private, ray_usage
-from trialyard.engine.worker_setup import MARK_VARIABLE, SPARE_VARIABLE
+from trialyard.engine import outside_work, ray_private, ray_usage, spare
+from trialyard.engine.spare import Units, fits, units
+from trialyard.engine.worker_setup import MARK_VARIABLE
 from trialyard.model.messages import Warned
 from trialyard.model.quantities import CPU, GPU, STEP, add_into, describe
 from trialyard.trial.session import Session
@@ -30,8 +31,6 @@ _ROOM_SECONDS = 30
 _STALL_SECONDS = 2
 _OBJECTS = "object_store_memory"
 _IN_NO_LEASE = {ray_private.SETUP_HOOK_VARIABLE: "", MARK_VARIABLE: "0/0"}
-
-Units = dict[str, int]
 
 
 def take_over(lease: int) -> None:
@@ -47,7 +46,7 @@ def take_over(lease: int) -> None:
 class _Placer:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._room: Units = {}
+        self._room: dict[int, Units] = {}
         self._room_until = 0.0
         self._pool_actors: WeakKeyDictionary[Any, Units] = WeakKeyDictionary()
         """Ray Data's in the spare bundles. It ends one by dropping the handle."""
@@ -64,10 +63,11 @@ class _Placer:
             return start()
         with self._lock:
             room = self._spare_room()
-            left = _less(room, self._pool_actors.values())
+            left = spare.less(room, self._pool_actors.values())
+            is_free = any(fits(needs, bundle) for bundle in left.values())
             # A task can share the CPUs of a pool, but nothing else.
-            fits = _fits(needs, left if is_actor else left | {CPU: room.get(CPU, 0)})
-            if not (fits and any(_fits(needs, bundle) for bundle in self._spare)):
+            can_share = not is_actor and any(fits(needs, left[i] | {CPU: room[i].get(CPU, 0)}) for i in room)
+            if not (is_free or can_share):
                 self._note_outside(needs)
                 # Without a strategy it would follow this process into the lease.
                 return start(scheduling_strategy=options.get("scheduling_strategy") or "DEFAULT")
@@ -76,7 +76,7 @@ class _Placer:
                 "scheduling_strategy": PlacementGroupSchedulingStrategy(self._group, -1, True),
                 "memory": None,
             }
-            if not _fits(needs, left):
+            if not is_free:
                 # A pool holds the CPUs and waits for this task's output, so the task must share them.
                 return start(**inside, num_cpus=0)
             started = start(**inside)
@@ -88,42 +88,29 @@ class _Placer:
         """Ray Data would otherwise grow its pools and its queues as if it had the whole cluster."""
         with self._lock:
             self._room_until = 0.0
-            if not (cpus := self._spare_room().get(CPU, 0) / STEP):
+            total: Units = {}
+            for bundle in self._spare_room().values():
+                add_into(total, bundle)
+            if not (cpus := total.get(CPU, 0) / STEP):
                 return None
             cluster = ray.cluster_resources()
             objects = cluster[_OBJECTS] * cpus / cluster[CPU]
-            return {**cluster, _OBJECTS: objects, **{name: n / STEP for name, n in self._room.items()}}
+            return {**cluster, _OBJECTS: objects, **{name: n / STEP for name, n in total.items() if n}}
 
     @cached_property
     def _group(self) -> Any:
-        return ray.util.get_placement_group(f"{ray_usage.GROUP_PREFIX}{os.environ[SPARE_VARIABLE]}")
+        return spare.group()
 
-    @property
-    def _spare(self) -> list[Units]:
-        # RLlib asks for plain bundles, and may not yet have started the env runners that they are for.
-        if not os.environ.get(SPARE_VARIABLE) or "ray.rllib.algorithms" in sys.modules:
-            return []
-        return [_units(bundle) for bundle in self._group.bundle_specs[1:]]
-
-    def _spare_room(self) -> Units:
-        """What the trial's own actors leave of the spare bundles, in all."""
-        if not self._spare:
+    def _spare_room(self) -> dict[int, Units]:
+        """What the trial's own actors leave of each spare bundle."""
+        if not spare.exists():
             return {}
         if time.monotonic() > self._room_until:
-            total: Units = {}
-            for bundle in self._group.bundle_specs:
-                add_into(total, _units(bundle))
-            share = f"_group_{self._group.id.hex()}"
-            held = (
-                _units({name: amounts.get(name + share, 0) for name in total})
-                for module, amounts in ray_private.actors_of_this_job()
-                if not _is_ray_data(module)
-            )
-            self._room, self._room_until = _less(total, held), time.monotonic() + _ROOM_SECONDS
+            self._room, self._room_until = spare.room_left(_is_ray_data), time.monotonic() + _ROOM_SECONDS
         return self._room
 
     def _note_outside(self, needs: Units) -> None:
-        if self._spare:
+        if spare.exists():
             self._say(
                 f"The trial's spare bundles have no room for Ray Data work that needs {describe(needs)}, so "
                 f"it runs outside the trial's lease. To keep it inside, {_ask_for(needs)}."
@@ -137,7 +124,7 @@ class _Placer:
     def _check_for_stall(self, needs: Units) -> None:
         with self._lock:
             self._to_check.remove(needs)
-        if not any(_fits(needs, _units(node)) for node in ray_usage.left_by_groups()):
+        if not has_room_outside(needs):
             self._say(
                 f"Ray Data needs {describe(needs)} outside the trial's lease, but leases leave that on no "
                 "node. It waits until one ends, which is never if all their trials wait so. To give it room, "
@@ -155,6 +142,11 @@ class _Placer:
             print(text, file=sys.stderr, flush=True)
 
 
+def has_room_outside(needs: Units) -> bool:
+    """Whether some node has that much which no placement group holds."""
+    return any(fits(needs, units(node)) for node in ray_usage.left_by_groups())
+
+
 def _is_ray_data(module: str) -> bool:
     return module.startswith("ray.data.")
 
@@ -163,7 +155,9 @@ def _is_shared(module: str, options: Mapping[str, Any]) -> bool:
     """One of the actors that Ray Data and Ray Train keep for the whole cluster. Those of an operator, such as
     a shuffle's file servers, are one dataset's.
     """
-    is_for_all = module.startswith(("ray.data.", "ray.train.")) and ".operators." not in module
+    is_for_all = module.startswith(("ray.data.", "ray.train.")) and not ray_private.is_of_data_operator(
+        module
+    )
     return is_for_all and options.get("lifetime") == "detached" and bool(options.get("name"))
 
 
@@ -183,22 +177,7 @@ def _amounts(options: Mapping[str, Any]) -> dict[str, float]:
 
 def _needs(options: Mapping[str, Any]) -> Units:
     """Ray takes 1 CPU unless it is told otherwise. An actor that names nothing needs that only to start."""
-    return _units({CPU: 1} | _amounts(options))
-
-
-def _units(amounts: Mapping[str, float]) -> Units:
-    return {name: round(amount * STEP) for name, amount in amounts.items() if amount}
-
-
-def _fits(needs: Units, room: Units) -> bool:
-    return all(room.get(name, 0) >= units for name, units in needs.items())
-
-
-def _less(total: Units, parts: Iterable[Units]) -> Units:
-    left = dict(total)
-    for part in parts:
-        add_into(left, part, -1)
-    return {name: units for name, units in left.items() if units > 0}
+    return units({CPU: 1} | _amounts(options))
 
 
 def _ask_for(needs: Units) -> str:

@@ -276,15 +276,24 @@ def before_each_data_execution(budget: Callable[[], Mapping[str, float] | None])
 
 def actors_of_this_job() -> list[tuple[str, dict[str, float]]]:
     """The module and the resources of each that is alive or starting. In a placement group, resources go by
-    the names of the group's shares.
+    the names of the group's shares, which tell the bundle once Ray has chosen it.
     """
     accessor, job = state.state._connect_and_get_accessor(), worker.global_worker.current_job_id
     rows = (row for each in ("PENDING_CREATION", "ALIVE") for row in accessor.get_actor_table(job, each))
     actors = {each.actor_id: each for each in map(state.gcs_pb2.ActorTableData.FromString, rows)}
     return [
-        (each.function_descriptor.python_function_descriptor.module_name, dict(each.required_resources))
+        (
+            each.function_descriptor.python_function_descriptor.module_name,
+            {held.name: sum(part.quantity for part in held.resource_ids) for held in each.resource_mapping}
+            | dict(each.required_resources),
+        )
         for each in actors.values()
     ]
+
+
+def is_of_data_operator(module: str) -> bool:
+    """For a module of Ray Data: whether its actors serve one step of one dataset."""
+    return ".operators." in module
 
 
 def held_by_this_worker() -> dict[str, float]:

@@ -15,7 +15,7 @@ import psutil
 import ray
 
 from trialyard import processes
-from trialyard.engine import inside, ray_private, undelivered, worker_setup
+from trialyard.engine import inside, ray_private, spare, undelivered, worker_setup
 from trialyard.engine.group import Group
 from trialyard.model.messages import Command, Message, Ready, Setup
 from trialyard.trial.scratch import ScratchError, ScratchFolder
@@ -145,7 +145,7 @@ class _ActorLauncher:
     def __init__(self, scratch: ScratchFolder, setup: Setup) -> None:
         self._scratch, self._rank = scratch, setup.rank
         self._group = Group.current(setup.lease, setup.bundles)
-        self._env = _SPARES_CHILDREN | inside.spare_variable(setup)
+        self._env = _SPARES_CHILDREN | spare.variable(setup)
 
     def launch(self) -> None:
         # The actor takes up the driver's variables once it runs, which is too late for these.

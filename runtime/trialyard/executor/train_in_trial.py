@@ -3,18 +3,20 @@
 import os
 import time
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import closing
+from functools import partial
 
 from trialyard.client.snapshots import Snapshots
-from trialyard.engine import driver
+from trialyard.engine import driver, spare
 from trialyard.engine.group import Group, thread_variables
+from trialyard.executor.train_deadlock import DeadlockWatch, name_suffix
 from trialyard.executor.train_lease import OwnLease
 from trialyard.model import limits
 from trialyard.model.errors import InfeasibleError, TrialyardError
 from trialyard.model.labels import mismatch
 from trialyard.model.messages import Outcome, Setup, Warned, trial_id
-from trialyard.model.quantities import CPU, STEP, add_into, parse_amounts, plain
+from trialyard.model.quantities import CPU, STEP, Amounts, add_into, plain
 from trialyard.model.request import STRICT_PACK, STRICT_SPREAD, Request
 from trialyard.model.specs import JobSpec
 from trialyard.model.training import Room, Standing
@@ -23,12 +25,6 @@ from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.client import Client
 from trialyard.rpc.records import ACTIVE
 from trialyard.trial.session import Session
-
-_DEADLOCK_LOOK_SECONDS, _SECONDS_A_WAITING_JOB = 1.5, 0.2
-"""Each waiting trainer reads the list of all jobs, so the more of them wait, the less often each does."""
-_Kind = pb.WaitCause.Kind
-_MAY_PASS = (_Kind.KIND_MISSING_NODES, _Kind.KIND_DRAINING, _Kind.KIND_NODE_PROBLEM)
-"""Causes of a wait that may end without any job giving something up."""
 
 
 class _DeadlockError(Exception):
@@ -60,7 +56,6 @@ class TrialRoom:
         self._client, self._session, self._request = client, session, request
         self._options = convert.options_from(parent.spec.options)
         self._give_way_by: float | None = None
-        self._look_at, self._was_deadlocked = 0.0, False
         setup = session.setup
         self._group = Group.current(setup.lease, setup.bundles)
         with closing(Snapshots(client)) as snapshots:
@@ -71,17 +66,17 @@ class TrialRoom:
             if not mismatch(request.selector, labels.get(node, {}))
         }
         """By bundle, of those whose nodes have the labels that the workers need."""
-        # The bundles of learners and env runners are not spare.
-        spare = range(setup.world_size, 0 if setup.learners or setup.env_runners else len(setup.bundles))
         offered = {
-            index: (self._nodes[index], setup.bundles[index]) for index in spare if index in self._nodes
+            index: (self._nodes[index], left)
+            for index, left in spare.room_left().items()
+            if index in self._nodes
         }
         self._inside: Room | None = None
         self._lease: OwnLease | None = None
         if bundles := fit_into(request, offered, leaves_cpu=reads_data):
             self._inside = self._room_in(bundles, plain(request.bundles[0]))
         else:
-            suffix = _suffix(parent)
+            suffix = name_suffix(parent)
             name = name[: limits.NAME_LENGTH - len(suffix)] + suffix
             spec = JobSpec(
                 uuid.uuid4().hex, name, self._options, parent.spec.adaptive, driver_node=driver.own_node()
@@ -91,9 +86,8 @@ class TrialRoom:
     def room(self) -> Room:
         self._leave_if_asked()
         if self._lease:
-            self._look_at, self._was_deadlocked = time.monotonic() + _DEADLOCK_LOOK_SECONDS, False
             try:
-                return self._lease.room(self._watch_wait)
+                return self._lease.room(partial(self._watch_wait, DeadlockWatch(self._client)))
             except _DeadlockError:
                 self._share_own_bundle()
         assert self._inside
@@ -125,18 +119,11 @@ class TrialRoom:
         if self._session.should_checkpoint():
             self._session.leave(Outcome.PAUSED)
 
-    def _watch_wait(self) -> None:
+    def _watch_wait(self, watch: DeadlockWatch) -> None:
         self._leave_if_asked()
         assert self._lease
-        if time.monotonic() < self._look_at or not (job_id := self._lease.job.id):
-            return
-        jobs = self._client.status().jobs
-        is_deadlocked = must_break_deadlock(self._client.job(job_id), jobs)
-        # Only when two looks agree, since the manager learns a moment late that a trial has started or ended.
-        if is_deadlocked and self._was_deadlocked:
+        if watch.must_go_ahead(self._lease.job.id):
             raise _DeadlockError
-        pause = _DEADLOCK_LOOK_SECONDS + _SECONDS_A_WAITING_JOB * sum(job.state == "waiting" for job in jobs)
-        self._look_at, self._was_deadlocked = time.monotonic() + pause, is_deadlocked
 
     def _share_own_bundle(self) -> None:
         """Ray does not enforce CPUs, so workers that need nothing else can run on the trial's own."""
@@ -158,21 +145,19 @@ class TrialRoom:
         self._lease, self._inside = None, self._room_in([rank] * len(request.bundles), {})
 
 
-def fit_into(
-    request: Request, spare: Mapping[int, tuple[str, dict[str, float]]], leaves_cpu: bool
-) -> list[int]:
-    """A bundle for each worker, or none if they do not fit. `spare` has the node and the amounts of each.
+def fit_into(request: Request, offered: Mapping[int, tuple[str, Amounts]], leaves_cpu: bool) -> list[int]:
+    """A bundle for each worker, or none if they do not fit. `offered` has the node and the room of each.
 
     With `leaves_cpu`, one CPU must stay free for the tasks of Ray Data, which also run in spare bundles.
     """
-    needed, nodes = dict(request.bundles[0]), [node for node, _ in spare.values()]
+    needed, nodes = dict(request.bundles[0]), [node for node, _ in offered.values()]
     for only in dict.fromkeys(nodes) if request.strategy == STRICT_PACK else [None]:
-        free = {index: parse_amounts(amounts, "A bundle") for index, (_, amounts) in spare.items()}
+        free = {index: dict(amounts) for index, (_, amounts) in offered.items()}
         chosen: list[int] = []
-        for index, (node, _) in spare.items():
+        for index, (node, _) in offered.items():
             while len(chosen) < request.largest and only in (None, node):
                 is_taken = request.strategy == STRICT_SPREAD and any(
-                    spare[each][0] == node for each in chosen
+                    offered[each][0] == node for each in chosen
                 )
                 if is_taken or any(free[index].get(name, 0) < units for name, units in needed.items()):
                     break
@@ -182,31 +167,3 @@ def fit_into(
         if len(chosen) >= len(request.bundles) and (has_cpu or not leaves_cpu):
             return chosen
     return []
-
-
-def must_break_deadlock(waiting: pb.Job, jobs: Sequence[pb.Job]) -> bool:
-    """Whether all that this trainer's job waits for is held by sweeps whose trials all wait for their own
-    trainers. Of those trainers it holds only for the oldest, since one that goes ahead is enough.
-    """
-    causes = waiting.wait_causes
-    if not causes or any(each.outside or each.kind in _MAY_PASS for each in causes):
-        return False
-    # Room that is only kept for a job ahead in line says nothing of whom that job waits for.
-    named = {holder for each in causes if each.kind != _Kind.KIND_RESERVED for holder in each.holders}
-    trainers: list[pb.Job] = []
-    for holder in (job for job in jobs if (job.id in named if named else job.held)):
-        its = list(_waiting_trainers(holder, jobs))
-        if not 0 < holder.running <= len(its):
-            return False
-        trainers += its
-    oldest = min(trainers, key=lambda job: (len(job.id), job.id), default=None)
-    return oldest is not None and oldest.id == waiting.id
-
-
-def _waiting_trainers(sweep: pb.Job, jobs: Iterable[pb.Job]) -> Iterable[pb.Job]:
-    return (job for job in jobs if job.state == "waiting" and job.spec.name.endswith(_suffix(sweep)))
-
-
-def _suffix(sweep: pb.Job) -> str:
-    """It ends the name of each job that the sweep's trials begin, and is all that ties the two together."""
-    return f"@{sweep.id}"

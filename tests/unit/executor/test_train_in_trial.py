@@ -3,12 +3,14 @@
 import pytest
 
 import trialyard as ty
-from trialyard.executor.train_in_trial import fit_into, must_break_deadlock
+from trialyard.engine.spare import units
+from trialyard.executor.train_deadlock import must_break_deadlock
+from trialyard.executor.train_in_trial import fit_into
 from trialyard.model.resources import layout_of
 from trialyard.rpc import manager_pb2 as pb
 
 Kind = pb.WaitCause.Kind
-SPARE = {1: ("a", {"CPU": 1}), 2: ("b", {"CPU": 2, "GPU": 1})}
+SPARE = {1: ("a", units({"CPU": 1})), 2: ("b", units({"CPU": 2, "GPU": 1}))}
 
 
 @pytest.mark.parametrize(
@@ -39,8 +41,8 @@ def trainer(number, of, state="waiting", kind=Kind.KIND_HELD, holders=("job-1",)
     return pb.Job(id=f"job-{number}", spec=pb.JobSpec(name=f"run@job-{of}"), state=state, wait_causes=[cause])
 
 
-def breakers(*jobs):
-    return [job.id for job in jobs if job.state == "waiting" and must_break_deadlock(job, jobs)]
+def breakers(*jobs, waited=59):
+    return [job.id for job in jobs if job.state == "waiting" and must_break_deadlock(job, jobs, waited)]
 
 
 def test_only_the_oldest_trainer_breaks_a_deadlock():
@@ -72,3 +74,34 @@ def test_room_that_is_kept_for_a_job_ahead_does_not_hide_a_deadlock():
 )
 def test_a_wait_that_can_end_by_itself_is_no_deadlock(jobs):
     assert breakers(*jobs) == []
+
+
+@pytest.mark.parametrize(
+    "cause",
+    [
+        pb.WaitCause(kind=Kind.KIND_DRAINING),
+        pb.WaitCause(kind=Kind.KIND_NODE_PROBLEM),
+        pb.WaitCause(kind=Kind.KIND_HELD, outside=True),
+        pb.WaitCause(kind=Kind.KIND_HELD, holders=["job-2"]),
+    ],
+    ids=["a node drains", "a node has a problem", "plain Ray works", "a reservation holds some"],
+)
+def test_what_might_end_by_itself_puts_off_the_end_of_a_deadlock_for_a_minute(cause):
+    trainers = [trainer(3, of=1), trainer(4, of=1)]
+    for each in trainers:
+        each.wait_causes.append(cause)
+    jobs = [sweep(1, running=2), pb.Job(id="job-2", state="running", held={"CPU": 1}), *trainers]
+    assert (breakers(*jobs, waited=59), breakers(*jobs, waited=60)) == ([], ["job-3"])
+
+
+@pytest.mark.parametrize(
+    "jobs",
+    [
+        [sweep(1, running=2), trainer(2, of=1)],
+        [sweep(1, running=1), sweep(2, running=1), trainer(3, of=1, holders=["job-2"])],
+        [sweep(1, running=1), trainer(2, of=1, kind=Kind.KIND_DRAINING, holders=[])],
+    ],
+    ids=["a trial works", "only a job that works is in the way", "only a drain is in the way"],
+)
+def test_a_long_wait_alone_is_no_deadlock(jobs):
+    assert breakers(*jobs, waited=3600) == []

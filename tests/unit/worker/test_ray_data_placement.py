@@ -8,7 +8,7 @@ import pytest
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from trialyard.engine import inside, outside_work, ray_data, ray_private
+from trialyard.engine import outside_work, ray_data, ray_private, spare
 from trialyard.model.messages import Rules, Setup
 
 DATA, BUNDLES = "ray.data._internal.operator", [{"CPU": 1}, {"CPU": 2, "GPU": 1}]
@@ -24,12 +24,13 @@ class Started:
 def trial(monkeypatch):
     """Makes a function that starts work as a trial's process would. `held` is what its own actors hold."""
 
-    def begin(bundles=BUNDLES, held=0, world_size=1, env_runners=0, learners=0):
+    def begin(bundles=BUNDLES, held=0, world_size=1, env_runners=0, learners=0, pinned=()):
         setup = Setup(1, 0, world_size, bundles, env_runners, learners, Rules(), "", [], "")
-        for name, value in inside.spare_variable(setup).items():
+        for name, value in spare.variable(setup).items():
             monkeypatch.setenv(name, value)
         group = SimpleNamespace(bundle_specs=bundles, id=SimpleNamespace(hex=lambda: "ab"))
         actors = [("trialyard", {"CPU_group_ab": 1}), ("train", {"CPU_group_ab": held}), ("x", {"CPU": 9})]
+        actors += [("train", {"CPU_group_ab": 1, f"CPU_group_{index}_ab": 1}) for index in pinned]
         monkeypatch.setattr(ray.util, "get_placement_group", lambda name: group)
         monkeypatch.setattr(ray_private, "actors_of_this_job", lambda: actors)
         monkeypatch.setattr(ray_data._Placer, "_check_for_stall", lambda *_: None)
@@ -61,6 +62,13 @@ def test_what_the_spare_bundles_cannot_hold_runs_outside_with_one_warning(trial,
     assert [start(num_cpus=2).is_inside for _ in range(2)] == [False, False]
     assert capsys.readouterr().err.count("needs 2 CPU") == 1
     assert not trial([{"CPU": 1}] * 3)(num_cpus=2).is_inside
+
+
+def test_work_that_fits_only_the_sum_of_what_actors_leave_of_the_bundles_runs_outside(trial, capsys):
+    start = trial([{"CPU": 1}, {"CPU": 2}, {"CPU": 2}], pinned=[1, 2])
+    assert spare.room_left() == {1: spare.units({"CPU": 1}), 2: spare.units({"CPU": 1})}
+    assert start().is_inside and not start(num_cpus=2).is_inside
+    assert "needs 2 CPU" in capsys.readouterr().err
 
 
 def test_tasks_share_the_cpus_of_a_pool_that_holds_them_all_until_it_ends(trial):
