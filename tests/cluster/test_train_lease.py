@@ -17,6 +17,7 @@ from trialyard.model.resources import layout_of
 from trialyard.model.slots import Order
 from trialyard.model.specs import JobSpec
 from trialyard.model.training import Standing
+from trialyard.rpc import manager_pb2 as pb
 from trialyard.trial.session import Session
 
 
@@ -89,6 +90,16 @@ def test_a_cancel_ends_the_trainer(cluster):
             wait_until(lambda: lease.standing() and False, "the cancel to arrive")
 
 
+def test_commands_that_need_a_sweep_say_that_the_job_is_a_trainer(cluster):
+    with lease_of(ty.Replicas(1), adaptive=False) as lease:
+        lease.room()
+        client = connection.current().client
+        with pytest.raises(ty.InvalidRequestError, match="since it is a trainer of Ray Train"):
+            client.steer(lease.job.id, Change(add_samples=1))
+        with pytest.raises(ty.TrialyardError, match="under its RunConfig's storage_path"):
+            list(client.read_log(pb.LogRequest(job=lease.job.id)))
+
+
 def ask_for_room(config):
     """What `fit` does in a trial, as far as the point at which the workers would start."""
     session, request = Session.current, layout_of(ty.Bundles([config["worker"]] * 2)).request
@@ -110,6 +121,34 @@ def test_the_workers_of_a_trials_trainer_go_into_its_spare_bundle(cluster):
     ).trials
     assert (trial.metrics["bundles"], trial.metrics["holds_cpu"]) == ([1, 1], True)
     assert not job(cluster, f"inner@{job(cluster, 'spare')['id']}")
+
+
+class Idle:
+    pass
+
+
+def ask_beside_an_actor(config):
+    import ray
+
+    from trialyard.engine import ray_private
+
+    actor = ray.remote(num_cpus=1)(Idle).remote()
+    ray.get(actor.__ray_ready__.remote())
+    # Ray has chosen the actor's bundle, and must tell which.
+    shares = {name for _, held in ray_private.actors_of_this_job() for name in held}
+    group = ray.util.get_current_placement_group().id.hex()
+    return ask_for_room(config) | {"knows_bundle": f"CPU_group_1_{group}" in shares}
+
+
+@pytest.mark.slow
+def test_workers_get_a_lease_if_the_trials_actors_leave_too_little_of_its_spare_bundle(cluster, monkeypatch):
+    monkeypatch.setattr("trialyard.executor.experiment._MAY_FORK", False)
+    resources = ty.Resources(cpu=0.5, extra_cpu=1.5)
+    (trial,) = ty.run(
+        ask_beside_an_actor, param_space={"worker": {"CPU": 0.5}}, resources=resources, name="crowded"
+    ).trials
+    assert (trial.metrics["bundles"], trial.metrics["knows_bundle"]) == ([0, 1], True)
+    assert job(cluster, f"inner@{job(cluster, 'crowded')['id']}")["state"] == "finished"
 
 
 @pytest.mark.slow

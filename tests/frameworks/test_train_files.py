@@ -43,3 +43,14 @@ def test_a_checkpoint_travels_through_the_controller_and_is_local_where_its_fold
 
     for folder in (tmp_path / "storage" / "run" / "first", tmp_path / "fetched"):
         assert {name: (folder / name).read_bytes() for name in content} == content
+
+
+def test_a_run_removes_the_markers_of_killed_runs_only(tmp_path):
+    from trialyard.interop.train_run import claim_marker
+
+    living, killed, new = (tmp_path / f".trialyard-{digit * 32}" for digit in "012")
+    (users := tmp_path / ".trialyard-notes").touch()
+    with claim_marker(living):
+        claim_marker(killed).close()
+        with claim_marker(new):
+            assert set(tmp_path.iterdir()) == {living, new, users}

@@ -4,6 +4,7 @@ interop/train_private.py. test_train.py runs them all together.
 
 import dataclasses
 import inspect
+import threading
 from pkgutil import resolve_name
 
 import pytest
@@ -163,3 +164,11 @@ def test_the_controller_gets_trains_settings(private, monkeypatch):
     variables = private.controller_variables()
     assert variables["RAY_TRAIN_HEALTH_CHECK_INTERVAL_S"] == "7"
     assert variables["RAY_TRAIN_ENABLE_PREEMPTION_WATCHER"] == "0"
+
+
+def test_a_trainer_can_be_pickled_during_fit_as_it_is_if_its_loop_is_its_own_method(private, trainer):
+    from ray import cloudpickle
+
+    lock = threading.Lock()  # Like our client, it cannot be pickled.
+    copy = cloudpickle.loads(private.fit_with(trainer, cloudpickle.dumps, lambda **_: lock))
+    assert copy.run_config.name == "run"

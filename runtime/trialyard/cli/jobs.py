@@ -43,7 +43,8 @@ def why(address: str | None, job: str) -> None:
 
     with require_client(address) as client:
         found = client.job(job)
-        running = [each for each in map(client.job, found.sweeps) if each.state in ACTIVE]
+        begun = (each for each in client.status().jobs if each.spec.script == found.id)
+        running = [client.job(each.id) for each in begun if each.state in ACTIVE]
     for each in running or [found]:
         title = f"{each.spec.name} ({each.id})"
         if each.state in ACTIVE:

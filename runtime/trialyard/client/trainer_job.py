@@ -1,7 +1,6 @@
 """The job of a Ray Train trainer. To the manager it is a sweep of one trial, with one lease at a time."""
 
 import queue
-import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -108,8 +107,6 @@ class TrainerJob:
         self._spec, self._applied = replace(self._spec, options=steered.options), controls.revision
         if controls.stopped:
             raise TrialyardError(f"The one trial of job {self.id} ({self._spec.name}) was cancelled.")
-        if controls.num_samples > 1:
-            print(f"{self._spec.name} is a trainer, so --add-samples does nothing.", file=sys.stderr)
 
     def _send_state(self) -> None:
         slots = {self.lease.lease: self._slot} if self.lease else {}

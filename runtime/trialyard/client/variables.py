@@ -18,9 +18,9 @@ _OF_THIS_MACHINE = re.compile(
 _SET_BY_LIBRARIES = re.compile("KMP_|TORCHINDUCTOR_|TF2_|PYTEST_|PYDEVD_")
 """A trial that imports the library gets these again."""
 _WORTH_A_WARNING = {
-    "CUDA_VISIBLE_DEVICES": "Each gets the GPUs that `resources` asks for.",
-    "PATH": "To set it for them, use runtime_env={'env_vars': {...}}.",
-    "TMPDIR": "To set it for them, use runtime_env={'env_vars': {...}}.",
+    "CUDA_VISIBLE_DEVICES": "Each gets the GPUs that {request} asks for.",
+    "PATH": "To set it for them, use {option}={{'env_vars': {{...}}}}.",
+    "TMPDIR": "To set it for them, use {option}={{'env_vars': {{...}}}}.",
 }
 
 
@@ -48,11 +48,18 @@ def adopt(env_vars: Mapping[str, str]) -> None:
     )
 
 
-def withheld(env_vars: Mapping[str, str]) -> list[str]:
+def withheld(env_vars: Mapping[str, str], for_trainer: bool = False) -> list[str]:
     """Warnings for what the script has set in vain."""
     names = sorted(_changed_names() & _WORTH_A_WARNING.keys() - env_vars.keys())
+    whom, request, option = (
+        ("the trainer's workers", "ScalingConfig", "RunConfig's worker_runtime_env")
+        if for_trainer
+        else ("trials", "`resources`", "runtime_env")
+    )
     return [
-        f"The script has set {name}, but trials do not get it. {_WORTH_A_WARNING[name]}" for name in names
+        f"The script has set {name}, but {whom} do not get it. "
+        + _WORTH_A_WARNING[name].format(request=request, option=option)
+        for name in names
     ]
 
 

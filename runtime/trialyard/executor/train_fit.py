@@ -1,7 +1,9 @@
 """One call of a trainer's `fit`: it gets room for the workers, and serves Train's controller."""
 
+import math
 import os
 import sys
+import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
@@ -11,8 +13,8 @@ from typing import Any, Protocol
 from trialyard.client import connection
 from trialyard.client.shipping import user_modules
 from trialyard.client.snapshots import Snapshots
-from trialyard.client.variables import drivers_variables
-from trialyard.engine import driver
+from trialyard.client.variables import drivers_variables, withheld
+from trialyard.engine import driver, ray_data
 from trialyard.engine.group import SETUP_HOOK
 from trialyard.engine.variables import SharedVariables
 from trialyard.executor import train_in_trial
@@ -23,12 +25,15 @@ from trialyard.interop.train_scaling import request_of
 from trialyard.model import limits, training
 from trialyard.model.errors import TrialyardError
 from trialyard.model.options import Options
+from trialyard.model.quantities import CPU, STEP
 from trialyard.model.request import Request
 from trialyard.model.specs import JobSpec
 from trialyard.rpc.client import Client
 from trialyard.rpc.convert import options_under_script
 from trialyard.storage.job_folder import JOB_VARIABLE
 from trialyard.trial.session import AttemptOver, Session
+
+_STALL_LOOK_SECONDS = 2
 
 
 class RoomSource(Protocol):
@@ -90,6 +95,9 @@ def _spec(cluster: connection.Connection, name: str, adaptive: bool, options: Op
 
 def _ship_code(trainer: Any, cleanup: ExitStack) -> dict[str, Any]:
     """Returns a runtime environment with the user's modules and the script's variables, as for trials."""
+    own = trainer.run_config.worker_runtime_env or {}
+    for warning in withheld(own.get("env_vars", {}), for_trainer=True):
+        print(warning, file=sys.stderr)
     environment = driver.Package(user_modules(trainer.train_loop_per_worker)).publish()
     variables = SharedVariables(drivers_variables({}))
     cleanup.callback(variables.withdraw)
@@ -99,12 +107,40 @@ def _ship_code(trainer: Any, cleanup: ExitStack) -> dict[str, Any]:
 def _run(trainer: Any, source: RoomSource, environment: dict[str, Any], /, **arguments: Any) -> Any:
     with closing(TrainRun(trainer, arguments, environment)) as run:
         answers: list[object] = []
+        # In a trial, engine/ray_data.py places that work and warns.
+        stall = _DataStall(trainer.run_config.name) if trainer.datasets and not Session.current else None
         while True:
             # Looked at before the exchange, so that the last exchange brings the controller's last notes.
             has_ended = run.has_ended
             answers = list(_answer(run.exchange(source.standing(), answers), source))
             if has_ended:
                 return run.result()
+            if stall:
+                stall.warn_if_due()
+
+
+class _DataStall:
+    """Outside a trial, the tasks of a trainer's datasets can use only what no lease holds."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._look_at, self._was_full = name, 0.0, False
+
+    def warn_if_due(self) -> None:
+        """Once, and only when two looks agree, since a cluster is often full for a moment."""
+        if time.monotonic() < self._look_at:
+            return
+        is_full = not ray_data.has_room_outside({CPU: STEP})
+        self._look_at = time.monotonic() + _STALL_LOOK_SECONDS
+        if is_full and self._was_full:
+            self._look_at = math.inf
+            print(
+                f"The datasets of {self._name} need a CPU outside its lease, but leases leave one on no "
+                "node. Whatever is still to be read waits until a lease ends. To give it room, ask for fewer "
+                "workers, or call fit in a trial with spare CPUs, as in ty.Resources(cpu=1, extra_cpu=2).",
+                file=sys.stderr,
+                flush=True,
+            )
+        self._was_full = is_full
 
 
 def _answer(notes: list[training.Note], source: RoomSource) -> Iterator[object]:

@@ -9,6 +9,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +19,7 @@ from ray.train.v2._internal import constants, exceptions
 from ray.train.v2._internal.callbacks.placement_group_callback import PlacementGroupCleanerCallback
 from ray.train.v2._internal.execution import failure_handling, scaling_policy, worker_group
 from ray.train.v2._internal.execution.controller import TrainController, state
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
 from trialyard.interop import train_files
 from trialyard.interop.train_mailbox import MAILBOX
@@ -27,6 +29,8 @@ from trialyard.model.training import NeedsRoom, Note, Room, Standing, WorkersFai
 CONCURRENCY_GROUPS = {"mail": 1, "files": 1}
 """Each has a thread of its own, since Train's code blocks the controller's event loop for long."""
 _LOOK_SECONDS = 0.1
+_RUN_CONTROLLER: ContextVar[Callable[..., Any]] = ContextVar("run_controller")
+"""Not an attribute of the trainer, since Train pickles a trainer whose loop is one of its methods."""
 
 
 def resources_per_worker(scaling: Any) -> dict[str, float]:
@@ -36,11 +40,25 @@ def resources_per_worker(scaling: Any) -> dict[str, float]:
 
 def fit_with(trainer: Any, fit: Callable[[Any], Any], run_controller: Callable[..., Any]) -> Any:
     """Calls Train's `fit`, which gives `run_controller` the controller's arguments and expects a `Result`."""
-    trainer._initialize_and_run_controller = run_controller
+    token = _RUN_CONTROLLER.set(run_controller)
     try:
         return fit(trainer)
     finally:
-        del trainer._initialize_and_run_controller
+        _RUN_CONTROLLER.reset(token)
+
+
+def _run_controller(trainer: Any, **arguments: Any) -> Any:
+    ours = _RUN_CONTROLLER.get(None)
+    return ours(**arguments) if ours else _trains_run_controller(trainer, **arguments)
+
+
+_trains_run_controller = DataParallelTrainer._initialize_and_run_controller
+DataParallelTrainer._initialize_and_run_controller = _run_controller
+
+
+def ask_to_exit(controller: Any) -> Any:
+    """Unlike `ray.kill`, this lets the actor's exit handlers run. Returns a reference to wait for."""
+    return controller.__ray_terminate__.remote()
 
 
 def storage_of(trainer: Any) -> tuple[Any, str]:

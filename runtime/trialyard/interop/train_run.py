@@ -1,9 +1,10 @@
 """Ray Train's controller, as the process that called `fit` sees it."""
 
+import fcntl
 import uuid
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import ray
 from pyarrow.fs import LocalFileSystem
@@ -13,6 +14,22 @@ from trialyard.model.training import Note, Standing
 
 _EXIT_SECONDS = 1
 """Train's callbacks hear of an abort unless the controller is busy for longer, as when workers start."""
+_MARKER_PREFIX = ".trialyard-"
+
+
+def claim_marker(path: Path) -> BinaryIO:
+    """Makes the file by which workers tell that they see the run's folder, and removes those of killed runs.
+
+    A run locks its marker for as long as it keeps it open. Where there are no locks, none is removed.
+    """
+    for old in path.parent.glob(_MARKER_PREFIX + "[0-9a-f]" * 32):
+        with suppress(OSError), old.open("r+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            old.unlink()
+    marker = path.open("wb")
+    with suppress(OSError):
+        fcntl.flock(marker, fcntl.LOCK_EX)
+    return marker
 
 
 class TrainRun:
@@ -22,7 +39,7 @@ class TrainRun:
         """`environment` is the controller's runtime environment, which the workers inherit."""
         filesystem, folder = train_private.storage_of(trainer)
         is_local = isinstance(filesystem, LocalFileSystem)
-        self._marker = Path(folder, f".trialyard-{uuid.uuid4().hex}").absolute() if is_local else None
+        self._marker = Path(folder, _MARKER_PREFIX + uuid.uuid4().hex).absolute() if is_local else None
         variables = environment.get("env_vars", {}) | train_private.controller_variables()
         self._controller = ray.remote(
             num_cpus=0,
@@ -31,8 +48,7 @@ class TrainRun:
             runtime_env=environment | {"env_vars": variables},
             concurrency_groups=train_private.CONCURRENCY_GROUPS,
         )(train_private.Controller).remote(self._marker and str(self._marker), **arguments)
-        if self._marker:
-            self._marker.touch()
+        self._marker_file = claim_marker(self._marker) if self._marker else None
         self._running = self._controller.run.remote()
 
     @property
@@ -50,11 +66,12 @@ class TrainRun:
 
     def close(self) -> None:
         """Ends the controller, and with it the workers. A run that has not ended by itself is aborted."""
-        if self._marker:
+        if self._marker and self._marker_file:
             self._marker.unlink(missing_ok=True)
+            self._marker_file.close()
         with suppress(ray.exceptions.RayError):
             if self.has_ended:
-                exiting = self._controller.__ray_terminate__.remote()
+                exiting = train_private.ask_to_exit(self._controller)
             else:
                 # The answer is for a controller that waits for room, and would not get to the abort.
                 self._controller.exchange.remote(Standing(), [None])

@@ -71,6 +71,12 @@ class Downloads:
 
 async def _experiment_of(job: Job) -> Path:
     """An attached job's path is whatever its driver said, so it is served only if it is an experiment."""
+    if job.trials and not job.spec.path:
+        log = f" Its output is in `trialyard logs {job.spec.script}`." if job.spec.script else ""
+        raise TrialyardError(
+            f"{job.title} is a trainer of Ray Train, so its results are under its RunConfig's storage_path, "
+            f"and it has no log of its own.{log}"
+        )
     path = Path(job.spec.path)
     is_here = (job.on_head or job.is_kept) and path.is_absolute()
     if not (is_here and await asyncio.to_thread(os.path.isfile, path / folder.DATABASE)):

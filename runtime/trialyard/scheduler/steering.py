@@ -45,9 +45,8 @@ def check_change(ledger: Ledger, job: Job, change: Change) -> None:
         why = "it is not a sweep" if spec.pinned else "its driver runs an older trialyard"
         raise InvalidRequestError(f"Only the options of {job.title} can be changed, since {why}.")
     if change.add_samples and total and not spec.grid_size:
-        raise InvalidRequestError(
-            f"No samples can be added to {job.title}, since its Ray Tune script chooses its trials."
-        )
+        why = "its Ray Tune script chooses its trials" if spec.path else "it is a trainer of Ray Train"
+        raise InvalidRequestError(f"No samples can be added to {job.title}, since {why}.")
     limits.check_count(total + change.add_samples * spec.grid_size, limits.TRIALS, "trials")
     if change.stop_trial is not None:
         if change.stop_trial >= total:
