@@ -29,8 +29,9 @@ RECOVERY_SECONDS = 10
 _SMOOTHING = 0.2
 _PREEMPTIONS = (Ending.KILLED, Ending.PREEMPTED, Ending.RESIZED, Ending.RECALLED)
 _RESTART = m.Warned(
-    "A trial turned out to use Ray, which a forked process cannot, so it starts again in an actor. The rest "
-    "of this sweep uses actors too.",
+    "A trial turned out to use Ray, which a forked process cannot, so it starts again in an actor, as will "
+    "any other that is running now and calls Ray. The rest of this sweep uses actors. To repeat no work, "
+    "call ray.get_runtime_context() on the function's first line.",
     key="restart",
 )
 

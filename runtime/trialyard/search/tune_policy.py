@@ -219,9 +219,11 @@ class TunePolicy(SchedulingPolicy):
             return ranked
         if record.result and not self._has_warned:
             self._has_warned = True
+            algorithms = (self._search.searcher, self.scheduler)
+            needed = dict.fromkeys(name for each in algorithms for name in tune_algorithms.metrics_of(each))
             log.warning(
-                f"No report of {record.trial.trial_id} has the metric of the searcher and the scheduler, so "
-                f"they learn nothing from it. It has reported: {', '.join(record.result)}."
+                f"No report of {record.trial.trial_id} has {' and '.join(map(repr, needed))}, so the search "
+                f"learns nothing from it. It has reported: {', '.join(record.result)}."
             )
         # ASHA and median stopping read these two of any trial that ends.
         return {ITERATION: 0, "time_total_s": 0.0} | dict.fromkeys(
