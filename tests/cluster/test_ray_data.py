@@ -152,10 +152,14 @@ def test_our_wrapper_sees_each_task_and_actor_and_can_replace_its_options(cluste
     assert wait_until(lambda: ray_private.take_keys_from_head("test"), "an idle worker") == ["idle"]
     assert ray_private.keys_in_head("test") == []
 
-    actor = ray.remote(InLease).options(num_cpus=0.25).remote()
+    @ray.remote(num_cpus=0.25)
+    class Holder:
+        """A local class is pickled whole. A plain Ray worker could not import it from the tests."""
+
+    actor = Holder.remote()
     try:
-        described = (__name__, {"CPU": 0.25, "seat": 1})
-        wait_until(lambda: described in ray_private.actors_of_this_job(), "the actor to be listed")
+        ray.get(actor.__ray_ready__.remote())
+        assert (__name__, {"CPU": 0.25, "seat": 1}) in ray_private.actors_of_this_job()
     finally:
         ray.kill(actor)
     assert seen == [(__name__, False, 0.5), (__name__, True, 0.25)]
