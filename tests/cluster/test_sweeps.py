@@ -188,11 +188,11 @@ def test_one_snapshot_a_tick_with_a_thousand_trials_pending(cluster, monkeypatch
     read = Client.snapshot
 
     class Watched(loop.Executor):
-        def run(self, *given):
+        def run(self, *given, **named):
             executors.append(self)
             with monkeypatch.context() as patch:
                 patch.setattr(Client, "snapshot", lambda *a: reads.append(self.ticks) or read(*a))
-                super().run(*given)
+                super().run(*given, **named)
 
     monkeypatch.setattr(loop, "Executor", Watched)
     results = ty.run(
