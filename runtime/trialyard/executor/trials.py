@@ -90,7 +90,9 @@ class Trial:
     awaits_decision: bool = False
     # The rest is set by a policy that schedules.
     turn: int = 0
+    """Its place in the queue: trials get slots in the order in which the policy released them."""
     release: int = 0
+    """How often the policy has released it, by which the policy recognises news of an earlier start."""
     max_failures: int | None = None
     is_held: bool = False
     """It does not wait for a slot until it is released."""

@@ -88,18 +88,20 @@ class SchedulingPolicy:
 
     def step(self) -> None:
         """Draws and releases what trials it can, and then deals with one question, if one comes."""
-        self.callbacks.on_step_begin(**self._now)
+        self.callbacks.on_step_begin(**self._callback_context)
         self.draw()
         self._release()
         try:
-            question = self._backlog.popleft() if self._backlog else self._next_question(_STEP_SECONDS)
+            question = (
+                self._backlog.popleft() if self._backlog else self._questions.get(timeout=_STEP_SECONDS)
+            )
         except queue.Empty:
             pass
         else:
             self._answer(question)
         self._after_answer()
         self.iteration += 1
-        self.callbacks.on_step_end(**self._now)
+        self.callbacks.on_step_end(**self._callback_context)
 
     def serve(self) -> None:
         """Until the controller has no further question."""
@@ -153,7 +155,7 @@ class SchedulingPolicy:
         else:
             self.scheduler.on_trial_remove(self.view, trial)
             self.search_alg.on_trial_complete(trial.trial_id)
-        self.callbacks.on_trial_complete(**self._now, trial=trial)
+        self.callbacks.on_trial_complete(**self._callback_context, trial=trial)
         self._end(record, TERMINATED)
 
     def pause_trial(self, trial: Any, should_checkpoint: bool = True) -> None:
@@ -253,9 +255,6 @@ class SchedulingPolicy:
 
     # Questions
 
-    def _next_question(self, timeout: float | None) -> ask.Question | None:
-        return self._questions.get(timeout=timeout)
-
     def _answer(self, question: ask.Question | SaveArrived | None) -> None:
         match question:
             case None:
@@ -281,7 +280,7 @@ class SchedulingPolicy:
         if trial.status == PENDING:
             record.judged_step = 0
             self._before_start(record, started.node)
-            self.callbacks.on_trial_start(**self._now, trial=trial)
+            self.callbacks.on_trial_start(**self._callback_context, trial=trial)
             self._set_status(record, RUNNING)
             tune_private.note_restore(trial)
         if trial.status == RUNNING:
@@ -296,7 +295,7 @@ class SchedulingPolicy:
             self._take_save(record, report.checkpoint)
             return self._saved(record)
         if report.metrics is None:
-            return self._note_aside(record, question)
+            return self._note_other_report(record, question)
         result = self._result_of(record, question)
         if question.step > record.judged_step or result.get("done"):
             self._judge(record, result, report.checkpoint, is_last=bool(report.final))
@@ -306,7 +305,7 @@ class SchedulingPolicy:
             record.repeat = Repeat(
                 result, report.checkpoint or (record.repeat and record.repeat.checkpoint) or None
             )
-            self._note_aside(record, question)
+            self._note_other_report(record, question)
             self._instruct(record, Instruction.GO_ON)
 
     def _judge(self, record: Record, result: dict[str, Any], stored: str | None, is_last: bool) -> None:
@@ -327,7 +326,7 @@ class SchedulingPolicy:
             result["done"] = True
         else:
             self.search_alg.on_trial_result(trial.trial_id, flat)
-        self.callbacks.on_trial_result(**self._now, trial=trial, result=result)
+        self.callbacks.on_trial_result(**self._callback_context, trial=trial, result=result)
         trial.update_last_result(result)
         self._note_change(trial)
         if trial.status != RUNNING:
@@ -370,7 +369,7 @@ class SchedulingPolicy:
             self.trials.remove(trial)
             self.trials.append(trial)
             self.scheduler.on_trial_add(self.view, trial)
-            self.callbacks.on_trial_recover(**self._now, trial=trial)
+            self.callbacks.on_trial_recover(**self._callback_context, trial=trial)
         elif trial.status == PENDING and ended.release == record.releases:
             # The controller holds it again. A release that it had yet to hear of would have ended that.
             self._set_status(record, PENDING)
@@ -399,7 +398,7 @@ class SchedulingPolicy:
         self.scheduler.on_trial_error(self.view, trial)
         self.search_alg.on_trial_complete(trial.trial_id, error=True)
         self._end(record, ERROR)
-        self.callbacks.on_trial_error(**self._now, trial=trial)
+        self.callbacks.on_trial_error(**self._callback_context, trial=trial)
 
     # Checkpoints
 
@@ -429,7 +428,7 @@ class SchedulingPolicy:
         looked_at = 0
         while record.save is save and record.attempt and not save.has_arrived:
             if looked_at == len(self._backlog):
-                self._backlog.append(self._next_question(None))
+                self._backlog.append(self._questions.get(timeout=None))
             question, looked_at = self._backlog[looked_at], looked_at + 1
             if question is None or (isinstance(question, ask.Learn) and question.row.number == record.number):
                 break
@@ -454,7 +453,7 @@ class SchedulingPolicy:
             self._note_change(trial)
         record.save = None
         tune_private.set_future_save(trial, None)
-        self.callbacks.on_trial_save(**self._now, trial=trial)
+        self.callbacks.on_trial_save(**self._callback_context, trial=trial)
         self._carry_out(record)
 
     def _copy_for_restart(self, latest: Any) -> str:
@@ -490,7 +489,7 @@ class SchedulingPolicy:
         self._choose_at = 0
 
     @property
-    def _now(self) -> dict[str, Any]:
+    def _callback_context(self) -> dict[str, Any]:
         """What each call of a callback is told."""
         return {"iteration": self.iteration, "trials": self.trials}
 
@@ -541,7 +540,7 @@ class SchedulingPolicy:
     def _before_start(self, record: Record, node: str) -> None:
         pass
 
-    def _note_aside(self, record: Record, question: ask.AttemptReported) -> None:
+    def _note_other_report(self, record: Record, question: ask.AttemptReported) -> None:
         """For a report that is no new result."""
 
     def _note_error(self, record: Record, error: str) -> None:

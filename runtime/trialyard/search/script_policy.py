@@ -186,7 +186,7 @@ class ScriptPolicy(SchedulingPolicy):
     def _register(self, record: Record, saved: Any) -> None:
         trial = record.trial
         try:
-            self.callbacks.on_checkpoint(**self._now, trial=trial, checkpoint=saved.checkpoint)
+            self.callbacks.on_checkpoint(**self._callback_context, trial=trial, checkpoint=saved.checkpoint)
             tune_private.register_checkpoint(trial, saved, self.snapshots.delete_later)
         except Exception:
             log.exception(f"As under Tune, this error leaves {saved.checkpoint.path} out of the results.")
@@ -194,7 +194,7 @@ class ScriptPolicy(SchedulingPolicy):
     def _copy_for_restart(self, latest: Any) -> str:
         return self._copies.arrive(latest.checkpoint, {COUNTERS: counters_file(latest.metrics)})
 
-    def _note_aside(self, record: Record, question: ask.AttemptReported) -> None:
+    def _note_other_report(self, record: Record, question: ask.AttemptReported) -> None:
         if question.report.metrics is None and question.report.payload:
             self._errors[record.number] = question.report.payload
 

@@ -243,7 +243,7 @@ class TunePolicy(SchedulingPolicy):
     def _register(self, record: Record, saved: Any) -> None:
         tune_private.set_latest_checkpoint(record.trial, saved)
 
-    def _note_aside(self, record: Record, question: ask.AttemptReported) -> None:
+    def _note_other_report(self, record: Record, question: ask.AttemptReported) -> None:
         """The checkpoint before it is removed, so the scheduler must not hand that to another trial."""
         if stored := question.report.checkpoint:
             self._note_latest(record, stored, record.result or {})
