@@ -100,7 +100,9 @@ class JobProtocol:
         if order == Order.ENDED:
             self._released.discard(lease.id)
             was_held = self._orders.pop(lease.id, None) is not None
-            return [updates.LeaseEnded(lease.id, _ENDINGS.get(lease.ending))] if was_held else []
+            ending = _ENDINGS.get(lease.ending)
+            overrun = updates.Overrun(lease.runs, lease.time_limit) if ending == Ending.TIMED_OUT else None
+            return [updates.LeaseEnded(lease.id, ending, overrun)] if was_held else []
         if is_new:
             self._orders[lease.id] = Order.KEEP
             places = tuple(Place(each.node, each.ray_id) for each in lease.places)

@@ -92,6 +92,8 @@ class TrainerJob:
                 self.order = order
                 if order == Order.EVICT and not self._give_way_by:
                     self._give_way_by = time.time() + self._spec.options.grace_period
+            case updates.LeaseEnded(lease, _, overrun) if lease == held and overrun:
+                raise TrialyardError(f"Job {self.id} ({self._spec.name}) timed out: {overrun}.")
             case updates.LeaseEnded(lease, ending) if lease == held:
                 self.lease, self.ending = None, ending
             case updates.Steered():

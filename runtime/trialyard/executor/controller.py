@@ -127,8 +127,8 @@ class Controller:
             # After an interrupt every slot has the harshest order, and no milder one may replace it.
             case updates.LeaseOrdered(lease, order) if lease in slots.open and not slots.is_interrupted:
                 slots.follow(slots.open[lease], order, f"the manager's order is {order.name}")
-            case updates.LeaseEnded(lease, ending) if lease in slots.open:
-                slots.lease_ended(slots.open[lease], ending)
+            case updates.LeaseEnded(lease, ending, overrun) if lease in slots.open:
+                slots.lease_ended(slots.open[lease], ending, overrun)
             case updates.ShapeRefused(number, reason):
                 self._refused(number, reason)
             case updates.Steered():

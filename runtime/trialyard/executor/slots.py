@@ -13,7 +13,7 @@ from trialyard.executor.trial_warnings import TrialWarnings
 from trialyard.executor.trials import Shape, Trial, Trials
 from trialyard.model import messages as m
 from trialyard.model.errors import TrialyardError
-from trialyard.model.job_updates import LeaseGranted, Place, SlotView
+from trialyard.model.job_updates import LeaseGranted, Overrun, Place, SlotView
 from trialyard.model.memory import describe_out_of_memory
 from trialyard.model.messages import Outcome
 from trialyard.model.quantities import format_bytes, plain
@@ -27,7 +27,7 @@ NODE_LOSS_WAIT_SECONDS = 4
 RECOVERY_SECONDS = 10
 """How long a slot whose lease has ended waits for the last messages of its workers."""
 _SMOOTHING = 0.2
-_PREEMPTIONS = (Ending.KILLED, Ending.PREEMPTED, Ending.RESIZED, Ending.RECALLED)
+_PREEMPTIONS = (Ending.KILLED, Ending.TIMED_OUT, Ending.PREEMPTED, Ending.RESIZED, Ending.RECALLED)
 _RESTART = m.Warned(
     "A trial turned out to use Ray, which a forked process cannot, so it starts again in an actor, as will "
     "any other that is running now and calls Ray. The rest of this sweep uses actors. To repeat no work, "
@@ -167,8 +167,11 @@ class SlotTable:
 
     # What the manager says
 
-    def lease_ended(self, slot: Slot, ending: Ending | None) -> None:
+    def lease_ended(self, slot: Slot, ending: Ending | None, overrun: Overrun | None) -> None:
         reason = f"its lease ended: {ending or 'while the driver was out of touch'}"
+        # If the trial that was timed has just ended, the one that follows it is not to blame.
+        if overrun and overrun.run == slot.runs and slot.started_at is not None:
+            return self._fail(slot, slot.tasks[0], f"The trial timed out: {overrun}.", reason)
         if ending == Ending.NODE_LOST:
             return self._lose(slot, _nodes(slot), f"it ran on {_nodes(slot)}.")
         if ending not in (Ending.UNATTENDED, None):

@@ -39,7 +39,14 @@ _LONGEST_LOOK = 0.1
 _LONGEST_STEP = 1.0
 """The most that the manager's clock advances in one tick. While the manager is stalled it reads nobody's
 messages, so that time must not count as their silence."""
-_FORCED = (Ending.KILLED, Ending.NODE_LOST, Ending.JOB_ENDED, Ending.REBOOKED, Ending.UNATTENDED)
+_FORCED = (
+    Ending.KILLED,
+    Ending.TIMED_OUT,
+    Ending.NODE_LOST,
+    Ending.JOB_ENDED,
+    Ending.REBOOKED,
+    Ending.UNATTENDED,
+)
 """After these endings the driver may never remove the lease's placement group, so the head does."""
 
 log = logging.getLogger(__name__)

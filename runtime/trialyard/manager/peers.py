@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from trialyard.model.errors import TrialyardError
 from trialyard.model.job_updates import DISMISSED
-from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.model.slots import Ending
+from trialyard.model.specs import JobSpec, NodeSpec, Owner
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler.core import Core
@@ -109,9 +110,9 @@ class JobPeer(Peer):
     job: Job
     """Set by the tick that accepts the stream."""
 
-    def __init__(self, spec: JobSpec, heartbeats: bool = False) -> None:
+    def __init__(self, spec: JobSpec, heartbeats: bool = False, owner: Owner | None = None) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.owner = spec, owner or Owner()
         self.heartbeats = heartbeats
         """The driver sends something every few seconds, so its silence means that it is stopped."""
         self.suspended = False
@@ -157,6 +158,8 @@ def _add_lease(update: pb.JobNews, core: Core, lease: Lease) -> None:
     view = update.leases.add(id=lease.id, shape=lease.ask.shape, order=int(lease.order))
     if lease.ending:
         view.ending = lease.ending
+        if lease.ending == Ending.TIMED_OUT:
+            view.runs, view.time_limit = lease.runs, lease.time_limit
     else:
         for piece in lease.pieces:
             view.places.add(node=piece.node, ray_id=core.ledger.nodes[piece.node].spec.ray_id)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trialyard.database import DamagedFileError, DamageError, Format, checked_rows, put_rows
 from trialyard.model.errors import InvalidRequestError
-from trialyard.scheduler.records import Record, Row, is_kept
+from trialyard.scheduler.records import Record, Row
 
 _encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
@@ -70,6 +70,10 @@ class Store:
 
     def close(self) -> None:
         self._db.close()
+
+
+def is_kept(job: Record) -> bool:
+    return "hosting" in job or bool(job["spec"].get("script"))
 
 
 def forget_cluster(path: Path) -> None:

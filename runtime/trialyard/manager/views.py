@@ -41,7 +41,12 @@ def measured_nodes(manager: Manager) -> list[pb.Node]:
 
 def queue_views(manager: Manager) -> list[pb.Queue]:
     return [
-        pb.Queue(name=queue.name, used=queue.allocated.total, **vars(queue.config))
+        pb.Queue(
+            name=queue.name,
+            used=queue.allocated.total,
+            is_restricted=queue.config.users is not None,
+            **vars(queue.config),
+        )
         for queue in manager.core.ledger.queues.values()
         if not queue.retired or queue.allocated.total
     ]
@@ -71,6 +76,9 @@ def job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -> pb.
         uid=uid_of(job.spec.key),
         on_head=job.on_head or job.is_kept,
         outside=job.outside,
+        user=job.user,
+        submitted=job.submitted_unix,
+        ended=job.ended_unix,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from trialyard.model.durations import format_duration
 from trialyard.model.options import Options
 from trialyard.model.request import Request
 from trialyard.model.slots import Ending, Order, SlotActivity
@@ -101,6 +102,18 @@ class LeaseOrdered:
     order: Order
 
 
+class Overrun(NamedTuple):
+    """Of a lease that has timed out."""
+
+    run: int
+    """Which of its slot's trials the manager has timed, as in `SlotView.runs`."""
+    limit_seconds: float
+
+    def __str__(self) -> str:
+        limit = format_duration(self.limit_seconds)
+        return f"it ran for longer than the max_trial_time of its queue, {limit}"
+
+
 @dataclass(frozen=True)
 class LeaseEnded:
     """Comes at most once for a lease, and not for one that the job has released."""
@@ -108,6 +121,7 @@ class LeaseEnded:
     lease: int
     ending: Ending | None
     """None if it ended while the job was out of touch."""
+    overrun: Overrun | None = None
 
 
 @dataclass(frozen=True)

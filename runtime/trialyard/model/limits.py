@@ -1,5 +1,6 @@
 """Every bound on what a caller may send. docs/faults-and-security.md lists them for users."""
 
+import re
 import unicodedata
 
 from trialyard.model.errors import InvalidRequestError
@@ -13,6 +14,9 @@ SHAPES_PER_JOB = 256
 GPUS_PER_NODE = 256
 ACTIVE_JOBS = 20_000
 NODES = 20_000
+USERS = 10_000
+TOKEN_LENGTH = 4000
+"""A terminal takes no line longer than 4,095 characters, and a token is pasted into one."""
 NESTING = 16
 REPORT_BYTES = 2**20
 YAML_BYTES = 2 * 2**20
@@ -49,6 +53,15 @@ def check_name(name: object, what: str) -> str:
         raise InvalidRequestError(f"{what} has {len(name)} characters; the limit is {NAME_LENGTH}.")
     if not (name.isprintable() or all(map(is_printable, name))):
         raise InvalidRequestError(f"{what} holds a control character: {name!r}.")
+    return name
+
+
+def check_user_name(name: str) -> str:
+    if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
+        raise InvalidRequestError(
+            f"A user's name is up to 64 letters, digits, '_', '.', '@' and '-', and starts with none of the "
+            f"last three, but this is {name!r:.200}."
+        )
     return name
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 
 from trialyard.model import limits
 from trialyard.model.checks import finite_number
+from trialyard.model.durations import duration_seconds
 from trialyard.model.errors import InvalidRequestError, did_you_mean
 from trialyard.model.options import DEFAULT_QUEUE, check_priority
 from trialyard.model.quantities import CPU, GPU, Amounts, describe, parse_amounts
@@ -16,6 +17,11 @@ class QueueConfig:
     limit: Amounts = field(default_factory=dict)
     weight: float = 1
     max_priority: int | None = None
+    users: tuple[str, ...] | None = None
+    """Who may use it, beside admins. None is everyone."""
+    user_limit: Amounts = field(default_factory=dict)
+    max_trial_time: float = 0
+    """In seconds. 0 is no limit."""
 
 
 def parse_queues(given: object) -> dict[str, QueueConfig]:
@@ -41,7 +47,8 @@ def parse_queue(settings: object) -> QueueConfig:
     given = {key: value for key, value in (settings or {}).items() if value is not None}
     guarantee = {k: v for k, v in parse_amounts(given.get("guarantee", {}), "guarantee").items() if v}
     limit = parse_amounts(given.get("limit", {}), "limit")
-    for name in (*guarantee, *limit):
+    user_limit = parse_amounts(given.get("user_limit", {}), "user_limit")
+    for name in (*guarantee, *limit, *user_limit):
         if (meant := name.upper().removeprefix("NUM_").removesuffix("S")) in (CPU, GPU) and meant != name:
             raise InvalidRequestError(f"{name!r} would be a custom resource. Write {meant}.")
     for name, units in guarantee.items():
@@ -52,4 +59,16 @@ def parse_queue(settings: object) -> QueueConfig:
             )
     weight = finite_number(given.get("weight", 1), "weight", least=0.001)
     ceiling = check_priority(given["max_priority"], "max_priority") if "max_priority" in given else None
-    return QueueConfig(guarantee, limit, weight, ceiling)
+    users = _user_names(given["users"]) if "users" in given else None
+    seconds = duration_seconds(given["max_trial_time"], "max_trial_time") if "max_trial_time" in given else 0
+    return QueueConfig(guarantee, limit, weight, ceiling, users, user_limit, seconds)
+
+
+def _user_names(given: object) -> tuple[str, ...]:
+    if not isinstance(given, list | tuple):
+        raise InvalidRequestError(f"users must be a list such as [ada, ben], but is {given!r:.200}.")
+    limits.check_count(len(given), limits.USERS, "users")
+    for name in given:
+        if not isinstance(name, str):
+            raise InvalidRequestError(f"users holds {name!r:.200}, which is not text. Put it in quotes.")
+    return tuple(dict.fromkeys(map(limits.check_user_name, given)))

@@ -38,6 +38,8 @@ class Ending(StrEnum):
     """As preempted, but a lease of another size follows it."""
     KILLED = "killed"
     """Its trial was asked to give way, and the grace period ran out."""
+    TIMED_OUT = "timed out"
+    """Its trial passed the queue's `max_trial_time` and, if it is adaptive, its grace period too."""
     NODE_LOST = "node lost"
     JOB_ENDED = "job ended"
     REBOOKED = "rebooked"

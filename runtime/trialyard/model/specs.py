@@ -24,6 +24,8 @@ class NodeSpec:
     """What CUDA calls each device, in Ray's order."""
     temp_folders: tuple[str, ...] = ()
     """They hold Ray's files and sockets. Empty for a node of an older version."""
+    tls_folder: str = ""
+    """With TLS, it holds the node's certificate and key."""
 
     @property
     def is_head(self) -> bool:
@@ -56,6 +58,16 @@ class JobSpec:
     """Which of its job's drivers this is, from 1, if the head has started it."""
     is_exec: bool = False
     """It is the command of a `trialyard exec`. Such a job is pinned."""
+
+
+@dataclass(frozen=True)
+class Owner:
+    """Whose a job is. The manager takes it from the caller's token, so it is no part of `JobSpec`."""
+
+    user: str = ""
+    """Empty for a job that was stored before jobs had owners."""
+    has_cluster_token: bool = True
+    """The job came with the cluster's own token, and `user` is a Unix user."""
 
 
 @dataclass(frozen=True)

@@ -133,6 +133,7 @@ def node_spec_from(message: pb.NodeSpec) -> NodeSpec:
         text_from(message.ray_address, "a node's address"),
         tuple(limits.check_name(each, "A GPU's id") for each in message.gpu_ids),
         tuple(text_from(each, "a node's temporary folder") for each in message.temp_folders),
+        text_from(message.tls_folder, "a node's folder of certificates"),
     )
 
 

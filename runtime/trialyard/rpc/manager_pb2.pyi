@@ -3,9 +3,12 @@
 isort:skip_file
 The contract of trialyard's resource manager.
 
-Every call but the health check carries the metadata `authorization: Bearer <token>`.
+Every call but the health check carries the metadata `authorization: Bearer <token>`. Of a token that starts
+with `tls~`, only the part after the last `~` is sent. With the cluster's own token, `trialyard-user-bin` may name
+the Unix user who calls. docs/users.md says who may make which call.
 Refusals use these status codes, with a message that is meant for people:
-  UNAUTHENTICATED      a missing or wrong token
+  UNAUTHENTICATED      a missing, wrong or revoked token
+  PERMISSION_DENIED    a call, a job or a queue that is not for this token's user
   INVALID_ARGUMENT     bad amounts, names, options, queues or priorities, or a limit passed
   FAILED_PRECONDITION  a request that this cluster could never grant
   ABORTED              the stream was replaced, or its node is no longer a part of the cluster
@@ -289,6 +292,8 @@ class Cluster(google.protobuf.message.Message):
     DASHBOARD_URL_FIELD_NUMBER: builtins.int
     WORKER_PROTOCOL_FIELD_NUMBER: builtins.int
     PYTHON_VERSION_FIELD_NUMBER: builtins.int
+    CALLER_FIELD_NUMBER: builtins.int
+    SUBMITS_ONLY_FIELD_NUMBER: builtins.int
     ray_address: builtins.str
     """Both are empty while the head's own node is not connected."""
     head_id: builtins.str
@@ -298,6 +303,12 @@ class Cluster(google.protobuf.message.Message):
     """The version of the messages between a driver and its workers that the head's trialyard speaks."""
     python_version: builtins.str
     """The head's, such as `3.11`."""
+    submits_only: builtins.bool
+    """The caller has no token for Ray, so it can submit work, but be neither a driver nor a node."""
+    @property
+    def caller(self) -> global___User:
+        """Who the caller is."""
+
     def __init__(
         self,
         *,
@@ -306,8 +317,11 @@ class Cluster(google.protobuf.message.Message):
         dashboard_url: builtins.str = ...,
         worker_protocol: builtins.int = ...,
         python_version: builtins.str = ...,
+        caller: global___User | None = ...,
+        submits_only: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["dashboard_url", b"dashboard_url", "head_id", b"head_id", "python_version", b"python_version", "ray_address", b"ray_address", "worker_protocol", b"worker_protocol"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["caller", b"caller"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["caller", b"caller", "dashboard_url", b"dashboard_url", "head_id", b"head_id", "python_version", b"python_version", "ray_address", b"ray_address", "submits_only", b"submits_only", "worker_protocol", b"worker_protocol"]) -> None: ...
 
 global___Cluster = Cluster
 
@@ -357,6 +371,7 @@ class NodeSpec(google.protobuf.message.Message):
     RAY_ADDRESS_FIELD_NUMBER: builtins.int
     GPU_IDS_FIELD_NUMBER: builtins.int
     TEMP_FOLDERS_FIELD_NUMBER: builtins.int
+    TLS_FOLDER_FIELD_NUMBER: builtins.int
     name: builtins.str
     ray_id: builtins.str
     """Ray's id for the node; new each time that its Ray processes start."""
@@ -365,6 +380,8 @@ class NodeSpec(google.protobuf.message.Message):
     head_id: builtins.str
     """The `ray_id` of the head whose Ray cluster this node joined; its own, for the head."""
     ray_address: builtins.str
+    tls_folder: builtins.str
+    """With TLS, it holds the node's certificate, which a driver that attaches through the node uses too."""
     @property
     def total(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
@@ -390,8 +407,9 @@ class NodeSpec(google.protobuf.message.Message):
         ray_address: builtins.str = ...,
         gpu_ids: collections.abc.Iterable[builtins.str] | None = ...,
         temp_folders: collections.abc.Iterable[builtins.str] | None = ...,
+        tls_folder: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent_pid", b"agent_pid", "gpu_ids", b"gpu_ids", "head_id", b"head_id", "ip", b"ip", "labels", b"labels", "name", b"name", "ray_address", b"ray_address", "ray_id", b"ray_id", "temp_folders", b"temp_folders", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_pid", b"agent_pid", "gpu_ids", b"gpu_ids", "head_id", b"head_id", "ip", b"ip", "labels", b"labels", "name", b"name", "ray_address", b"ray_address", "ray_id", b"ray_id", "temp_folders", b"temp_folders", "tls_folder", b"tls_folder", "total", b"total"]) -> None: ...
 
 global___NodeSpec = NodeSpec
 
@@ -927,14 +945,19 @@ class Lease(google.protobuf.message.Message):
     PLACES_FIELD_NUMBER: builtins.int
     ORDER_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
+    RUNS_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Never used again."""
     shape: builtins.int
     order: global___Order.ValueType
     ending: builtins.str
-    """With ORDER_ENDED, why: returned, recalled, preempted, resized, killed, node lost, job ended, rebooked or
-    unattended.
+    """With ORDER_ENDED, why: returned, recalled, preempted, resized, killed, timed out, node lost, job ended,
+    rebooked or unattended.
     """
+    runs: builtins.int
+    """If it has timed out: the slot's `runs` that the manager had last heard of, and the seconds that were allowed."""
+    time_limit: builtins.float
     @property
     def places(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Place]:
         """One for each bundle; more than the request has when an elastic gang has grown."""
@@ -947,8 +970,10 @@ class Lease(google.protobuf.message.Message):
         places: collections.abc.Iterable[global___Place] | None = ...,
         order: global___Order.ValueType = ...,
         ending: builtins.str = ...,
+        runs: builtins.int = ...,
+        time_limit: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ending", b"ending", "id", b"id", "order", b"order", "places", b"places", "shape", b"shape"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "id", b"id", "order", b"order", "places", b"places", "runs", b"runs", "shape", b"shape", "time_limit", b"time_limit"]) -> None: ...
 
 global___Lease = Lease
 
@@ -1212,21 +1237,49 @@ class Queue(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class UserLimitEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     NAME_FIELD_NUMBER: builtins.int
     GUARANTEE_FIELD_NUMBER: builtins.int
     LIMIT_FIELD_NUMBER: builtins.int
     WEIGHT_FIELD_NUMBER: builtins.int
     MAX_PRIORITY_FIELD_NUMBER: builtins.int
     USED_FIELD_NUMBER: builtins.int
+    IS_RESTRICTED_FIELD_NUMBER: builtins.int
+    USERS_FIELD_NUMBER: builtins.int
+    USER_LIMIT_FIELD_NUMBER: builtins.int
+    MAX_TRIAL_TIME_FIELD_NUMBER: builtins.int
     name: builtins.str
     weight: builtins.float
     max_priority: builtins.int
+    is_restricted: builtins.bool
+    """If it is restricted, only `users` and admins may use it."""
+    max_trial_time: builtins.float
+    """In seconds. 0 is no limit."""
     @property
     def guarantee(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
     def limit(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
     def used(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
+    @property
+    def users(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def user_limit(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     def __init__(
         self,
         *,
@@ -1236,9 +1289,13 @@ class Queue(google.protobuf.message.Message):
         weight: builtins.float = ...,
         max_priority: builtins.int | None = ...,
         used: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        is_restricted: builtins.bool = ...,
+        users: collections.abc.Iterable[builtins.str] | None = ...,
+        user_limit: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        max_trial_time: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_priority", b"_max_priority", "max_priority", b"max_priority"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_priority", b"_max_priority", "guarantee", b"guarantee", "limit", b"limit", "max_priority", b"max_priority", "name", b"name", "used", b"used", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_priority", b"_max_priority", "guarantee", b"guarantee", "is_restricted", b"is_restricted", "limit", b"limit", "max_priority", b"max_priority", "max_trial_time", b"max_trial_time", "name", b"name", "used", b"used", "user_limit", b"user_limit", "users", b"users", "weight", b"weight"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_priority", b"_max_priority"]) -> typing.Literal["max_priority"] | None: ...
 
 global___Queue = Queue
@@ -1260,7 +1317,7 @@ class WaitCause(google.protobuf.message.Message):
         """The job holds all the leases that it asked for."""
         KIND_MISSING_NODES: WaitCause._Kind.ValueType  # 2
         KIND_QUOTA: WaitCause._Kind.ValueType  # 3
-        """Its queue's limit, or other queues' guarantees."""
+        """Its queue's limit, its limit for each user, or other queues' guarantees."""
         KIND_LABEL: WaitCause._Kind.ValueType  # 4
         KIND_TOO_SMALL: WaitCause._Kind.ValueType  # 5
         KIND_DRAINING: WaitCause._Kind.ValueType  # 6
@@ -1277,7 +1334,7 @@ class WaitCause(google.protobuf.message.Message):
     """The job holds all the leases that it asked for."""
     KIND_MISSING_NODES: WaitCause.Kind.ValueType  # 2
     KIND_QUOTA: WaitCause.Kind.ValueType  # 3
-    """Its queue's limit, or other queues' guarantees."""
+    """Its queue's limit, its limit for each user, or other queues' guarantees."""
     KIND_LABEL: WaitCause.Kind.ValueType  # 4
     KIND_TOO_SMALL: WaitCause.Kind.ValueType  # 5
     KIND_DRAINING: WaitCause.Kind.ValueType  # 6
@@ -1366,6 +1423,9 @@ class Job(google.protobuf.message.Message):
     SWEEPS_FIELD_NUMBER: builtins.int
     ON_HEAD_FIELD_NUMBER: builtins.int
     OUTSIDE_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    SUBMITTED_FIELD_NUMBER: builtins.int
+    ENDED_FIELD_NUMBER: builtins.int
     id: builtins.str
     state: builtins.str
     """waiting, running, paused, finished, failed or cancelled."""
@@ -1385,6 +1445,11 @@ class Job(google.protobuf.message.Message):
     """Unlike its id, it is never another cluster's too."""
     on_head: builtins.bool
     """Its files are on the head's machine, so ReadLog and Download serve them."""
+    user: builtins.str
+    """Its owner. Empty, as the times are 0, if an older head stored it."""
+    submitted: builtins.float
+    """Unix seconds."""
+    ended: builtins.float
     @property
     def spec(self) -> global___JobSpec:
         """Its `key` is left out."""
@@ -1425,9 +1490,12 @@ class Job(google.protobuf.message.Message):
         sweeps: collections.abc.Iterable[builtins.str] | None = ...,
         on_head: builtins.bool = ...,
         outside: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        user: builtins.str = ...,
+        submitted: builtins.float = ...,
+        ended: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["progress", b"progress", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["exit_status", b"exit_status", "held", b"held", "id", b"id", "kind", b"kind", "on_head", b"on_head", "outside", b"outside", "over", b"over", "pending", b"pending", "progress", b"progress", "reason", b"reason", "running", b"running", "spec", b"spec", "state", b"state", "sweeps", b"sweeps", "uid", b"uid", "wait_causes", b"wait_causes", "waiting_reason", b"waiting_reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ended", b"ended", "exit_status", b"exit_status", "held", b"held", "id", b"id", "kind", b"kind", "on_head", b"on_head", "outside", b"outside", "over", b"over", "pending", b"pending", "progress", b"progress", "reason", b"reason", "running", b"running", "spec", b"spec", "state", b"state", "submitted", b"submitted", "sweeps", b"sweeps", "uid", b"uid", "user", b"user", "wait_causes", b"wait_causes", "waiting_reason", b"waiting_reason"]) -> None: ...
 
 global___Job = Job
 
@@ -1480,7 +1548,7 @@ class GetStatusRequest(google.protobuf.message.Message):
     KNOWS_PAUSED_FIELD_NUMBER: builtins.int
     without_jobs: builtins.bool
     all_jobs: builtins.bool
-    """Also the ended jobs before the last 200."""
+    """Also the ended jobs before the last 200 that the head keeps files for. ListPastJobs has the others."""
     knows_paused: builtins.bool
     """As in JobName."""
     def __init__(
@@ -1821,6 +1889,276 @@ class DrainRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["node", b"node", "undo", b"undo"]) -> None: ...
 
 global___DrainRequest = DrainRequest
+
+@typing.final
+class User(google.protobuf.message.Message):
+    """Administration"""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    ADMIN_FIELD_NUMBER: builtins.int
+    ADDED_FIELD_NUMBER: builtins.int
+    TOKEN_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    admin: builtins.bool
+    added: builtins.float
+    """Unix seconds."""
+    token: builtins.str
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        admin: builtins.bool = ...,
+        added: builtins.float = ...,
+        token: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["added", b"added", "admin", b"admin", "name", b"name", "token", b"token"]) -> None: ...
+
+global___User = User
+
+@typing.final
+class ListUsersRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ListUsersRequest = ListUsersRequest
+
+@typing.final
+class Users(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    USERS_FIELD_NUMBER: builtins.int
+    @property
+    def users(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___User]: ...
+    def __init__(
+        self,
+        *,
+        users: collections.abc.Iterable[global___User] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["users", b"users"]) -> None: ...
+
+global___Users = Users
+
+@typing.final
+class NodeName(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    AGENT_PID_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    agent_pid: builtins.int
+    """As in its NodeSpec. Another node that has taken the name stays."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        agent_pid: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_pid", b"agent_pid", "name", b"name"]) -> None: ...
+
+global___NodeName = NodeName
+
+@typing.final
+class CertificateRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: builtins.int
+    IP_FIELD_NUMBER: builtins.int
+    PUBLIC_KEY_FIELD_NUMBER: builtins.int
+    node: builtins.str
+    ip: builtins.str
+    public_key: builtins.bytes
+    """PEM. The private key stays on the node."""
+    def __init__(
+        self,
+        *,
+        node: builtins.str = ...,
+        ip: builtins.str = ...,
+        public_key: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ip", b"ip", "node", b"node", "public_key", b"public_key"]) -> None: ...
+
+global___CertificateRequest = CertificateRequest
+
+@typing.final
+class Certificate(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PEM_FIELD_NUMBER: builtins.int
+    pem: builtins.bytes
+    def __init__(
+        self,
+        *,
+        pem: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["pem", b"pem"]) -> None: ...
+
+global___Certificate = Certificate
+
+@typing.final
+class ReloadRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CONFIG_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    config: builtins.str
+    """The cluster's file as JSON, once it has been read and checked. Left out, the head reads its own file again."""
+    path: builtins.str
+    """Where the caller has that file."""
+    def __init__(
+        self,
+        *,
+        config: builtins.str | None = ...,
+        path: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_config", b"_config", "config", b"config"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_config", b"_config", "config", b"config", "path", b"path"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_config", b"_config"]) -> typing.Literal["config"] | None: ...
+
+global___ReloadRequest = ReloadRequest
+
+@typing.final
+class Reloaded(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    CHANGES_FIELD_NUMBER: builtins.int
+    WARNINGS_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    """The file on the head that a later Reload without `config` reads; empty if there is none."""
+    @property
+    def changes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Each is a line for people."""
+
+    @property
+    def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        changes: collections.abc.Iterable[builtins.str] | None = ...,
+        warnings: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["changes", b"changes", "path", b"path", "warnings", b"warnings"]) -> None: ...
+
+global___Reloaded = Reloaded
+
+@typing.final
+class PastJobsRequest(google.protobuf.message.Message):
+    """History"""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BEFORE_FIELD_NUMBER: builtins.int
+    before: builtins.int
+    """The number in the id of the last job of the page before, or 0."""
+    def __init__(
+        self,
+        *,
+        before: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["before", b"before"]) -> None: ...
+
+global___PastJobsRequest = PastJobsRequest
+
+@typing.final
+class PastJobs(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOBS_FIELD_NUMBER: builtins.int
+    @property
+    def jobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Job]:
+        """Empty after the last page."""
+
+    def __init__(
+        self,
+        *,
+        jobs: collections.abc.Iterable[global___Job] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["jobs", b"jobs"]) -> None: ...
+
+global___PastJobs = PastJobs
+
+@typing.final
+class UsageRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BY_FIELD_NUMBER: builtins.int
+    SINCE_FIELD_NUMBER: builtins.int
+    UNTIL_FIELD_NUMBER: builtins.int
+    by: builtins.str
+    """user, queue or job."""
+    since: builtins.float
+    """Unix seconds."""
+    until: builtins.float
+    def __init__(
+        self,
+        *,
+        by: builtins.str = ...,
+        since: builtins.float | None = ...,
+        until: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_since", b"_since", "_until", b"_until", "since", b"since", "until", b"until"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_since", b"_since", "_until", b"_until", "by", b"by", "since", b"since", "until", b"until"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_since", b"_since"]) -> typing.Literal["since"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_until", b"_until"]) -> typing.Literal["until"] | None: ...
+
+global___UsageRequest = UsageRequest
+
+@typing.final
+class UsageReport(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Entry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        NAME_FIELD_NUMBER: builtins.int
+        JOB_ID_FIELD_NUMBER: builtins.int
+        CPU_HOURS_FIELD_NUMBER: builtins.int
+        GPU_HOURS_FIELD_NUMBER: builtins.int
+        GPU_HOURS_USED_FIELD_NUMBER: builtins.int
+        name: builtins.str
+        job_id: builtins.str
+        """Only by job."""
+        cpu_hours: builtins.float
+        gpu_hours: builtins.float
+        gpu_hours_used: builtins.float
+        """Left out if no agent has measured any of those GPUs."""
+        def __init__(
+            self,
+            *,
+            name: builtins.str = ...,
+            job_id: builtins.str = ...,
+            cpu_hours: builtins.float = ...,
+            gpu_hours: builtins.float = ...,
+            gpu_hours_used: builtins.float | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_gpu_hours_used", b"_gpu_hours_used", "gpu_hours_used", b"gpu_hours_used"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_gpu_hours_used", b"_gpu_hours_used", "cpu_hours", b"cpu_hours", "gpu_hours", b"gpu_hours", "gpu_hours_used", b"gpu_hours_used", "job_id", b"job_id", "name", b"name"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["_gpu_hours_used", b"_gpu_hours_used"]) -> typing.Literal["gpu_hours_used"] | None: ...
+
+    ENTRIES_FIELD_NUMBER: builtins.int
+    DAMAGED_FIELD_NUMBER: builtins.int
+    damaged: builtins.int
+    """How many records are damaged, and so left out."""
+    @property
+    def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UsageReport.Entry]: ...
+    def __init__(
+        self,
+        *,
+        entries: collections.abc.Iterable[global___UsageReport.Entry] | None = ...,
+        damaged: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["damaged", b"damaged", "entries", b"entries"]) -> None: ...
+
+global___UsageReport = UsageReport
 
 @typing.final
 class ExecLease(google.protobuf.message.Message):

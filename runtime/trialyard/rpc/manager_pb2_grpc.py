@@ -119,6 +119,46 @@ class ResourceManagerStub(object):
                 request_serializer=trialyard_dot_rpc_dot_manager__pb2.ExecFrame.SerializeToString,
                 response_deserializer=trialyard_dot_rpc_dot_manager__pb2.ExecFrame.FromString,
                 _registered_method=True)
+        self.ListPastJobs = channel.unary_unary(
+                '/trialyard.v1.ResourceManager/ListPastJobs',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.PastJobsRequest.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.PastJobs.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/trialyard.v1.ResourceManager/GetUsage',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.UsageRequest.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.UsageReport.FromString,
+                _registered_method=True)
+        self.Reload = channel.unary_unary(
+                '/trialyard.v1.ResourceManager/Reload',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.ReloadRequest.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.Reloaded.FromString,
+                _registered_method=True)
+        self.AddUser = channel.unary_unary(
+                '/trialyard.v1.ResourceManager/AddUser',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.User.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.User.FromString,
+                _registered_method=True)
+        self.ListUsers = channel.unary_unary(
+                '/trialyard.v1.ResourceManager/ListUsers',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.ListUsersRequest.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.Users.FromString,
+                _registered_method=True)
+        self.RemoveUser = channel.unary_unary(
+                '/trialyard.v1.ResourceManager/RemoveUser',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.User.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.User.FromString,
+                _registered_method=True)
+        self.RemoveNode = channel.unary_unary(
+                '/trialyard.v1.ResourceManager/RemoveNode',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.NodeName.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.NodeName.FromString,
+                _registered_method=True)
+        self.IssueCertificate = channel.unary_unary(
+                '/trialyard.v1.ResourceManager/IssueCertificate',
+                request_serializer=trialyard_dot_rpc_dot_manager__pb2.CertificateRequest.SerializeToString,
+                response_deserializer=trialyard_dot_rpc_dot_manager__pb2.Certificate.FromString,
+                _registered_method=True)
 
 
 class ResourceManagerServicer(object):
@@ -241,6 +281,60 @@ class ResourceManagerServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListPastJobs(self, request, context):
+        """The ended jobs that GetStatus no longer gives, newest first, a page at a time.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reload(self, request, context):
+        """Changes all of the configuration, or nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AddUser(self, request, context):
+        """Only this answer holds the user's token.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListUsers(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveUser(self, request, context):
+        """Ends the user's open calls too.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def RemoveNode(self, request, context):
+        """Takes a node that was stopped on purpose off the list.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def IssueCertificate(self, request, context):
+        """For a node that joins a cluster whose head has its own authority.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ResourceManagerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -328,6 +422,46 @@ def add_ResourceManagerServicer_to_server(servicer, server):
                     servicer.RelayExec,
                     request_deserializer=trialyard_dot_rpc_dot_manager__pb2.ExecFrame.FromString,
                     response_serializer=trialyard_dot_rpc_dot_manager__pb2.ExecFrame.SerializeToString,
+            ),
+            'ListPastJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListPastJobs,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.PastJobsRequest.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.PastJobs.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.UsageRequest.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.UsageReport.SerializeToString,
+            ),
+            'Reload': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reload,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.ReloadRequest.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.Reloaded.SerializeToString,
+            ),
+            'AddUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.AddUser,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.User.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.User.SerializeToString,
+            ),
+            'ListUsers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListUsers,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.ListUsersRequest.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.Users.SerializeToString,
+            ),
+            'RemoveUser': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveUser,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.User.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.User.SerializeToString,
+            ),
+            'RemoveNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.RemoveNode,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.NodeName.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.NodeName.SerializeToString,
+            ),
+            'IssueCertificate': grpc.unary_unary_rpc_method_handler(
+                    servicer.IssueCertificate,
+                    request_deserializer=trialyard_dot_rpc_dot_manager__pb2.CertificateRequest.FromString,
+                    response_serializer=trialyard_dot_rpc_dot_manager__pb2.Certificate.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -789,6 +923,222 @@ class ResourceManager(object):
             '/trialyard.v1.ResourceManager/RelayExec',
             trialyard_dot_rpc_dot_manager__pb2.ExecFrame.SerializeToString,
             trialyard_dot_rpc_dot_manager__pb2.ExecFrame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListPastJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/ListPastJobs',
+            trialyard_dot_rpc_dot_manager__pb2.PastJobsRequest.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.PastJobs.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/GetUsage',
+            trialyard_dot_rpc_dot_manager__pb2.UsageRequest.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.UsageReport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reload(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/Reload',
+            trialyard_dot_rpc_dot_manager__pb2.ReloadRequest.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.Reloaded.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AddUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/AddUser',
+            trialyard_dot_rpc_dot_manager__pb2.User.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.User.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListUsers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/ListUsers',
+            trialyard_dot_rpc_dot_manager__pb2.ListUsersRequest.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.Users.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveUser(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/RemoveUser',
+            trialyard_dot_rpc_dot_manager__pb2.User.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.User.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RemoveNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/RemoveNode',
+            trialyard_dot_rpc_dot_manager__pb2.NodeName.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.NodeName.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def IssueCertificate(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/trialyard.v1.ResourceManager/IssueCertificate',
+            trialyard_dot_rpc_dot_manager__pb2.CertificateRequest.SerializeToString,
+            trialyard_dot_rpc_dot_manager__pb2.Certificate.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,10 +1,11 @@
 """The scheduler's wait reasons as text for people, and as messages for drivers."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
+from trialyard.model.durations import format_duration
 from trialyard.model.quantities import CPU, GPU, MEMORY, describe
 from trialyard.model.specs import JobSpec
 from trialyard.rpc import manager_pb2 as pb
@@ -18,6 +19,7 @@ _HOLDERS_LISTED = 3
 _KINDS: dict[type, pb.WaitCause.Kind.ValueType] = {
     waits.MissingNodes: pb.WaitCause.KIND_MISSING_NODES,
     waits.QueueLimit: pb.WaitCause.KIND_QUOTA,
+    waits.UserLimit: pb.WaitCause.KIND_QUOTA,
     waits.MayNotBorrow: pb.WaitCause.KIND_QUOTA,
     waits.WrongLabel: pb.WaitCause.KIND_LABEL,
     waits.TooSmall: pb.WaitCause.KIND_TOO_SMALL,
@@ -27,6 +29,12 @@ _KINDS: dict[type, pb.WaitCause.Kind.ValueType] = {
     waits.NoFit: pb.WaitCause.KIND_NO_FIT,
     waits.Held: pb.WaitCause.KIND_HELD,
 }
+_WHOLE_NOTES = {
+    HolderStatus.ITSELF: "this job",
+    HolderStatus.PINNED: "a reservation, held until its block ends",
+    HolderStatus.EXEC: "a command, held until it exits",
+}
+"""For holders whose queue and priority say nothing about the wait."""
 _STATUS_NOTES = {
     HolderStatus.ENDING: "; its processes are being ended",
     HolderStatus.SUSPENDED: "; its driver is suspended",
@@ -58,7 +66,24 @@ def wait_text(job: JobSpec, wait: waits.Wait | None) -> str:
         else:
             lines.append(f"Some need {shape.request}.")
         lines += [f"  {line}" for line in _cause_lines(shape.causes)]
+    if wait.shares:
+        lines.append(f"  {_shares_text(job.options.queue, wait.shares)}")
     return "\n".join(lines)
+
+
+def _shares_text(queue: str, shares: Sequence[waits.UserShare]) -> str:
+    parts = (
+        f"{each.user or 'unknown'} holds {_percent(each.held)}"
+        + f" + {_percent(each.past)} for past use" * bool(each.past)
+        for each in shares
+    )
+    return f"fair share in queue {queue}, where the user with the smallest goes first: {', '.join(parts)}"
+
+
+def _percent(share: float) -> str:
+    return (
+        f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%" if not 0 < share < 1e-6 else "under 0.0001%"
+    )
 
 
 def wait_causes(wait: waits.Wait | None) -> list[pb.WaitCause]:
@@ -80,7 +105,7 @@ class _Summary(NamedTuple):
 
 def _summary(cause: waits.Cause) -> _Summary:
     kind = _KINDS[type(cause)]
-    if isinstance(cause, waits.Held | waits.QueueLimit | waits.MayNotBorrow):
+    if isinstance(cause, waits.Held | waits.QueueLimit | waits.UserLimit | waits.MayNotBorrow):
         outside = isinstance(cause, waits.Held) and (cause.outside or bool(cause.data_of))
         return _Summary(kind, tuple([holder.id for holder in cause.holders.first]), outside)
     return _Summary(kind, (cause.job_id,) if isinstance(cause, waits.Reserved) else ())
@@ -139,6 +164,11 @@ def _cause_text(cause: waits.Cause) -> str:
         case waits.QueueLimit():
             limit = describe({cause.resource: cause.limit})
             return f"queue {cause.queue} is at its limit of {limit}, held by {_holders_text(cause.holders)}"
+        case waits.UserLimit():
+            limit, held_by = describe({cause.resource: cause.limit}), _holders_text(cause.holders)
+            return (
+                f"user {cause.user} is at the user_limit of queue {cause.queue}, {limit}, held by {held_by}"
+            )
         case waits.MayNotBorrow():
             what, held_by = _plural(cause.resource), _holders_text(cause.holders)
             if not cause.guaranteed_to_others:
@@ -168,15 +198,13 @@ def _holders_text(holders: waits.Holders) -> str:
 
 @lru_cache(maxsize=1024)
 def _holder_text(holder: waits.Holder) -> str:
-    if holder.status == HolderStatus.ITSELF:
-        return f"{holder.name} (this job)"
-    if holder.status == HolderStatus.PINNED:
-        return f"{holder.name} (a reservation, held until its block ends)"
-    if holder.status == HolderStatus.EXEC:
-        return f"{holder.name} (a command, held until it exits)"
+    user = f"user {holder.other_user}, " * bool(holder.other_user)
+    limit = f"; max_trial_time is {format_duration(holder.time_limit)}" if holder.time_limit else ""
+    if holder.status in _WHOLE_NOTES:
+        return f"{holder.name} ({user}{_WHOLE_NOTES[holder.status]}{limit})"
     queue = f"queue {holder.other_queue}, " if holder.other_queue else ""
-    adaptive = "adaptive" if holder.adaptive else "not adaptive"
-    return f"{holder.name} ({queue}priority {holder.priority}, {adaptive}{_STATUS_NOTES[holder.status]})"
+    adaptive, note = "adaptive" if holder.adaptive else "not adaptive", _STATUS_NOTES[holder.status]
+    return f"{holder.name} ({user}{queue}priority {holder.priority}, {adaptive}{note}{limit})"
 
 
 def _plural(name: str) -> str:

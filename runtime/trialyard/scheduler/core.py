@@ -9,17 +9,19 @@ from trialyard.model.job_updates import Change
 from trialyard.model.quantities import Amounts, add_into
 from trialyard.model.queues import QueueConfig
 from trialyard.model.slots import Ending, Order, SlotActivity
-from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.model.specs import JobSpec, NodeSpec, Owner
 from trialyard.scheduler import events, steering
 from trialyard.scheduler.explain import Explainer
 from trialyard.scheduler.health import NodeHealth
 from trialyard.scheduler.hosting import HostedJobs
 from trialyard.scheduler.job_table import HISTORY, JobTable
 from trialyard.scheduler.ledger import Decisions, Ledger
+from trialyard.scheduler.past_use import PastUse
 from trialyard.scheduler.planner import Carryover, Pass
 from trialyard.scheduler.policy import Policy, default_policy
 from trialyard.scheduler.sampler import SAMPLING_THRESHOLD
 from trialyard.scheduler.state import Job, Lease, Node, NodeState, amounts_of
+from trialyard.scheduler.time_limits import TimeLimits
 from trialyard.scheduler.validation import queue_for
 
 NODE_RECONNECT_SECONDS = 15.0
@@ -44,6 +46,7 @@ class Core:
         self._job_table = JobTable(self.ledger)
         self._hosted = HostedJobs(self.ledger, self._job_table)
         self._health = NodeHealth(self.ledger)
+        self._past_use, self._time_limits = PastUse(self.ledger), TimeLimits(self.ledger, self._job_table)
         self.by_key = self._job_table.by_key
         self.check_resumable = self._hosted.check_resumable
         self.sweeps_of, self.recent_jobs = self._job_table.sweeps_of, self._job_table.recent
@@ -67,8 +70,16 @@ class Core:
         """Raises a `TrialyardError`, having changed nothing, if the event is refused."""
         self._now = now
         match event:
+            case events.Configured():
+                self._configure(event)
+            case events.ClusterStopped():
+                self._start_afresh()
             case events.NodeJoined(spec):
                 self._join(spec)
+            case events.NodeLeft(name, agent_pid):
+                if (node := self.ledger.nodes.get(name)) and node.spec.agent_pid == agent_pid:
+                    self._lose(node)
+                    self._drop_node(node)
             case events.NodeAbsent(ray_id, patience):
                 if node := self._living(ray_id):
                     self._absent_nodes[node] = min(
@@ -83,8 +94,8 @@ class Core:
                 if node := self.by_ray_id.get(ray_id):
                     for lease in filter(None, map(node.leases.get, leases)):
                         self._cleaned(lease, node)
-            case events.JobConnected(spec):
-                self._connect(spec)
+            case events.JobConnected(spec, owner):
+                self._connect(spec, owner)
             case events.JobAbsent(number, driver):
                 if job := self._driven_by(number, driver):
                     (self._hosted if job.hosting else self._job_table).note_absent(job, now)
@@ -93,8 +104,8 @@ class Core:
                     self._update(job, event)
             case events.JobEnded():
                 self._end(event)
-            case events.JobSubmitted(spec, submission):
-                self._hosted.submit(spec, submission, now)
+            case events.JobSubmitted(spec, submission, owner):
+                self._hosted.submit(spec, submission, owner, now)
             case events.JobSteered(number, change):
                 for job in steering.steer(self.ledger, self._job_table, self._existing(number), change):
                     self._hosted.note(job)
@@ -130,7 +141,7 @@ class Core:
         self._needs_pass |= self._job_table.changed or bool(self.ledger.decisions.nodes)
         if self._capacity_changed:
             self.ledger.pending.rescale()
-        if self._needs_pass or now >= self._carryover.wake_at:
+        if self._past_use.advance(now) or self._needs_pass or now >= self._carryover.wake_at:
             fresh = {lease for lease in self._successors if not lease.ending}
             self._carryover = Pass(self.ledger, self._carryover, fresh, now, self.sampling_threshold).run()
             self._successors = set()
@@ -144,9 +155,9 @@ class Core:
     def explainer(self) -> Explainer:
         return Explainer(self.ledger, self._carryover.reservations)
 
-    def find_job(self, id_or_name: str) -> Job:
-        """By name, an active job comes before ended ones, and then the newest."""
-        return self._job_table.find(limits.check_name(id_or_name, "A job's name"))
+    def find_job(self, id_or_name: str, user: str | None = None) -> Job:
+        """By name, the jobs of `user` come first, then an active job, and then the newest."""
+        return self._job_table.find(limits.check_name(id_or_name, "A job's name"), user)
 
     def resume(self, now: float) -> None:
         """Starts from a ledger that was loaded from the store. Agents and drivers get time to reconnect."""
@@ -159,9 +170,40 @@ class Core:
                 self._absent_nodes[node] = now + NODE_RECONNECT_SECONDS
         self._job_table.resume(now)
         self._hosted.resume(now)
+        self._past_use.replace({}, now)
         self._carryover.ordered = [lease for lease in self.ledger.leases.values() if lease.order]
         self.ledger.decisions = Decisions()
         self._needs_pass = self._capacity_changed = True
+
+    def _configure(self, event: events.Configured) -> None:
+        ledger = self.ledger
+        for queue in (q for q in ledger.queues.values() if q.name not in event.queues and not q.retired):
+            if jobs := [job.id for job in ledger.jobs.values() if job.queue is queue and not job.outcome]:
+                named = ", ".join(jobs[:10]) + ", ..." * (len(jobs) > 10)
+                raise InvalidRequestError(
+                    f"Queue {queue.name!r} still has active jobs ({named}), so it cannot be removed, and "
+                    "nothing was changed. Keep it with `users: []` until they have ended, or move them with "
+                    "`trialyard update JOB -cfg queue=OTHER`."
+                )
+        ledger.set_queues(event.queues)
+        ledger.max_drivers, ledger.half_life = event.max_drivers, event.half_life
+        self._past_use.replace(event.past_use, self._now)
+        self._needs_pass = True
+
+    def _start_afresh(self) -> None:
+        """Only the submitted jobs that have yet to end go on."""
+        ledger, now = self.ledger, self._now
+        for job in list(ledger.with_driver):
+            assert job.hosting
+            exited = events.DriverExited(job.number, job.hosting.drivers, "ended with the head.", True)
+            self._hosted.exited(job, exited, now)
+        for job in ledger.jobs.values():
+            if not (job.outcome or job.hosting):
+                self._job_table.end(job, "failed", "the cluster was stopped", now)
+        for node in list(ledger.nodes.values()):
+            self._lose(node)
+            self._drop_node(node)
+        self._job_table.archive_ended()
 
     # Jobs
 
@@ -177,10 +219,10 @@ class Core:
             job if job and job.has_driver(driver) and not (job.hosting and job.hosting.is_dismissed) else None
         )
 
-    def _connect(self, spec: JobSpec) -> None:
+    def _connect(self, spec: JobSpec, owner: Owner) -> None:
         if spec.driver or ((known := self.by_key.get(spec.key)) and known.hosting):
             return self._hosted.connect(self.by_key.get(spec.key), spec.driver)
-        job, node = self._job_table.connect(spec, self._now), self.by_ray_id.get(spec.driver_node)
+        job, node = self._job_table.connect(spec, owner, self._now), self.by_ray_id.get(spec.driver_node)
         job.on_head |= bool(node and self.head and node.spec.ip == self.head.ip)
 
     def _end(self, event: events.JobEnded) -> None:
@@ -334,7 +376,11 @@ class Core:
         shrank.
         """
         ledger, kept = self.ledger, old.counted()
-        if old.ask.unmet and ledger.fits(kept) and not ledger.excess(old.job.queue, True, amounts_of(kept)):
+        if (
+            old.ask.unmet
+            and ledger.fits(kept)
+            and not ledger.excess(old.job.queue, old.job.user, True, amounts_of(kept))
+        ):
             self._successors.add(ledger.grant(old.ask, kept, self._now))
 
     def _returned(self, lease: Lease) -> None:
@@ -358,8 +404,11 @@ class Core:
                 self._needs_pass = True
 
     def _note_slot(self, lease: Lease, report: events.SlotReport) -> None:
-        if report.runs > max(lease.runs, 1):
-            lease.since = self._now
+        has_begun = report.runs > lease.runs or report.state == SlotActivity.RUNNING != lease.slot
+        # The store knows when a lease's first trial began. The time of a later one starts again.
+        if has_begun and not (lease.is_restored and report.runs <= 1):
+            lease.since, lease.limit_at_start = self._now, lease.job.queue.config.max_trial_time
+        lease.is_restored = False
         self._needs_pass |= report.state != lease.slot
         lease.slot, lease.runs = report.state, report.runs
         if lease.slot == SlotActivity.IDLE and not lease.job.spec.pinned:
@@ -412,9 +461,10 @@ class Core:
         self._job_table.expire(now)
         self._hosted.expire(now)
         self._health.expire(now)
+        self._needs_pass |= self._time_limits.expire(now)
         for lease in self._carryover.ordered:
             if lease.deadline is not None and lease.deadline <= now:
-                self.ledger.end(lease, Ending.KILLED)
+                self.ledger.end(lease, Ending.TIMED_OUT if lease in self.ledger.overdue else Ending.KILLED)
                 self._needs_pass = True
 
     def _forget(self) -> None:

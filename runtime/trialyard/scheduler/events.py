@@ -6,9 +6,26 @@ from typing import Any
 
 from trialyard.model.job_updates import Change
 from trialyard.model.quantities import Amounts
+from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
 from trialyard.model.slots import SlotActivity
-from trialyard.model.specs import JobSpec, NodeSpec, Submission
+from trialyard.model.specs import JobSpec, NodeSpec, Owner, Submission
+from trialyard.scheduler.past_use import Averages
+
+
+@dataclass(frozen=True)
+class Configured:
+    """The cluster's file was read. It is refused if it leaves out a queue that has active jobs."""
+
+    queues: Mapping[str, QueueConfig]
+    max_drivers: int
+    half_life: float = 0.0
+    past_use: Averages = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ClusterStopped:
+    """The head was stopped on purpose, which has ended every node and driver. It has now started again."""
 
 
 @dataclass(frozen=True)
@@ -24,6 +41,14 @@ class NodeAbsent:
 
     ray_id: str
     patience: float = 0.0
+
+
+@dataclass(frozen=True)
+class NodeLeft:
+    """It was stopped on purpose. The pid tells it from a node that has taken its name since."""
+
+    name: str
+    agent_pid: int
 
 
 @dataclass(frozen=True)
@@ -80,6 +105,7 @@ class JobConnected:
     """A driver connected, for the first time or again. If its job was suspended, that is over."""
 
     spec: JobSpec
+    owner: Owner = field(default_factory=Owner)
 
 
 @dataclass(frozen=True)
@@ -156,6 +182,7 @@ class JobSubmitted:
 
     spec: JobSpec
     submission: Submission
+    owner: Owner = field(default_factory=Owner)
 
 
 @dataclass(frozen=True)
@@ -194,8 +221,11 @@ class DriverExited:
 
 
 Event = (
-    NodeJoined
+    Configured
+    | ClusterStopped
+    | NodeJoined
     | NodeAbsent
+    | NodeLeft
     | NodeDrained
     | NodeProblem
     | NodeFault

@@ -11,15 +11,15 @@ from trialyard.model.slots import Order
 from trialyard.scheduler import waits
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.projection import Reservation
-from trialyard.scheduler.quota import Excess
-from trialyard.scheduler.rights import Basis, PreemptionRight
+from trialyard.scheduler.quota import Excess, Quota
+from trialyard.scheduler.rights import Basis, PreemptionRight, holdings_of
 from trialyard.scheduler.state import Ask, Job, Lease, Node, NodeState
 from trialyard.scheduler.validation import missing_nodes
 from trialyard.scheduler.waits import HolderStatus
 
 _SHAPES_EXPLAINED = 6
 _DEAD_NODES_NAMED = 6
-_HOLDERS_NAMED = 3
+_HOLDERS_NAMED = _USERS_NAMED = 3
 
 
 class Explainer:
@@ -58,7 +58,22 @@ class Explainer:
             for ask in asks[:_SHAPES_EXPLAINED]
         ]
         trials = max(job.pending, sum(ask.unmet for ask in asks))
-        return waits.InQueue(trials, self._positions[job], tuple(shapes))
+        return waits.InQueue(
+            trials, self._positions[job], tuple(shapes), self._shares(job) if detailed else ()
+        )
+
+    def _shares(self, job: Job) -> tuple[waits.UserShare, ...]:
+        """Users who wait are named before those who only hold, and the one who goes first before the rest."""
+        pending, queue = self._ledger.pending, job.queue
+        waiting = {each.user for each in pending.classes if each.queue is queue}
+        others = sorted(
+            (waiting | queue.charged.by_user.keys()) - {job.user},
+            key=lambda user: (user not in waiting, pending.user_share(queue, user), user),
+        )
+        return tuple(
+            waits.UserShare(user, pending.share_of(queue.charged.of(user)), pending.past_share(queue, user))
+            for user in ([job.user, *others[:_USERS_NAMED]] if others else [])
+        )
 
 
 class _Diagnosis:
@@ -75,7 +90,7 @@ class _Diagnosis:
         if refusal := missing_nodes(ledger, job.queue, ask.request, job.spec.adaptive):
             dead = [node.spec.name for node in ledger.nodes.values() if node.state == NodeState.DEAD]
             return {waits.MissingNodes(refusal, tuple(dead[:_DEAD_NODES_NAMED])): 0}
-        if over := ledger.excess(job.queue, job.spec.adaptive, ask.amounts):
+        if over := ledger.excess(job.queue, job.user, job.spec.adaptive, ask.amounts):
             return {self._over_quota(over): 0}
         bundle = self._scarcest_bundle()
         living = (node for node in ledger.nodes.values() if node.state != NodeState.DEAD)
@@ -84,7 +99,11 @@ class _Diagnosis:
     def _over_quota(self, over: Excess) -> waits.ClusterCause:
         queue, name = self._ask.job.queue, over.resource
         leases = [lease for lease in self._ledger.leases.values() if name in lease.ask.amounts]
-        if not over.borrowing:
+        if over.quota == Quota.USER_LIMIT:
+            user = self._ask.job.user
+            holders = self._holders([x for x in leases if x.job.queue is queue and x.job.user == user])
+            return waits.UserLimit(queue.name, user, name, queue.config.user_limit[name], holders)
+        if over.quota == Quota.LIMIT:
             holders = self._holders([lease for lease in leases if lease.job.queue is queue])
             return waits.QueueLimit(queue.name, name, queue.config.limit[name], holders)
         others = (other for other in self._ledger.queues.values() if other is not queue)
@@ -156,8 +175,9 @@ class _Diagnosis:
         if (holder := self._known_holders.get(key)) is None:
             job = leases[0].job
             queue = "" if job.queue is self._ask.job.queue else job.queue.name
+            user, limit = "" if job.user == self._ask.job.user else job.user, leases[0].time_limit
             holder = self._known_holders[key] = waits.Holder(
-                job.id, job.spec.name, self._status(*key), queue, job.priority, job.spec.adaptive
+                job.id, job.spec.name, self._status(*key), queue, job.priority, job.spec.adaptive, user, limit
             )
         return holder
 
@@ -173,7 +193,7 @@ class _Diagnosis:
             return HolderStatus.EVICTING
         if job.suspended:
             return HolderStatus.SUSPENDED
-        if order or right.basis(job, held.amounts, job.charged, job.queue.charged.total) != Basis.NONE:
+        if order or right.basis(job, held.amounts, holdings_of(job)) != Basis.NONE:
             return HolderStatus.GIVES_WAY
         if right.protected(job.queue, held.amounts, job.queue.charged.total):
             return HolderStatus.GUARANTEED

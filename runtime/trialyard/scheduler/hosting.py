@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.slots import Ending
-from trialyard.model.specs import JobSpec, Submission
+from trialyard.model.specs import JobSpec, Owner, Submission
 from trialyard.scheduler import events
 from trialyard.scheduler.job_table import JobTable
 from trialyard.scheduler.ledger import Ledger
@@ -46,9 +46,9 @@ class HostedJobs:
                 job.hosting.deadline = now + _patience(job.hosting.driver)
             self.note(job)
 
-    def submit(self, spec: JobSpec, submission: Submission, now: float) -> None:
+    def submit(self, spec: JobSpec, submission: Submission, owner: Owner, now: float) -> None:
         if spec.key not in self._table.by_key:
-            job = self._table.add(spec, now)
+            job = self._table.add(spec, owner, now)
             job.hosting, job.pending = Hosting(submission), spec.trials
             self._wait(job, now)
 
@@ -166,15 +166,15 @@ class HostedJobs:
                 self._start(lease.job, now)
         if not ledger.awaiting_driver:
             return
-        full = set[bool]()
+        full = set[tuple[bool, str]]()
         for job in ledger.in_line_for_drivers():
             # A new driver numbers its shapes anew, so the leases of the one before must be gone.
-            if (is_known := job.has_known_request) in full or (job.leases and not is_known):
+            if (job.has_known_request, job.user) in full or (job.leases and not job.has_known_request):
                 continue
             if ledger.has_room_for_driver(job):
                 self._start(job, now)
             else:
-                full.add(is_known)
+                full.add((job.has_known_request, job.user))
 
     def _start(self, job: Job, now: float) -> None:
         assert job.hosting

@@ -7,7 +7,7 @@ from trialyard.model import limits
 from trialyard.model.errors import BAD_INPUT_STATUS, InvalidRequestError, TrialyardError, did_you_mean
 from trialyard.model.job_updates import Controls
 from trialyard.model.slots import Ending
-from trialyard.model.specs import JobSpec
+from trialyard.model.specs import JobSpec, Owner
 from trialyard.scheduler.events import Demand
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.state import Ask, Job
@@ -19,6 +19,10 @@ HISTORY = 200
 """Ended jobs, and dead nodes, that are still shown."""
 REJOIN_SECONDS = 60
 """A resumed sweep waits at least this long for its nodes, which may be starting again as its driver is."""
+
+
+class NoSuchJobError(InvalidRequestError):
+    pass
 
 
 class JobTable:
@@ -49,21 +53,20 @@ class JobTable:
 
     def recent(self) -> list[Job]:
         """The active jobs, and those that ended last."""
-        latest = set(islice(reversed(self._ended), HISTORY))
+        latest = set(islice((job for job in reversed(self._ended) if not job.is_past), HISTORY))
         return [job for job in self._ledger.jobs.values() if not job.outcome or job in latest]
 
-    def find(self, id_or_name: str) -> Job:
+    def find(self, id_or_name: str, user: str | None) -> Job:
         if job := self.with_id(id_or_name):
             return job
         jobs = self._ledger.jobs.values()
         found = [job for job in jobs if job.spec.name == id_or_name]
         # A script may well give its sweep the name that it has itself.
         found = [job for job in found if not (job.spec.script and self.with_id(job.spec.script) in found)]
+        found = [job for job in found if job.user == user] or found
         if not found:
             hint = did_you_mean(id_or_name, {job.spec.name for job in list(jobs)[-HISTORY:]})
-            raise InvalidRequestError(
-                f"There is no job {id_or_name!r}.{hint} `trialyard jobs --all` lists them."
-            )
+            raise NoSuchJobError(f"There is no job {id_or_name!r}.{hint} `trialyard jobs --all` lists them.")
         if len(active := [job for job in found if not job.outcome]) > 1:
             ids = ", ".join(job.id for job in active[:10])
             raise InvalidRequestError(f"Several jobs are named {id_or_name!r}. Give an id: {ids}.")
@@ -82,17 +85,18 @@ class JobTable:
                     self._check_feasible(ask, now)
             self._place(job)
 
-    def add(self, spec: JobSpec, now: float) -> Job:
+    def add(self, spec: JobSpec, owner: Owner, now: float) -> Job:
         ledger = self._ledger
         queue = queue_for(ledger, spec.options)
         limits.check_count(len(ledger.jobs) - len(self._ended) + 1, limits.ACTIVE_JOBS, "active jobs")
-        job = self.by_key[spec.key] = ledger.jobs[ledger.next_job] = Job(ledger.next_job, spec, queue, now)
+        job = Job(ledger.next_job, spec, queue, now, owner, ledger.unix_time)
+        self.by_key[spec.key] = ledger.jobs[job.number] = job
         ledger.next_job += 1
         return job
 
-    def connect(self, spec: JobSpec, now: float) -> Job:
+    def connect(self, spec: JobSpec, owner: Owner, now: float) -> Job:
         """For an attached driver."""
-        job = self.by_key.get(spec.key) or self._add_attached(spec, now)
+        job = self.by_key.get(spec.key) or self._add_attached(spec, owner, now)
         if job.abandoned:
             self.reopen(job)
         self._absent.pop(job, None)
@@ -100,11 +104,11 @@ class JobTable:
         self._ledger.decisions.jobs[job] = None
         return job
 
-    def _add_attached(self, spec: JobSpec, now: float) -> Job:
+    def _add_attached(self, spec: JobSpec, owner: Owner, now: float) -> Job:
         script = self.with_id(spec.script)
         if spec.script and not (script and script.is_script and not script.outcome):
             raise InvalidRequestError(f"This sweep belongs to the script {spec.script}, which has ended.")
-        job = self.add(spec, now)
+        job = self.add(spec, script.owner if script else owner, now)
         if script and script.controls.paused:
             job.controls = Controls(revision=1, paused=True)
             self._place(job)
@@ -112,6 +116,7 @@ class JobTable:
 
     def reopen(self, job: Job) -> None:
         job.outcome, job.outcome_reason, job.abandoned = "", "", False
+        job.ended_unix, job.is_past = 0.0, False
         del self._ended[job]
         self._forgettable.pop(job, None)
 
@@ -170,6 +175,7 @@ class JobTable:
     def end(self, job: Job, outcome: str, reason: str, now: float, exit_status: int | None = None) -> None:
         job.outcome, job.outcome_reason, job.running, job.pending = outcome, reason, 0, 0
         job.exit_status = int(outcome != "finished") if exit_status is None else exit_status
+        job.ended_unix = self._ledger.unix_time
         self._absent.pop(job, None)
         self._ledger.awaiting_driver.pop(job, None)
         self._note_ended(job)
@@ -197,7 +203,19 @@ class JobTable:
 
     def forget_old(self) -> None:
         while len(self._forgettable) > HISTORY and not (job := next(iter(self._forgettable))).leases:
-            self._forget(job)
+            self._archive(job)
+
+    def archive_ended(self) -> None:
+        """For a cluster that starts afresh, and holds no lease."""
+        for job in list(self._forgettable):
+            self._archive(job)
+        for job in self._ended:
+            if not job.is_past:
+                job.is_past, self._ledger.decisions.jobs[job] = True, None
+
+    def _archive(self, job: Job) -> None:
+        self._forget(job)
+        self._ledger.decisions.archived.append(job)
 
     def _note_ended(self, job: Job) -> None:
         self._ended[job] = None
@@ -239,7 +257,9 @@ class JobTable:
         """Refuses a new ask at once if no node could help, or else after `node_wait_timeout` without one."""
         job = ask.job
         try:
-            check_permanent_limits(job.queue, ask.request, job.spec.adaptive)
+            # A limit that has been lowered since holds such a request back, and does not fail it.
+            if ask.shape not in job.feasible:
+                check_permanent_limits(job.queue, ask.request, job.spec.adaptive)
         except TrialyardError as error:
             ask.refusal = str(error)
             return

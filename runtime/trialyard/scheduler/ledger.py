@@ -1,5 +1,6 @@
 """The ledger: which lease holds what on which node. It decides nothing."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -29,6 +30,8 @@ class Decisions:
     jobs: dict[Job, None] = field(default_factory=dict)
     nodes: dict[Node, None] = field(default_factory=dict)
     forgotten: list[Job | Node] = field(default_factory=list)
+    archived: list[Job] = field(default_factory=list)
+    """Those of the forgotten jobs that go into the history: all that nobody has deleted."""
 
     def __bool__(self) -> bool:
         return bool(self.leases or self.freed or self.jobs or self.nodes or self.forgotten)
@@ -36,8 +39,12 @@ class Decisions:
 
 class Ledger:
     def __init__(self, queues: Mapping[str, QueueConfig], policy: Policy) -> None:
-        self.queues = {name: Queue(name, config) for name, config in queues.items()}
-        self._has_quotas = any(config.limit or config.guarantee for config in queues.values())
+        self.queues: dict[str, Queue] = {}
+        self.set_queues(queues)
+        self.half_life = 0.0
+        """Of past use, in seconds. With 0, only what is held now counts towards a share."""
+        self.unix_time = 0.0
+        """The caller sets it before it hands over a tick's events. Jobs and leases are stamped with it."""
         self.nodes: dict[str, Node] = {}
         self.jobs: dict[int, Job] = {}
         self.leases: dict[int, Lease] = {}
@@ -56,6 +63,8 @@ class Ledger:
         self.with_problem: dict[Node, None] = {}
         self.to_recall: dict[Job, None] = {}
         """Jobs that are paused, or that may have leases over quota."""
+        self.overdue: dict[Lease, None] = {}
+        """Their trials are adaptive, and have passed their time limit."""
         self.head: NodeSpec | None = None
         self.max_drivers = DEFAULT_MAX_DRIVERS
         self.with_driver: dict[Job, None] = {}
@@ -63,6 +72,15 @@ class Ledger:
         self.awaiting_driver: dict[Job, None] = {}
         """Those that need one before they can hold a lease."""
         self.decisions = Decisions()
+
+    def set_queues(self, configs: Mapping[str, QueueConfig]) -> None:
+        """A queue that is left out is retired, since ended jobs still name it."""
+        for queue in self.queues.values():
+            queue.config, queue.retired = configs.get(queue.name, QueueConfig()), queue.name not in configs
+        self.queues = {
+            name: self.queues.get(name) or Queue(name, config) for name, config in configs.items()
+        } | self.queues
+        self._has_quotas = any(each.limit or each.guarantee or each.user_limit for each in configs.values())
 
     def add_node(self, spec: NodeSpec) -> Node:
         node = self.nodes[spec.name] = Node(spec, FreeResources.of(spec.total, spec.labels), NodeState.DEAD)
@@ -95,27 +113,30 @@ class Ledger:
         """Brings the pool up to date with the node."""
         self.pool.set(node.spec.name, node.offered() if node.takes_work else None)
 
-    def excess(self, queue: Queue, adaptive: bool, amounts: Amounts) -> Excess | None:
+    def excess(self, queue: Queue, user: str, adaptive: bool, amounts: Amounts) -> Excess | None:
         """The quota that forbids a grant, if any. Quotas must hold both for what is allocated now, and for
         what will be once ending leases are gone and this pass's nominations are granted.
         """
         if not self._has_quotas:
             return None
         queues, capacity = self.queues.values(), self.pending.capacity
-        return excess(queue, adaptive, amounts, {q: q.allocated for q in queues}, capacity) or excess(
-            queue, adaptive, amounts, {q: q.charged for q in queues}, capacity
+        return excess(queue, user, adaptive, amounts, {q: q.allocated for q in queues}, capacity) or excess(
+            queue, user, adaptive, amounts, {q: q.charged for q in queues}, capacity
         )
 
     def has_room_for_driver(self, job: Job, promised: Iterable[Job] = ()) -> bool:
         """Jobs with a known request and those without are counted apart, so that scripts which wait for
         their sweeps cannot keep other sweeps out. Nor can sweeps that the job might preempt, since it could
         not do so without a driver: those of a lower priority, or of other queues while it is within its own
-        queue's guarantee.
+        queue's guarantee. A user who has no driver always gets one, or others could keep that user from any
+        share at all.
         """
         request = job.hosting and job.hosting.submission.request
         rivals = [
             other for other in (*self.with_driver, *promised) if other.has_known_request == bool(request)
         ]
+        if not any(other.user == job.user for other in rivals):
+            return self.head is not None
         if request:
             rivals = [other for other in rivals if other.priority >= job.priority]
         if request and within_guarantee(job.queue, total_of(request.bundles)):
@@ -123,7 +144,12 @@ class Ledger:
         return self.head is not None and len(rivals) < self.max_drivers
 
     def in_line_for_drivers(self) -> list[Job]:
-        return sorted(self.awaiting_driver, key=lambda job: (-job.priority, job.number))
+        """Within a priority, users take turns, and those who have the fewest drivers go first."""
+        drivers, turns = Counter(job.user for job in self.with_driver), {}
+        for job in sorted(self.awaiting_driver, key=lambda job: (-job.priority, job.number)):
+            drivers[job.user] += 1
+            turns[job] = -job.priority, drivers[job.user], job.number
+        return sorted(turns, key=turns.__getitem__)
 
     def fits(self, placement: Placement) -> bool:
         """Whether it could be granted on these very nodes and devices."""
@@ -136,7 +162,8 @@ class Ledger:
         return all(units >= 0 for free in left.values() for units in free.devices)
 
     def grant(self, ask: Ask, placement: Placement, now: float) -> Lease:
-        lease = Lease(self.next_lease, ask, placement, granted_at=now, since=now)
+        limit = ask.job.queue.config.max_trial_time
+        lease = Lease(self.next_lease, ask, placement, now, now, self.unix_time, limit)
         self.next_lease += 1
         self.enter(lease)
         self.decisions.leases[lease] = None

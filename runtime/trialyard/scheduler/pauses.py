@@ -37,7 +37,7 @@ class Pauses:
         return changed
 
     def _spread(self, right: PreemptionRight) -> list[Lease]:
-        claimant = right.job.queue, right.job.priority, right.guaranteed
+        claimant = right.job.queue, right.job.user, right.job.priority, right.guaranteed
         if claimant != self._claimant:
             self._claimant, self._walk, self.behind = claimant, right.preemptible_leases(), True
         batch = list(islice(self._walk, _BATCH))

@@ -1,8 +1,7 @@
 """The pending queue: jobs' shares, and the order in which waiting requests are served."""
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
-from operator import itemgetter
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from trialyard.model.quantities import Amounts, add_into
@@ -17,10 +16,18 @@ class SchedulingClass(NamedTuple):
     """
 
     queue: Queue
+    user: str
     priority: int
     adaptive: bool
     request: Request
     needs_driver: bool
+
+
+class _HolderGroup(NamedTuple):
+    queue: Queue
+    user: str
+    priority: int
+    adaptive: bool
 
 
 class Rank(NamedTuple):
@@ -29,6 +36,7 @@ class Rank(NamedTuple):
     beyond_guarantee: bool
     minus_priority: int
     queue_share: float
+    user_share: float
     job_share: float
     job_number: int
     shape: int
@@ -40,11 +48,11 @@ class PendingQueue:
     def __init__(self) -> None:
         self.capacity: dict[str, int] = {}
         self.classes: dict[SchedulingClass, list[tuple[float, int, int, Ask]]] = {}
-        self._holders: dict[tuple[Queue, int, bool], list[tuple[float, int, Job]]] = {}
+        self._holders: dict[_HolderGroup, list[tuple[float, int, Job]]] = {}
         self._listed: dict[Job, list[tuple[SchedulingClass, int]]] = {}
         self._holding: set[Job] = set()
 
-    def share_of(self, amounts: Amounts) -> float:
+    def share_of(self, amounts: Mapping[str, float]) -> float:
         """The dominant share, rounded so that equal shares compare equal."""
         capacity = self.capacity
         return round(max((v / capacity[k] for k, v in amounts.items() if k in capacity), default=0.0), 12)
@@ -54,10 +62,19 @@ class PendingQueue:
             self.share_of(queue.charged.total if amounts is None else amounts) / queue.config.weight, 9
         )
 
+    def past_share(self, queue: Queue, user: str) -> float:
+        return self.share_of(past) if (past := queue.past_use.get(user)) else 0.0
+
+    def user_share(self, queue: Queue, user: str, amounts: Amounts | None = None) -> float:
+        """What the user holds in the queue, or else `amounts`, with the user's past use there."""
+        held = queue.charged.of(user) if amounts is None else amounts
+        return self.share_of(held) + self.past_share(queue, user)
+
     def rank(self, ask: Ask, amounts: Amounts | None = None) -> Rank:
         job = ask.job
         beyond = not within_guarantee(job.queue, amounts or ask.amounts)
-        return Rank(beyond, -job.priority, self.queue_share(job.queue), job.share, job.number, ask.shape)
+        shares = self.queue_share(job.queue), self.user_share(job.queue, job.user), job.share
+        return Rank(beyond, -job.priority, *shares, job.number, ask.shape)
 
     def first(self, sched_class: SchedulingClass) -> Ask | None:
         entries = self.classes.get(sched_class)
@@ -67,16 +84,17 @@ class PendingQueue:
         return (entry[-1] for entries in self.classes.values() for entry in entries)
 
     def holders(self) -> Iterator[tuple[Job, Iterator[Job]]]:
-        """The jobs whose leases could be asked back, grouped by queue, priority and being adaptive.
+        """The jobs whose leases could be asked back, grouped by queue, user, priority and being adaptive.
 
-        Groups come lowest priority first. Each is given as its job with the largest share, and an iterator
-        over all its jobs from the largest share down. The queue may change while this is being read.
+        Groups come lowest priority first, and then the user with the largest share. Each is given as its job
+        with the largest share, and an iterator over all its jobs from the largest share down. The queue may
+        change while this is being read.
         """
-        for group in sorted(self._holders, key=itemgetter(1)):
+        for group in sorted(self._holders, key=lambda g: (g.priority, -self.user_share(g.queue, g.user))):
             if entries := self._holders.get(group):
                 yield entries[-1][-1], self._members(group)
 
-    def _members(self, group: tuple[Queue, int, bool]) -> Iterator[Job]:
+    def _members(self, group: _HolderGroup) -> Iterator[Job]:
         for entry in self._holders.get(group, [])[::-1]:
             yield entry[-1]
 
@@ -92,7 +110,7 @@ class PendingQueue:
 
     def update(self, job: Job) -> None:
         """Moves the job to its new place in the sorted lists, after its share or its demand changed."""
-        group = (job.queue, job.priority, job.spec.adaptive)
+        group = _HolderGroup(job.queue, job.user, job.priority, job.spec.adaptive)
         for sched_class, shape in self._listed.pop(job, ()):
             entries = self.classes[sched_class]
             del entries[bisect_left(entries, (job.share, job.number, shape))]
@@ -118,4 +136,6 @@ class PendingQueue:
 
 def class_of(ask: Ask) -> SchedulingClass:
     job = ask.job
-    return SchedulingClass(job.queue, job.priority, job.spec.adaptive, ask.request, job.needs_driver)
+    return SchedulingClass(
+        job.queue, job.user, job.priority, job.spec.adaptive, ask.request, job.needs_driver
+    )

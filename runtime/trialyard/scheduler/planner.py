@@ -22,10 +22,10 @@ from trialyard.scheduler.pending import SchedulingClass, class_of
 from trialyard.scheduler.placement import Placement, place
 from trialyard.scheduler.preemption import Plan, PreemptionSearch, commit
 from trialyard.scheduler.projection import PlannedOrder, ProjectedState, Reservation
-from trialyard.scheduler.quota import within_guarantee
+from trialyard.scheduler.quota import add_use, passed, within_guarantee
 from trialyard.scheduler.rights import MIN_LEASE_SECONDS, Cost, PreemptionRight, Victim
 from trialyard.scheduler.sampler import VictimSampler
-from trialyard.scheduler.state import Ask, Job, Lease, Queue
+from trialyard.scheduler.state import Ask, Job, Lease, Queue, Use, amounts_of
 
 # Bounds on the work of one pass. Later passes take up the rest, as earlier nominations are granted.
 _NOMINATIONS = 256
@@ -38,7 +38,8 @@ _REPLAN_SECONDS = 0.25
 
 _Source = SchedulingClass | tuple[Ask, bool]
 _Turn = tuple[tuple[int, ...], tuple[float, ...]]
-"""The sort keys that count before the queue's share, and those that count after. The lowest goes first."""
+"""The sort keys that count before the queue's and the user's share, and those that count after.
+The lowest goes first."""
 
 
 @dataclass
@@ -83,6 +84,9 @@ class Pass:
     def run(self) -> Carryover:
         self._clear_draining_nodes()
         self._recall_from_steered_jobs()
+        for lease in self._ledger.overdue:
+            self._recall(lease)
+        self._recall_beyond_limits()
         self._clear_nodes_with_problems()
         self._serve_pending()
         growth = Growth(self._ledger, self._projected, self._fresh, self._now)
@@ -112,6 +116,23 @@ class Pass:
             order = PlannedOrder(Order.EVICT, True) if lease.job.spec.adaptive else PlannedOrder(Order.RETURN)
             self._projected.plan_order(lease, order)
 
+    def _recall_beyond_limits(self) -> None:
+        """While a queue or a user holds more than a limit that was lowered, no slot of theirs starts a trial.
+
+        Those that finish first are handed back, and the rest carry on once the limit holds. Leases that have
+        moved in with their job are recalled by themselves, and must not hold up the others.
+        """
+        for queue in self._ledger.queues.values():
+            if _passed_limits(queue, queue.charged):
+                leases = [x for x in self._ledger.leases.values() if x.job.queue is queue and not x.ending]
+                staying = Use()
+                for lease in (x for x in leases if not x.over_quota):
+                    add_use(staying, lease.job, amounts_of(lease.pieces), 1)
+                beyond = _passed_limits(queue, staying)
+                for lease in (x for x in leases if not x.job.spec.pinned):
+                    if not beyond.get(lease.job.user, set()).isdisjoint(lease.ask.amounts):
+                        self._projected.plan_order(lease, PlannedOrder(Order.RETURN))
+
     def _clear_nodes_with_problems(self) -> None:
         """No trial is interrupted: the problem may pass, and the node may be unable to store a checkpoint."""
         for node in self._ledger.with_problem:
@@ -126,23 +147,24 @@ class Pass:
         lease. A grant changes shares and so the order. An entry's turn is therefore checked when it is
         popped, and it is pushed back if it has fallen behind.
 
-        Each queue has a heap of its own. In a single heap, every grant would move its queue's share and so
-        put all the entries of that queue out of date.
+        Each user has a heap of their own in each queue. In a single heap, every grant would move the share
+        of its queue and its user, and so put all their entries out of date.
         """
         tie, pending = count(), self._ledger.pending
-        heaps: dict[Queue, list[tuple[_Turn, int, _Source]]] = {}
+        heaps: dict[tuple[Queue, str], list[tuple[_Turn, int, _Source]]] = {}
         sources: list[_Source] = [*self._last.owed, *pending.classes]
         for source in sources:
             if found := self._turn(source):
-                heapq.heappush(heaps.setdefault(found[1].job.queue, []), (found[0], next(tie), source))
+                job = found[1].job
+                heapq.heappush(heaps.setdefault((job.queue, job.user), []), (found[0], next(tie), source))
 
-        def first_turn(queue: Queue) -> tuple[object, ...]:
-            precedence, seniority = heaps[queue][0][0]
-            return precedence, pending.queue_share(queue), seniority
+        def first_turn(key: tuple[Queue, str]) -> tuple[object, ...]:
+            precedence, seniority = heaps[key][0][0]
+            return precedence, pending.queue_share(key[0]), pending.user_share(*key), seniority
 
         blocked: set[SchedulingClass] = set()
-        while queues := [queue for queue, heap in heaps.items() if heap]:
-            heap = heaps[min(queues, key=first_turn) if len(queues) > 1 else queues[0]]
+        while keys := [key for key, heap in heaps.items() if heap]:
+            heap = heaps[min(keys, key=first_turn) if len(keys) > 1 else keys[0]]
             drawn, _, source = heapq.heappop(heap)
             if source in blocked or not (found := self._turn(source)):
                 continue
@@ -353,3 +375,12 @@ class Pass:
     def _wake_at(self, time: float) -> None:
         if time > self._now:
             self._next.wake_at = min(self._next.wake_at, time)
+
+
+def _passed_limits(queue: Queue, use: Use) -> dict[str, set[str]]:
+    """By user, the resources of which they or the whole queue hold too much. Others are left out."""
+    config = queue.config
+    if not ((by_all := passed(use.total, config.limit)) or config.user_limit):
+        return {}
+    by_user = {user: by_all | passed(held, config.user_limit) for user, held in use.by_user.items()}
+    return {user: names for user, names in by_user.items() if names}

@@ -12,7 +12,7 @@ from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.placement import Placement
 from trialyard.scheduler.projection import PlannedOrder, ProjectedState, Reservation
 from trialyard.scheduler.quota import add_use, excess
-from trialyard.scheduler.rights import Basis, Cost, PreemptionRight, Victim
+from trialyard.scheduler.rights import Basis, Cost, Holdings, PreemptionRight, Victim, holdings_of
 from trialyard.scheduler.state import Ask, Job, Queue, Use, amounts_of
 
 _OTHER_ORDERS = 8
@@ -49,6 +49,7 @@ class PreemptionSearch:
         self._ledger, self._projected, self._right, self._locate = ledger, projected, right, locate
         self._uses: dict[Queue, Use] = {}
         self._job_uses: dict[Job, dict[str, int]] = {}
+        self._user_uses: dict[tuple[Queue, str], dict[str, int]] = {}
         self._queue_uses: dict[Queue, dict[str, int]] = {}
         self._altered: set[str] = set()
         self._passed_over = False
@@ -120,15 +121,24 @@ class PreemptionSearch:
     def _allowed(self, victim: Victim) -> bool:
         """Whether the victim may still be taken, counting what the plan already takes from its job."""
         holder, amounts = victim.lease.job, amounts_of(victim.pieces)
-        queue_use = self._queue_uses.get(holder.queue, holder.queue.charged.total)
+        held = Holdings(*self._left_to(holder))
         if victim.basis == Basis.STARVING:
-            return not self._right.protected(holder.queue, amounts, queue_use)
-        job_use = self._job_uses.get(holder, holder.charged)
-        return self._right.basis(holder, amounts, job_use, queue_use) >= victim.basis
+            return not self._right.protected(holder.queue, amounts, held.queue)
+        return self._right.basis(holder, amounts, held) >= victim.basis
+
+    def _left_to(self, holder: Job) -> tuple[dict[str, int], dict[str, int], dict[str, int]]:
+        """As `Holdings`, less what the plan takes so far. `_move` changes them in place."""
+        queue, user = holder.queue, (holder.queue, holder.user)
+        if holder not in self._job_uses:
+            now = holdings_of(holder)
+            self._job_uses[holder] = dict(now.job)
+            self._user_uses.setdefault(user, dict(now.user))
+            self._queue_uses.setdefault(queue, dict(now.queue))
+        return self._job_uses[holder], self._user_uses[user], self._queue_uses[queue]
 
     def _fit(self) -> Placement | None:
         job, capacity = self._right.job, self._ledger.pending.capacity
-        if excess(job.queue, job.spec.adaptive, self._right.amounts, self._uses, capacity):
+        if excess(job.queue, job.user, job.spec.adaptive, self._right.amounts, self._uses, capacity):
             return None
         return self._locate()
 
@@ -138,8 +148,8 @@ class PreemptionSearch:
             if free := pool.free_by_node.get(name):
                 pool.set(name, (free.give if sign > 0 else free.take)(bundle, devices))
                 self._altered.add(name)
-        add_into(self._job_uses.setdefault(holder, dict(holder.charged)), amounts, -sign)
-        add_into(self._queue_uses.setdefault(holder.queue, dict(holder.queue.charged.total)), amounts, -sign)
+        for held in self._left_to(holder):
+            add_into(held, amounts, -sign)
         add_use(self._uses[holder.queue], holder, amounts, -sign)
 
 

@@ -71,18 +71,24 @@ class ProjectedState:
         uses = {}
         for queue in self._ledger.queues.values():
             more = Use() if later else self._deferred.get(queue, Use())
+            now = queue.charged
+            # Only a limit for each user needs their parts, and there may be many.
+            users = {**now.by_user, **more.by_user} if queue.config.user_limit else ()
             uses[queue] = Use(
-                plus(queue.charged.total, more.total), plus(queue.charged.non_adaptive, more.non_adaptive)
+                plus(now.total, more.total),
+                plus(now.non_adaptive, more.non_adaptive),
+                {user: plus(now.of(user), more.of(user)) for user in users},
             )
         return uses
 
     def allows(self, job: Job, amounts: Amounts) -> bool:
         """Whether the quotas would hold now, soon and later, if the job were granted these amounts."""
         ledger, queue, adaptive = self._ledger, job.queue, job.spec.adaptive
-        if ledger.excess(queue, adaptive, amounts):
+        if ledger.excess(queue, job.user, adaptive, amounts):
             return False
         return not (
-            self.diverges and excess(queue, adaptive, amounts, self.uses(False), ledger.pending.capacity)
+            self.diverges
+            and excess(queue, job.user, adaptive, amounts, self.uses(False), ledger.pending.capacity)
         )
 
     def move(self, pieces: Iterable[Piece], sign: int) -> None:
@@ -126,8 +132,9 @@ class ProjectedState:
         """Notes that the job's queue gives up (1) or gains (-1) these amounts only later."""
         use = self._deferred.setdefault(job.queue, Use())
         add_use(use, job, amounts, sign)
-        use.total, use.non_adaptive = (
-            {k: v for k, v in each.items() if v > 0} for each in (use.total, use.non_adaptive)
+        use.total, use.non_adaptive, use.by_user[job.user] = (
+            {k: v for k, v in each.items() if v > 0}
+            for each in (use.total, use.non_adaptive, use.of(job.user))
         )
 
     def charge(self, job: Job, amounts: Amounts, sign: int) -> None:

@@ -1,5 +1,6 @@
 """The core's state as plain data, which is what the manager stores and a restart reads back."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
@@ -10,7 +11,7 @@ from trialyard.model.quantities import make_bundle
 from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
 from trialyard.model.slots import Ending, Order, SlotActivity
-from trialyard.model.specs import JobSpec, NodeSpec, Submission
+from trialyard.model.specs import JobSpec, NodeSpec, Owner, Submission
 from trialyard.scheduler.core import Core
 from trialyard.scheduler.free_resources import Piece
 from trialyard.scheduler.ledger import Decisions, Ledger
@@ -30,7 +31,7 @@ def rows_for(core: Core, decisions: Decisions, now: float) -> list[Row]:
     rows += [
         ("node", node.spec.name, {"spec": asdict(node.spec), "state": node.state}) for node in decisions.nodes
     ]
-    rows += [("job", str(job.number), _job_record(job)) for job in decisions.jobs]
+    rows += [("job", str(job.number), job_to_record(job)) for job in decisions.jobs]
     rows += [("lease", str(lease.id), _lease_record(lease)) for lease in decisions.leases]
     rows += [("lease", str(lease.id), None) for lease in decisions.freed]
     counters = {"next_lease": core.ledger.next_lease, "next_job": core.ledger.next_job, "now": now}
@@ -39,7 +40,7 @@ def rows_for(core: Core, decisions: Decisions, now: float) -> list[Row]:
 
 def restore(queues: Mapping[str, QueueConfig], stored: Iterable[tuple[str, Record]]) -> tuple[Core, float]:
     """The core as it was, from (kind, record) pairs, and the time at which its clock goes on."""
-    records: dict[str, list[Record]] = {"node": [], "job": [], "lease": [], "counters": []}
+    records: dict[str, list[Record]] = defaultdict(list)
     for kind, record in stored:
         records[kind].append(record)
     core = Core(queues)
@@ -51,7 +52,7 @@ def restore(queues: Mapping[str, QueueConfig], stored: Iterable[tuple[str, Recor
         spec = NodeSpec(**record["spec"] | tuples)
         ledger.set_state(ledger.add_node(spec), NodeState(record["state"]))
     for record in sorted(records["job"], key=lambda record: record["number"]):
-        _restore_job(ledger, record)
+        ledger.jobs[record["number"]] = job_from_record(record, ledger.queues)
     for record in sorted(records["lease"], key=lambda record: record["id"]):
         _restore_lease(ledger, record)
     core.resume(now)
@@ -68,13 +69,14 @@ _JOB_FIELDS = (
     "running",
     "pending",
 )
-_LATER_JOB_FIELDS = ("exit_status", "applied", "on_head")
-"""Formats 1 and 2 stored none of these, nor controls or hosting."""
+_LATER_JOB_FIELDS = ("exit_status", "applied", "on_head", "submitted_unix", "ended_unix", "is_past")
+"""Older formats lack these, and a job's owner, controls and hosting."""
 _HOSTING_FIELDS = ("drivers", "crashes", "has_run", "is_due", "trials_left")
 _LEASE_FIELDS = ("id", "granted_at", "since", "owed", "deadline")
+_LATER_LEASE_FIELDS = ("over_quota", "charged_unix", "limit_at_start")
 
 
-def _job_record(job: Job) -> Record:
+def job_to_record(job: Job) -> Record:
     asks = [
         {"shape": ask.shape, "request": vars(ask.request), "wanted": ask.wanted, "refusal": ask.refusal}
         for ask in job.asks.values()
@@ -86,24 +88,18 @@ def _job_record(job: Job) -> Record:
     if hosting := job.hosting:
         record["hosting"] = {name: getattr(hosting, name) for name in (*_HOSTING_FIELDS, "driver")}
         record["submission"] = asdict(hosting.submission)
-    return record | {"spec": spec, "asks": asks, "feasible": sorted(job.feasible)}
+    return record | {"spec": spec, "owner": vars(job.owner), "asks": asks, "feasible": sorted(job.feasible)}
 
 
-def is_kept(job: Record) -> bool:
-    """As `Job.is_kept`."""
-    return "hosting" in job or bool(job["spec"].get("script"))
-
-
-def _restore_job(ledger: Ledger, record: Record) -> None:
+def job_from_record(record: Record, queues: dict[str, Queue]) -> Job:
     stored = record["spec"]
     given = tuple(stored.get("given_options", ()))
     spec = JobSpec(**stored | {"options": Options(**stored["options"]), "given_options": given})
     # A queue that has left the configuration lives on for its old jobs, but takes no new ones.
     name = spec.options.queue
-    queue = ledger.queues.get(name) or Queue(name, QueueConfig(), retired=True)
-    ledger.queues[name] = queue
+    queue = queues[name] = queues.get(name) or Queue(name, QueueConfig(), retired=True)
     job = Job(spec=spec, queue=queue, feasible=set(record["feasible"]), **{k: record[k] for k in _JOB_FIELDS})
-    job.exit_status = int(job.outcome != "finished")
+    job.exit_status, job.owner = int(job.outcome != "finished"), Owner(**record.get("owner", {}))
     for name in record.keys() & _LATER_JOB_FIELDS:
         setattr(job, name, record[name])
     if controls := record.get("controls"):
@@ -117,7 +113,7 @@ def _restore_job(ledger: Ledger, record: Record) -> None:
     for each in record["asks"]:
         request = _request(each["request"])
         job.asks[each["shape"]] = Ask(job, each["shape"], request, each["wanted"], refusal=each["refusal"])
-    ledger.jobs[job.number] = job
+    return job
 
 
 def _request(record: Record) -> Request:
@@ -128,7 +124,7 @@ def _request(record: Record) -> Request:
 
 
 def _lease_record(lease: Lease) -> Record:
-    return {name: getattr(lease, name) for name in _LEASE_FIELDS} | {
+    return {name: getattr(lease, name) for name in (*_LEASE_FIELDS, *_LATER_LEASE_FIELDS)} | {
         "job": lease.job.number,
         "shape": lease.ask.shape,
         "pieces": [(piece.node, piece.devices) for piece in lease.pieces],
@@ -137,7 +133,6 @@ def _lease_record(lease: Lease) -> Record:
         "keep": lease.keep,
         "ending": lease.ending,
         "lost": sorted(lease.lost),
-        "over_quota": lease.over_quota,
     }
 
 
@@ -154,8 +149,8 @@ def _restore_lease(ledger: Ledger, record: Record) -> None:
         keep=tuple(record["keep"]),
         ending=Ending(record["ending"]) if record["ending"] else None,
         lost=set(record["lost"]),
-        over_quota=record.get("over_quota", False),
-        **{name: record[name] for name in _LEASE_FIELDS},
+        is_restored=True,
+        **{name: record[name] for name in (*_LEASE_FIELDS, *record.keys() & _LATER_LEASE_FIELDS)},
     )
     if lease.ending:
         lease.uncleaned = set(lease.nodes) - lease.lost

@@ -13,6 +13,9 @@ from trialyard.scheduler.state import Job, Lease, Queue, amounts_of
 
 MIN_LEASE_SECONDS = 3.0
 """A younger lease is left alone by a starving request of equal priority."""
+_PAST_USE_MARGIN = 0.1
+"""To take a slot on the strength of past use alone, a user's must be lower by this part of itself. Two users
+whose past use is about equal would otherwise pass an odd slot back and forth after every trial."""
 
 
 class Cost(IntEnum):
@@ -56,6 +59,18 @@ class Victim(NamedTuple):
         return tuple(self.lease.pieces[index] for index in self.indexes)
 
 
+class Holdings(NamedTuple):
+    """What a job holds, what its user holds in its queue, and what that queue holds."""
+
+    job: Amounts
+    user: Amounts
+    queue: Amounts
+
+
+def holdings_of(job: Job) -> Holdings:
+    return Holdings(job.charged, job.queue.charged.of(job.user), job.queue.charged.total)
+
+
 class PreemptionRight:
     """The right of one job to get these amounts at others' cost, judged against what they hold."""
 
@@ -71,33 +86,39 @@ class PreemptionRight:
         self.guaranteed = covered(job.queue, amounts, plus(use, deferred) if deferred else use)
         self._job_share = pending.share_of(plus(job.charged, amounts))
         self._queue_share = pending.queue_share(job.queue, use)
+        self._user_share = pending.user_share(
+            job.queue, job.user, plus(job.queue.charged.of(job.user), amounts)
+        )
+        if past := pending.past_share(job.queue, job.user):
+            self._user_share += min(past * _PAST_USE_MARGIN, pending.share_of(amounts) / 2)
 
-    def basis(self, holder: Job, taken: Amounts, job_use: Amounts, queue_use: Amounts) -> Basis:
-        """On what basis it may take `taken` from the holder. `job_use` and `queue_use` are what the holder
-        and its queue hold, `taken` included.
-        """
-        if holder is self.job or holder.spec.pinned or self.protected(holder.queue, taken, queue_use):
+    def basis(self, holder: Job, taken: Amounts, held: Holdings) -> Basis:
+        """On what basis it may take `taken` from the holder. `held` includes `taken`."""
+        if holder is self.job or holder.spec.pinned or self.protected(holder.queue, taken, held.queue):
             return Basis.NONE
-        return self._basis(holder.queue, holder.priority, job_use, queue_use)
+        return self._basis(holder, held)
 
     def protected(self, queue: Queue, taken: Amounts, queue_use: Amounts) -> bool:
         """Work within its queue's guarantee is never taken by another queue."""
         return queue is not self.job.queue and covered(queue, taken, queue_use)
 
-    def _basis(self, queue: Queue, priority: int, job_use: Amounts, queue_use: Amounts) -> Basis:
+    def _basis(self, holder: Job, held: Holdings) -> Basis:
+        queue, priority = holder.queue, holder.priority
         foreign = queue is not self.job.queue
         if (foreign and self.guaranteed) or self.job.priority > priority:
             return Basis.PRECEDENCE
         if self.job.priority < priority:
             return Basis.NONE
         if foreign:
-            fairer = self._queue_share < self._pending.queue_share(queue, queue_use)
+            fairer = self._queue_share < self._pending.queue_share(queue, held.queue)
+        elif holder.user != self.job.user:
+            fairer = self._user_share < self._pending.user_share(queue, holder.user, held.user)
         else:
-            fairer = self._job_share < self._pending.share_of(job_use)
+            fairer = self._job_share < self._pending.share_of(held.job)
         return Basis.FAIR_SHARE if fairer else Basis.NONE
 
     def applies_to(self, job: Job, least: Basis = Basis.FAIR_SHARE) -> bool:
-        return self._basis(job.queue, job.priority, job.charged, job.queue.charged.total) >= least
+        return self._basis(job, holdings_of(job)) >= least
 
     def preemptible_leases(self, evictable: bool = False) -> Iterator[Lease]:
         """The leases of every job that the right applies to, found without looking at the other jobs.
@@ -137,7 +158,7 @@ class PreemptionRight:
     def _victim(self, lease: Lease, indexes: tuple[int, ...], starving_at: float | None) -> Victim | None:
         job = lease.job
         amounts = amounts_of(tuple(lease.pieces[index] for index in indexes))
-        basis = self.basis(job, amounts, job.charged, job.queue.charged.total)
+        basis = self.basis(job, amounts, holdings_of(job))
         if basis == Basis.FAIR_SHARE and lease.owed and lease.slot == SlotActivity.STARTING:
             basis = Basis.NONE
         if starving_at is not None and basis != Basis.PRECEDENCE:
@@ -156,15 +177,24 @@ class PreemptionRight:
             and lease.slot != SlotActivity.STARTING
             and self._pending.share_of(lease.ask.amounts) < self._pending.share_of(self.amounts)
             and not self.protected(job.queue, amounts, job.queue.charged.total)
+            and not self._user_holds_as_much_as(job)
         )
+
+    def _user_holds_as_much_as(self, holder: Job) -> bool:
+        """A user does not starve for having one more job that holds nothing."""
+        if holder.queue is not self.job.queue or holder.user == self.job.user:
+            return False
+        own, theirs = (self._pending.share_of(holdings_of(job).user) for job in (self.job, holder))
+        return own >= theirs
 
     def _cheapest_first(self, victim: Victim) -> tuple[float, ...]:
         lease, job = victim.lease, victim.lease.job
-        # For fair share, the job with the largest share gives first. Among trials to interrupt, the newest
-        # loses the least work; among trials to wait for, the oldest is likely to end first.
-        share = 0.0 if victim.basis == Basis.PRECEDENCE else job.share
+        # For fair share, the user and then the job with the largest share gives first. Among trials to
+        # interrupt, the newest loses the least work; among trials to wait for, the oldest should end first.
+        by_precedence = victim.basis == Basis.PRECEDENCE
+        shares = (0.0, 0.0) if by_precedence else (-self._pending.user_share(job.queue, job.user), -job.share)
         newest = -1 if victim.cost < Cost.RECALL else 1
-        return victim.cost, job.priority, -share, newest * lease.since, newest * lease.id, -victim.indexes[0]
+        return victim.cost, job.priority, *shares, newest * lease.since, newest * lease.id, -victim.indexes[0]
 
 
 def _cost(lease: Lease, indexes: tuple[int, ...], basis: Basis) -> Cost:

@@ -119,7 +119,7 @@ class VictimSampler:
         ledger, request, seen = self._ledger, ask.request, set()
         bundles = set(request.bundles)
         # If a quota is in the way, a victim helps wherever it is. Otherwise its node must suit the request.
-        anywhere = ledger.excess(ask.job.queue, ask.job.spec.adaptive, ask.amounts)
+        anywhere = ledger.excess(ask.job.queue, ask.job.user, ask.job.spec.adaptive, ask.amounts)
         for name in (piece.node for candidate in candidates for piece in candidate.pieces):
             if name not in seen and (free := ledger.empty.free_by_node.get(name)):
                 seen.add(name)

@@ -9,7 +9,7 @@ from trialyard.model.quantities import total_of
 from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
 from trialyard.model.slots import Ending, Order, SlotActivity
-from trialyard.model.specs import JobSpec, NodeSpec, Submission
+from trialyard.model.specs import JobSpec, NodeSpec, Owner, Submission
 from trialyard.scheduler.free_resources import Devices, FreeResources, Piece
 
 
@@ -42,10 +42,14 @@ class Node:
 
 @dataclass(slots=True)
 class Use:
-    """What a queue holds, and the part of it that non-adaptive work holds."""
+    """What a queue holds, the part of it that non-adaptive work holds, and each user's part."""
 
     total: dict[str, int] = field(default_factory=dict)
     non_adaptive: dict[str, int] = field(default_factory=dict)
+    by_user: dict[str, dict[str, int]] = field(default_factory=dict)
+
+    def of(self, user: str) -> dict[str, int]:
+        return self.by_user.get(user, {})
 
 
 @dataclass(eq=False, slots=True)
@@ -53,10 +57,13 @@ class Queue:
     name: str
     config: QueueConfig
     retired: bool = False
+    """It has left the configuration, and takes no new jobs."""
     allocated: Use = field(default_factory=Use)
     """What its leases hold on the nodes now, those that are still being cleaned up included."""
     charged: Use = field(default_factory=Use)
     """What counts towards its share: without ending leases and, during a pass, with its nominations."""
+    past_use: dict[str, dict[str, float]] = field(default_factory=dict)
+    """By user. See `past_use.py`."""
 
 
 class DriverState(StrEnum):
@@ -102,6 +109,12 @@ class Job:
     spec: JobSpec
     queue: Queue
     submitted_at: float
+    owner: Owner = field(default_factory=Owner)
+    submitted_unix: float = 0.0
+    """Like every Unix time here it is only a record, and 0 if it is not known. No decision depends on it."""
+    ended_unix: float = 0.0
+    is_past: bool = False
+    """It had ended when the cluster was last stopped, so only a list of all jobs shows it."""
     outcome: str = ""
     """`finished`, `failed` or `cancelled`; empty while it is active."""
     outcome_reason: str = ""
@@ -135,6 +148,10 @@ class Job:
     @property
     def id(self) -> str:
         return f"job-{self.number}"
+
+    @property
+    def user(self) -> str:
+        return self.owner.user
 
     @property
     def priority(self) -> int:
@@ -220,8 +237,14 @@ class Lease:
     granted_at: float
     since: float
     """When its current trial started."""
+    charged_unix: float = 0.0
+    """Since when it counts as usage of its job's present queue."""
+    limit_at_start: float = 0.0
+    """Its queue's `max_trial_time` when its current trial started."""
     slot: SlotActivity = SlotActivity.STARTING
     runs: int = 0
+    is_restored: bool = False
+    """It was read from the store, and its driver has not reported on it since."""
     confirmed: frozenset[int] = frozenset()
     """The indexes of the pieces whose GPUs in the ledger are those that Ray really gave."""
     reported: dict[int, Devices] = field(default_factory=dict)
@@ -248,6 +271,12 @@ class Lease:
     @property
     def nodes(self) -> list[str]:
         return list(dict.fromkeys(piece.node for piece in self.pieces))
+
+    @property
+    def time_limit(self) -> float:
+        """For its current trial, or 0. A limit that is set or lowered spares the trials that are running."""
+        present = self.job.queue.config.max_trial_time
+        return self.limit_at_start and present and max(self.limit_at_start, present)
 
     def counted(self) -> tuple[Piece, ...]:
         """The pieces that count towards its job's share."""

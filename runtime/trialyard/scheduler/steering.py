@@ -13,13 +13,17 @@ from trialyard.scheduler.state import Job, amounts_of
 from trialyard.scheduler.validation import check_permanent_limits, missing_nodes, queue_for
 
 
-def steer(ledger: Ledger, table: JobTable, job: Job, change: Change) -> list[Job]:
-    """Returns the jobs that it changed: for a script, also the sweeps that it is running."""
+def check_active(job: Job, change: Change) -> None:
     if job.outcome:
         is_to_go_on = change.options and job.outcome != "finished"
         flag = "--add-samples N" if change.add_samples else "-cfg K=V" if is_to_go_on else ""
         hint = f" `trialyard resume {job.id} {flag}` takes it up again." * bool(flag and job.trials)
         raise InvalidRequestError(f"{job.title} has ended: {job.outcome}.{hint}")
+
+
+def steer(ledger: Ledger, table: JobTable, job: Job, change: Change) -> list[Job]:
+    """Returns the jobs that it changed: for a script, also the sweeps that it is running."""
+    check_active(job, change)
     changes = _for_script(table, job, change) if job.is_script else {job: change}
     for each, its_change in changes.items():
         check_change(ledger, each, its_change)
@@ -70,7 +74,7 @@ def _check_options(ledger: Ledger, job: Job, options: Options) -> None:
         # A job that waits for nodes in its old queue may go on waiting for them in the new one.
         if missing and not missing_nodes(ledger, job.queue, ask.request, job.spec.adaptive):
             raise InfeasibleError(missing)
-    if job.spec.pinned and job.charged and ledger.excess(queue, False, job.charged):
+    if job.spec.pinned and job.charged and ledger.excess(queue, job.user, False, job.charged):
         raise InvalidRequestError(f"Queue {queue.name!r} has no room now for what {job.title} holds.")
 
 
@@ -106,6 +110,9 @@ def _set_options(ledger: Ledger, job: Job, change: Change) -> None:
     )
     for lease in leases:
         if is_moving:
-            lease.over_quota = bool(ledger.excess(job.queue, job.spec.adaptive, amounts_of(lease.pieces)))
+            lease.over_quota = bool(
+                ledger.excess(job.queue, job.user, job.spec.adaptive, amounts_of(lease.pieces))
+            )
+            lease.charged_unix = ledger.unix_time
             ledger.decisions.leases[lease] = None
         ledger.enter(lease)

@@ -52,12 +52,13 @@ def check_permanent_limits(queue: Queue, request: Request, adaptive: bool) -> No
             "A range of learners or replicas is resized by checkpoint and restart, so it needs "
             "adaptive=True. Set that, or give one number."
         )
-    for name, units in total_of(request.bundles).items():
-        if units > (limit := queue.config.limit.get(name, units)):
-            raise InfeasibleError(
-                f"each trial needs {describe({name: units})}, but queue {queue.name!r} is limited to "
-                f"{describe({name: limit})}.\nAsk for less, or use another queue."
-            )
+    for limits, verb in ((queue.config.limit, "is limited"), (queue.config.user_limit, "limits each user")):
+        for name, units in total_of(request.bundles).items():
+            if units > (limit := limits.get(name, units)):
+                raise InfeasibleError(
+                    f"each trial needs {describe({name: units})}, but queue {queue.name!r} {verb} to "
+                    f"{describe({name: limit})}.\nAsk for less, or use another queue."
+                )
 
 
 def missing_nodes(ledger: Ledger, queue: Queue, request: Request, adaptive: bool) -> str:
@@ -74,7 +75,9 @@ def missing_nodes(ledger: Ledger, queue: Queue, request: Request, adaptive: bool
     return ""
 
 
-def dry_run(ledger: Ledger, request: Request | None, adaptive: bool, options: Options) -> DryRun:
+def dry_run(
+    ledger: Ledger, request: Request | None, adaptive: bool, options: Options, user: str = ""
+) -> DryRun:
     """With no request, as for a sweep whose requests depend on its configs, only the options are judged."""
     queue = queue_for(ledger, options)
     if request is None:
@@ -83,10 +86,11 @@ def dry_run(ledger: Ledger, request: Request | None, adaptive: bool, options: Op
     if missing := missing_nodes(ledger, queue, request, adaptive):
         return DryRun(0, None, missing)
     amounts = total_of(request.bundles)
-    placement = None if ledger.excess(queue, adaptive, amounts) else place(ledger.pool, request)
+    placement = None if ledger.excess(queue, user, adaptive, amounts) else place(ledger.pool, request)
     most = _count_in_empty_cluster(ledger, request)
     for name, units in amounts.items():
-        most = min(most, queue.config.limit.get(name, most * units) // units)
+        for limits in (queue.config.limit, queue.config.user_limit):
+            most = min(most, limits.get(name, most * units) // units)
         if not adaptive:
             most = min(most, _non_adaptive_ceiling(ledger, queue, name, most * units) // units)
     return DryRun(most, [piece.node for piece in placement] if placement else None)

@@ -35,6 +35,10 @@ class Holder(NamedTuple):
     """Its queue, or empty if that is the waiting job's queue too."""
     priority: int
     adaptive: bool
+    other_user: str = ""
+    """Its user, or empty if that is the waiting job's user too."""
+    time_limit: float = 0
+    """The longest that one of its attempts may last, in seconds; 0 if there is no limit."""
 
 
 class Holders(NamedTuple):
@@ -56,6 +60,15 @@ class MissingNodes:
 @dataclass(frozen=True, slots=True)
 class QueueLimit:
     queue: str
+    resource: str
+    limit: int
+    holders: Holders
+
+
+@dataclass(frozen=True, slots=True)
+class UserLimit:
+    queue: str
+    user: str
     resource: str
     limit: int
     holders: Holders
@@ -117,7 +130,7 @@ class Held:
     """The names of the first few jobs whose Ray Data work holds some of it outside their leases."""
 
 
-ClusterCause = MissingNodes | QueueLimit | MayNotBorrow
+ClusterCause = MissingNodes | QueueLimit | UserLimit | MayNotBorrow
 NodeCause = WrongLabel | TooSmall | Draining | HasProblem | Reserved | NoFit | Held
 Cause = ClusterCause | NodeCause
 
@@ -130,6 +143,14 @@ class ShapeWait:
     for. Empty if no detail was asked for."""
 
 
+class UserShare(NamedTuple):
+    """Both are fractions of the cluster. Their sum decides who goes first in a queue."""
+
+    user: str
+    held: float
+    past: float
+
+
 @dataclass(frozen=True, slots=True)
 class InQueue:
     """The job wants more leases than it holds."""
@@ -139,6 +160,8 @@ class InQueue:
     """Among the waiting jobs, from 1."""
     shapes: tuple[ShapeWait, ...]
     """The first few of the request shapes that wait."""
+    shares: tuple[UserShare, ...] = ()
+    """If others hold or wait for anything in its queue: its own user's, and then those of a few of them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -18,7 +18,7 @@ from trialyard.web.source import Source
 POINTS = 200
 INTERRUPTIONS = 500
 _GRAIN = 0.25
-_INTERRUPTING = (Ending.PREEMPTED, Ending.KILLED, Ending.RESIZED, Ending.NODE_LOST)
+_INTERRUPTING = (Ending.PREEMPTED, Ending.KILLED, Ending.TIMED_OUT, Ending.RESIZED, Ending.NODE_LOST)
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,41 @@
+"""A queue's `max_trial_time`: how long one attempt, or one command, may hold its lease."""
+
+from trialyard.model.durations import format_duration
+from trialyard.model.slots import Ending, SlotActivity
+from trialyard.scheduler.job_table import JobTable
+from trialyard.scheduler.ledger import Ledger
+from trialyard.scheduler.state import Lease
+
+_CHECK_SECONDS = 0.5
+
+
+class TimeLimits:
+    def __init__(self, ledger: Ledger, table: JobTable) -> None:
+        self._ledger, self._table = ledger, table
+        self._check_at = 0.0
+
+    def expire(self, now: float) -> bool:
+        """Returns whether a pass is needed, which asks the adaptive trials in `overdue` to checkpoint."""
+        ledger = self._ledger
+        if now < self._check_at:
+            return False
+        self._check_at, before, ledger.overdue = now + _CHECK_SECONDS, ledger.overdue, {}
+        has_limits = any(queue.config.max_trial_time for queue in ledger.queues.values())
+        late = [lease for lease in ledger.leases.values() if _is_late(lease, now)] if has_limits else []
+        for lease in late:
+            job = lease.job
+            if job.spec.adaptive:
+                ledger.overdue[lease] = None
+            elif job.spec.pinned:
+                limit = format_duration(lease.time_limit)
+                reason = f"it held its lease for longer than the max_trial_time of its queue, {limit}"
+                self._table.end(job, "failed", reason, now)
+            else:
+                ledger.end(lease, Ending.TIMED_OUT)
+        return ledger.overdue != before or len(late) > len(ledger.overdue)
+
+
+def _is_late(lease: Lease, now: float) -> bool:
+    """Until the driver of a restored lease has reported, the manager does not know which trial it runs."""
+    is_running = lease.slot == SlotActivity.RUNNING and lease.runs > 0 and not lease.ending
+    return is_running and 0 < lease.time_limit <= now - lease.since
