@@ -139,10 +139,24 @@ def put_rows(
         db.executemany(statement, chain([first], pending))
 
 
-def checked_rows(db: sqlite3.Connection, table: str, clause: str = "") -> Iterator[Any]:
+def checked_rows(
+    db: sqlite3.Connection, table: str, clause: str = "", values: Sequence[Any] = ()
+) -> Iterator[Any]:
     """The rows that `put_rows` wrote, without their checksums. Call it inside `Format.reading`."""
+
+    def refuse() -> None:
+        raise DamageError(f"a record in the table {table} has changed")
+
+    return intact_rows(db, table, refuse, clause, values)
+
+
+def intact_rows(
+    db: sqlite3.Connection, table: str, on_damage: Callable[[], None], clause: str, values: Sequence[Any]
+) -> Iterator[Any]:
+    """As `checked_rows`, for a table whose other rows are still of use if one is damaged."""
     pack = msgpack.Packer().pack
-    for stored in db.execute(f"SELECT * FROM {table} {clause}"):
-        if zlib.crc32(pack(row := stored[:-1])) != stored[-1]:
-            raise DamageError(f"a record in the table {table} has changed")
-        yield row
+    for stored in db.execute(f"SELECT * FROM {table} {clause}", values):
+        if zlib.crc32(pack(row := stored[:-1])) == stored[-1]:
+            yield row
+        else:
+            on_damage()

@@ -1,5 +1,6 @@
 """Text for terminals."""
 
+import time
 from collections.abc import Iterable, Mapping, Sequence
 
 from trialyard.model.limits import is_printable
@@ -24,6 +25,16 @@ def table_lines(rows: Iterable[Sequence[str]]) -> list[str]:
         [cell + " " * (n - cell_len(cell)) for cell, n in zip(row, widths, strict=True)] for row in cells
     )
     return ["  ".join(row).rstrip() for row in padded]
+
+
+def spreadsheet_text(text: str) -> str:
+    """For a cell of a CSV file. A leading apostrophe makes a spreadsheet take it as text, and no formula."""
+    is_formula = text.startswith(("\t", "\r")) or text.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{text}" if is_formula else text
+
+
+def local_time(unix_seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M", time.localtime(unix_seconds))
 
 
 def brief(value: object, length: int = 40) -> str:

@@ -1,4 +1,4 @@
-"""Runs a script as `python SCRIPT` would, after `patch_tune`."""
+"""Runs a script as `python SCRIPT` would, after `patch_tune`; or on the head, if it cannot attach here."""
 
 import builtins
 import json
@@ -7,7 +7,10 @@ import sys
 import types
 from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from typing import Any, NoReturn
+
+from trialyard.model.errors import TrialyardError, exit_status_of
 
 
 def command_line(adaptive: bool, options: Mapping[str, Any], script: Sequence[str]) -> list[str]:
@@ -23,10 +26,16 @@ def command_line(adaptive: bool, options: Mapping[str, Any], script: Sequence[st
 
 def main() -> None:
     from trialyard.executor.patching import patch_tune
-    from trialyard.model.errors import TrialyardError, exit_status_of
+    from trialyard.executor.tune_on_head import run_on_head_if_needed
 
-    patch_tune(**json.loads(sys.argv[1]))
+    settings = json.loads(sys.argv[1])
     del sys.argv[:2]
+    try:
+        if (status := run_on_head_if_needed(Path(sys.argv[0]), sys.argv[1:], **settings)) is not None:
+            sys.exit(status)
+    except TrialyardError as error:
+        _fail(error)
+    patch_tune(**settings)
     path = os.path.abspath(sys.argv[0])
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
     # Unlike runpy's, this module stays `__main__` for the script's threads and exit handlers too.
@@ -38,13 +47,17 @@ def main() -> None:
     except SystemExit as ending:
         _exit(ending, script)
     except TrialyardError as error:
-        print(f"Error: {error}", file=sys.stderr)
-        sys.exit(exit_status_of(error))
+        _fail(error)
     except Exception as error:
         error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
         sys.excepthook(type(error), error, error.__traceback__)
         sys.exit(1)
     _exit(None, script)
+
+
+def _fail(error: TrialyardError) -> NoReturn:
+    print(f"Error: {error}", file=sys.stderr)
+    sys.exit(exit_status_of(error))
 
 
 def _exit(ending: SystemExit | None, script: types.ModuleType) -> NoReturn:

@@ -10,7 +10,11 @@ from contextlib import suppress
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.cluster import wait_until
+from trialyard.manager.administration import Administration
+from trialyard.manager.configuration import Configuration
 from trialyard.manager.downloads import Downloads
+from trialyard.manager.exec_service import ExecService
+from trialyard.manager.history import History
 from trialyard.manager.job_folders import JobFolders
 from trialyard.manager.loop import Manager
 from trialyard.manager.server import bound_server
@@ -23,6 +27,7 @@ from trialyard.model.quantities import parse_amounts
 from trialyard.model.queues import parse_queues
 from trialyard.model.resources import layout_of
 from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.processes import new_family
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.client import Client
@@ -50,8 +55,8 @@ def scrape(dashboard_url):
 
 
 class LiveManager:
-    def __init__(self, folder, queues=None):
-        self._path, self._queues = folder / "manager.db", parse_queues(queues)
+    def __init__(self, folder, queues=None, **config):
+        self._path, self._config = folder / "manager.db", {"family": new_family(), "queues": queues, **config}
         self.jobs = folder / "jobs"
         """Where submitted jobs are stored. No driver is ever started for them."""
         self._ready = threading.Event()
@@ -70,12 +75,17 @@ class LiveManager:
 
     async def _serve(self):
         store = Store(self._path)
-        self._loop, self.manager = asyncio.get_running_loop(), Manager(store, self._queues)
+        self._loop = asyncio.get_running_loop()
+        self.manager = manager = Manager(store, parse_queues(self._config["queues"]), TOKEN)
         folders = JobFolders(self._path.parent)
-        parts = [Service(self.manager), Submissions(self.manager, folders), Downloads(self.manager)]
-        server, port = await bound_server(parts, TOKEN, "127.0.0.1", 0)
-        self.manager.dashboard.listen("127.0.0.1", 0, TOKEN)
-        self.address, self.url = f"127.0.0.1:{port}", self.manager.dashboard.url("127.0.0.1")
+        configuration = Configuration(manager, folders, self._config)
+        parts = [Service(manager), Submissions(manager, folders), Downloads(manager), configuration]
+        parts += [History(manager), Administration(manager), ExecService(manager, TOKEN)]
+        server, port = await bound_server(parts, manager, "127.0.0.1", 0)
+        manager.dashboard.listen("127.0.0.1", 0, "127.0.0.1", manager.users.dashboard_key_for)
+        await configuration.start()
+        self.address = f"127.0.0.1:{port}"
+        self.url = manager.dashboard.url(manager.users.dashboard_key_for(TOKEN))
         self.root = self.url.partition("?")[0]
         await server.start()
         self._running = asyncio.create_task(self.manager.run())
@@ -98,9 +108,9 @@ class LiveManager:
         spec = NodeSpec(name, f"ray-{name}", total, labels or {}, gpu_ids=tuple(map(str, range(gpu))))
         return StandInAgent(self.client, spec)
 
-    def job(self, name, resources=None, trials=1, adaptive=False, **options):
+    def job(self, name, resources=None, trials=1, adaptive=False, client=None, **options):
         spec = JobSpec(f"key-{name}"[:128], name, resolve_options(options), adaptive)
-        return StandInDriver(self.client, spec, layout_of(resources).request, trials)
+        return StandInDriver(client or self.client, spec, layout_of(resources).request, trials)
 
 
 class _StandIn:
@@ -195,7 +205,8 @@ class SteppedManager:
         self._store.close()
 
     async def _start(self):
-        manager = Manager(self._store, parse_queues(None))
+        manager = Manager(self._store, parse_queues(None), TOKEN)
+        self._caller = manager.users.caller(TOKEN)
         return manager, Service(manager)
 
     def read(self):
@@ -229,14 +240,14 @@ class SteppedManager:
         return self._open(self.service.RunJob, first)
 
     def job(self, name):
-        return self._runner.run(self.service.GetJob(pb.JobName(job=name), None))
+        return self._runner.run(self.service.GetJob(pb.JobName(job=name), self._caller, None))
 
     def node(self, name):
         return self.manager.core.ledger.nodes[name]
 
     def _open(self, method, first):
         stream = SteppedStream(first)
-        stream.task = self._runner.get_loop().create_task(method(stream.reports(), stream))
+        stream.task = self._runner.get_loop().create_task(method(stream.reports(), self._caller, stream))
         return stream
 
 

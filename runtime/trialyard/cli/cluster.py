@@ -1,4 +1,4 @@
-"""Commands for nodes: `start`, `stop`, `status` and `drain`."""
+"""Commands for the cluster and its nodes: `start`, `stop`, `status`, `drain` and `reload`."""
 
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -9,6 +9,7 @@ import click
 from trialyard.cli.shared import address_option
 
 _PORT = click.IntRange(0, 65535)
+_FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
 _HEAD_ONLY = ("port", "ray_port", "dashboard_port", "dashboard_host", "config")
 
 
@@ -38,6 +39,16 @@ _HEAD_ONLY = ("port", "ray_port", "dashboard_port", "dashboard_host", "config")
 @click.option(
     "--temp-dir", type=click.Path(resolve_path=True), metavar="DIR", help="For Ray's files and ours."
 )
+@click.option(
+    "--tls/--no-tls",
+    default=None,
+    help="Encrypt every connection.  [default: as the head last started; at first, no]",
+)
+@click.option(
+    "--tls-cert", type=_FILE, metavar="FILE", help="This node's certificate, if you bring your own."
+)
+@click.option("--tls-key", type=_FILE, metavar="FILE", help="Its private key.")
+@click.option("--tls-ca", type=_FILE, metavar="FILE", help="The certificate of the authority that signed it.")
 @click.option("--block", is_flag=True, help="Stay in the foreground; the node ends with this command.")
 def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) -> None:
     """Start a cluster's head, or a node that joins one.
@@ -45,7 +56,7 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
     \b
     Examples:
       trialyard start --head
-      trialyard start --head --node-ip-address 10.0.0.5 --config cluster.yaml
+      trialyard start --head --node-ip-address 10.0.0.5 --tls --config cluster.yaml
       trialyard start --address 10.0.0.5:7400 --node-ip-address 10.0.0.6
     """
     from trialyard.node import starting
@@ -62,19 +73,24 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
         for offset, name in enumerate(("ray_port", "dashboard_port"), 1):
             given.setdefault(name, port + offset if 0 < port < 2**16 - 2 else 0)
     if config := given.pop("config", None):
-        given |= starting.read_config(config)
+        from trialyard.userfiles.cluster_file import read_config
+
+        given |= read_config(config) | {"config_path": str(config.absolute())}
     node = NodeSettings(
         resources=starting.read_pairs(resources, "--resources", numbers=True),
         labels=starting.read_pairs(labels, "--labels", numbers=False),
         **given,
     )
     home = Home()
+    earlier_token = home.token()
     with ExitStack() as stack:
         if not head:
             node.address = parse_address(node.address)
             node.name = given.get("name") or stack.enter_context(starting.worker_name(node.address, home))
         started, address = starting.start_node(node, home, tied=block)
     message = _welcome(address, home) if head else f"Node {node.name} has joined the cluster at {address}."
+    if head and earlier_token not in ("", home.token()):
+        click.echo("Warning: TLS has changed, and so has the token. Nodes and users need new ones.", err=True)
     if block:
         _stay(started, home, node.name, message)
     else:
@@ -99,10 +115,11 @@ def _welcome(address: str, home: Any) -> str:
         ]
     return "\n".join(
         [
-            f"The cluster is up at {address}.",
+            f"The cluster is up at {address}." + " It uses TLS." * dashboard.startswith("https"),
             *[f"  Dashboard:   {dashboard}"] * bool(dashboard),
             *join,
             f'  Run work:    scripts on this machine find it by themselves, or call ty.init("{address}")',
+            "  Add a user:  trialyard user add NAME",
             "  Look, end:   trialyard status, trialyard stop",
         ]
     )
@@ -138,13 +155,15 @@ def stop(node_name: str | None) -> None:
       trialyard stop --node-name gpu-1
     """
     from trialyard.node.home import Home
-    from trialyard.node.lifecycle import stop_nodes
+    from trialyard.node.lifecycle import place_of, stop_nodes
 
     home = Home()
     active = _active_jobs(home)
     names = stop_nodes(home, node_name)
     click.echo(f"Stopped {', '.join(names)}." if names else "No node is running on this machine.")
-    if active and not home.address():
+    for record in home.records() if node_name is None else ():
+        click.echo(f"Node {record.name} was started on {place_of(record)}, so it is left alone.")
+    if active and not any(record.head for record in home.records()):
         if ended := [name for name, outlives_head in active if not outlives_head]:
             click.echo(f"That ended {', '.join(ended)}. `trialyard resume` carries a sweep on.")
         if kept := len(active) - len(ended):
@@ -166,7 +185,7 @@ def _active_jobs(home: Any) -> list[tuple[str, bool]]:
     from trialyard.text import brief
 
     if (address := home.address()) and any(
-        each.head and home.is_running(each.name) for each in home.records()
+        each.head and home.is_running(each.name) and home.is_here(each) for each in home.records()
     ):
         with suppress(TrialyardError), Client(address, home.token(), timeout=2) as client:
             return [
@@ -234,4 +253,41 @@ def drain(address: str | None, node: str, undo: bool) -> None:
     click.echo(f"Node {node} takes work again." if undo else f"Node {node} is draining. {held}")
 
 
-COMMANDS = (start, stop, status, drain)
+@click.command()
+@address_option
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="A file of this machine.  [default: the head reads its own again]",
+)
+def reload(address: str | None, config: Path | None) -> None:
+    """Have the head take its configuration afresh. No job is harmed, and a bad file changes nothing.
+
+    \b
+    Examples:
+      trialyard reload
+      trialyard reload --config cluster.yaml
+    """
+    import json
+
+    from trialyard.client.finding import require_client
+    from trialyard.text import printable
+    from trialyard.userfiles.cluster_file import read_config
+
+    path = str(config.absolute()) if config else ""
+    sent = json.dumps(read_config(config)) if config else None
+    with require_client(address) as client:
+        answer = client.reload(sent, path)
+    click.echo("\n".join(map(printable, ["Reloaded.", *(answer.changes or ["Nothing has changed."])])))
+    warnings = list(answer.warnings)
+    if path and answer.path != path:
+        place = answer.path or "the head"
+        warnings.append(
+            f"The head does not have this file, so its next start forgets it. Copy it to {place}."
+        )
+    for warning in warnings:
+        click.echo(printable(f"Warning: {warning}"), err=True)
+
+
+COMMANDS = (start, stop, status, drain, reload)

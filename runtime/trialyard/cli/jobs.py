@@ -23,7 +23,7 @@ def jobs(address: str | None, with_all: bool, as_json: bool) -> None:
     from trialyard.rpc.records import job_record
 
     with require_client(address) as client:
-        records = [job_record(each) for each in client.status(all_jobs=with_all).jobs]
+        records = [job_record(each) for each in (client.all_jobs() if with_all else client.status().jobs)]
     click.echo(json.dumps(records, indent=2) if as_json else "\n".join(job_lines(records, with_all)))
 
 
@@ -39,16 +39,23 @@ def why(address: str | None, job: str) -> None:
     """
     from trialyard.cli.status_text import wrapped
     from trialyard.client.finding import require_client
+    from trialyard.model.durations import format_duration
     from trialyard.rpc.records import ACTIVE
 
     with require_client(address) as client:
         found = client.job(job)
-        begun = (each for each in client.status().jobs if each.spec.script == found.id)
+        status = client.status()
+        begun = (each for each in status.jobs if each.spec.script == found.id)
         running = [client.job(each.id) for each in begun if each.state in ACTIVE]
+    limits = {
+        each.name: format_duration(each.max_trial_time) for each in status.queues if each.max_trial_time
+    }
     for each in running or [found]:
         title = f"{each.spec.name} ({each.id})"
         if each.state in ACTIVE:
             click.echo(wrapped(each.waiting_reason or f"{title} waits for nothing: {each.running} running."))
+            if limit := limits.get(queue := each.spec.options.queue):
+                click.echo(f"  max_trial_time in queue {queue} ends an attempt or a command after {limit}")
         else:
             click.echo(wrapped(f"{title} has ended: {each.state}. {each.reason}"))
 

@@ -7,13 +7,14 @@ from typing import Any
 
 import click
 
-from trialyard.cli import cluster, experiments, jobs, steering
+from trialyard.cli import cluster, experiments, jobs, steering, users
 from trialyard.cli.exec import exec_command
 from trialyard.cli.release import release
 from trialyard.cli.run import run
 from trialyard.cli.simulate import simulate
 from trialyard.cli.submit import submit
 from trialyard.cli.tune import tune
+from trialyard.cli.usage import usage
 from trialyard.model.errors import TrialyardError, exit_status_of
 
 
@@ -46,6 +47,8 @@ for _command in (
     *cluster.COMMANDS,
     *jobs.COMMANDS,
     *steering.COMMANDS,
+    *users.COMMANDS,
+    usage,
     submit,
     *experiments.COMMANDS,
     run,

@@ -2,13 +2,15 @@
 
 import shutil
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
+from trialyard.model.durations import format_duration
 from trialyard.model.quantities import CPU, GPU, MEMORY, format_amount, format_bytes
 from trialyard.rpc.records import ACTIVE, Record
-from trialyard.text import brief, printable_lines, table_lines
+from trialyard.text import brief, local_time, printable_lines, table_lines
 
 _ENDED_JOBS, _REASONS = 5, 20
+_QUEUE_EXTRAS = ("USER LIMIT", "MAX TRIAL TIME", "USERS")
 
 
 def status_text(status: Record) -> str:
@@ -17,11 +19,14 @@ def status_text(status: Record) -> str:
         nodes += _node_rows(node)
     if not any(any(node["outside"].values()) for node in status["nodes"]):
         nodes = [row[:5] + row[6:] for row in nodes]
-    queues = [["QUEUE", "WEIGHT", "USED", "GUARANTEE", "LIMIT", "MAX PRIORITY"]]
+    queues = [["QUEUE", "WEIGHT", "USED", "GUARANTEE", "LIMIT", "MAX PRIORITY", *_QUEUE_EXTRAS]]
     for queue in status["queues"]:
         amounts = [_amounts(queue[key]) for key in ("used", "guarantee", "limit")]
         top = "-" if queue["max_priority"] is None else str(queue["max_priority"])
-        queues.append([queue["name"], f"{queue['weight']:g}", *amounts, top])
+        longest = format_duration(queue["max_trial_time"]) if queue["max_trial_time"] else "-"
+        users = "-" if queue["users"] is None else brief(", ".join(queue["users"])) or "admins only"
+        extras = _amounts(queue["user_limit"]), longest, users
+        queues.append([queue["name"], f"{queue['weight']:g}", *amounts, top, *extras])
     reasons = [job["waiting_reason"] for job in status["jobs"] if job["waiting_reason"]]
     more = len(reasons) - _REASONS
     problems = [
@@ -33,7 +38,7 @@ def status_text(status: Record) -> str:
         [f"Cluster at {status['address']}", f"Dashboard: {status['dashboard_url'] or 'none'}"],
         table_lines(nodes),
         *([problems] if problems else []),
-        table_lines(queues),
+        table_lines(_without_empty(queues, _QUEUE_EXTRAS)),
         job_lines(status["jobs"]),
         *([wrapped(reason)] for reason in reasons[:_REASONS]),
         *[[f"{more:,} more wait. `trialyard why JOB` says for what."]] * (more > 0),
@@ -43,19 +48,41 @@ def status_text(status: Record) -> str:
 
 def job_lines(jobs: list[Record], with_all: bool = False) -> list[str]:
     ended = [job for job in jobs if job["state"] not in ACTIVE]
-    rows = [["JOB", "NAME", "STATE", "QUEUE", "PRIO", "RUNNING", "PENDING", "KIND", "OUTSIDE"]]
+    rows = [
+        [
+            "JOB",
+            "NAME",
+            "STATE",
+            "QUEUE",
+            "PRIO",
+            "RUNNING",
+            "PENDING",
+            "KIND",
+            "OUTSIDE",
+            "USER",
+            "SUBMITTED",
+        ]
+    ]
     for job in [
         *(job for job in jobs if job["state"] in ACTIVE),
         *(ended if with_all else ended[-_ENDED_JOBS:]),
     ]:
         counts = [str(job[key]) for key in ("priority", "running", "pending")]
         kind = f"{'sweep' if job['path'] else 'trainer'} of {job['script']}" if job["script"] else job["kind"]
-        outside = _amounts(job["outside"])
-        rows.append([job["id"], brief(job["name"], 26), job["state"], job["queue"], *counts, kind, outside])
-    if not any(job["outside"] for job in jobs):
-        rows = [row[:-1] for row in rows]
+        later = (
+            _amounts(job["outside"]),
+            job["user"] or "-",
+            local_time(job["submitted"]) if job["submitted"] else "-",
+        )
+        rows.append([job["id"], brief(job["name"], 26), job["state"], job["queue"], *counts, kind, *later])
     more = ["`trialyard jobs --all` lists the earlier ones too."] * (len(rows) - 1 < len(jobs))
-    return [*table_lines(rows), *more] if jobs else ["No jobs."]
+    return [*table_lines(_without_empty(rows, ["OUTSIDE"])), *more] if jobs else ["No jobs."]
+
+
+def _without_empty(rows: list[list[str]], optional: Collection[str]) -> list[list[str]]:
+    """Leaves out the optional columns in which no row has a value."""
+    columns = [each for each in zip(*rows, strict=True) if each[0] not in optional or set(each[1:]) - {"-"}]
+    return list(map(list, zip(*columns, strict=True)))
 
 
 def wrapped(reason: str) -> str:

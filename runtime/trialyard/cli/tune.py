@@ -20,7 +20,8 @@ def tune(
 ) -> None:
     """Run SCRIPT, written for Ray Tune or Ray Train, as `python` would, with trialyard as its scheduler.
 
-    Everything after SCRIPT is the script's. To run it on the head: trialyard submit --tune SCRIPT
+    Everything after SCRIPT is the script's. With a user's token, or on a machine with no node, it runs on the
+    head, as with `submit --tune`, and this command follows it.
 
     \b
     Examples:

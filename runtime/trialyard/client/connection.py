@@ -16,6 +16,7 @@ from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.messages import WORKER_PROTOCOL
 from trialyard.model.quantities import plain
 from trialyard.node.home import Home
+from trialyard.node.lifecycle import check_may_attach
 from trialyard.node.local_nodes import LocalNodes
 from trialyard.node.settings import is_local, is_loopback
 from trialyard.rpc import manager_pb2 as pb
@@ -46,7 +47,8 @@ class Connection:
     @property
     def has_node(self) -> bool:
         """Whether this process could be a driver. If not, its sweeps are submitted."""
-        self.client.headed_cluster()
+        if self.client.headed_cluster().submits_only:
+            return False
         return bool(self._attached_head or self._nodes_here()[1])
 
     def attach(self) -> str:
@@ -54,14 +56,21 @@ class Connection:
         from trialyard.engine import driver
 
         with _lock:
-            cluster = self.client.headed_cluster()
+            cluster = check_may_attach(self.client.headed_cluster())
             if self._attached_head and not self._is_still_attached(cluster.head_id):
                 self.detach()
             if (address := driver.attached_address()) is None:
                 loopback = is_loopback(cluster.ray_address)
-                (ip, folder), token = self._own_node(), self.client.token
+                node, folder = self._own_node()
+                access = driver.Access(self.client.ray_token, node.tls_folder)
                 driver.attach(
-                    cluster.ray_address, ip, folder, loopback, token, self.runtime_env, self.ray_arguments
+                    cluster.ray_address,
+                    node.ip,
+                    folder,
+                    loopback,
+                    access,
+                    self.runtime_env,
+                    self.ray_arguments,
                 )
                 self._attached_head = cluster.head_id
             elif driver.own_node() not in {node.spec.ray_id for node in self.snapshots.nodes()}:
@@ -102,8 +111,8 @@ class Connection:
             return False
         return driver.own_node() in {node.spec.ray_id for node in self.snapshots.living()}
 
-    def _own_node(self) -> tuple[str, str | None]:
-        """The address of the node to go through, and its folder if Ray could mistake another for it."""
+    def _own_node(self) -> tuple[pb.NodeSpec, str | None]:
+        """The node to go through, and its folder if Ray could mistake another for it."""
         here, mine = self._nodes_here()
         if not mine:
             which = "only those of other users or containers" if here else "none"
@@ -115,7 +124,7 @@ class Connection:
             )
         spec = max(mine, key=lambda each: each.ray_id == each.head_id)
         record = Home().record(spec.name) if mine != here else None
-        return spec.ip, record.ray_folder if record else None
+        return spec, record.ray_folder if record else None
 
     def _nodes_here(self) -> tuple[list[pb.NodeSpec], list[pb.NodeSpec]]:
         """Those of this machine, and those of them that this user can attach to."""
@@ -261,10 +270,11 @@ def init(
 ) -> None:
     """Attaches this process, and plain Ray in it, to a cluster, as the first call that needs one would.
 
-    The cluster is the one at `address`, or at TRIALYARD_ADDRESS, or the one that was started on this machine.
-    Failing those it is an embedded one with the given resources, which ends with this process.
+    The cluster is the one at `address`, or at TRIALYARD_ADDRESS, or the one that was started on this machine,
+    or that of `trialyard login`. Failing those it is an embedded one with the given resources, which ends
+    with this process.
 
-    On a machine with no node it only chooses the cluster, and plain Ray is not attached.
+    On a machine with no node, or with a user's token, it only chooses the cluster, and Ray is not attached.
     """
     if not isinstance(runtime_env, Mapping | None):
         raise InvalidRequestError(f"runtime_env must be a dict, as for ray.init, but is {runtime_env!r}.")
@@ -288,8 +298,8 @@ def init(
             connection.attach()
         elif connection.runtime_env:
             raise InvalidRequestError(
-                f"{socket.gethostname()} has no node of the cluster, so its sweeps run on the head, where "
-                "the runtime_env of ty.init would not apply. Give it to ty.run."
+                f"{socket.gethostname()} has no node of the cluster that this token may attach to, so its "
+                "sweeps run on the head, where the runtime_env of ty.init would not apply. Give it to ty.run."
             )
 
 
@@ -318,9 +328,10 @@ def init_for_ray(
             connection.detach()
             connection.ray_arguments = arguments
         if not connection.has_node:
+            check_may_attach(connection.client.cluster())
             raise TrialyardError(
                 f"A Ray script needs a node of the cluster on its machine, and {socket.gethostname()} has "
-                "none. Run it on the head with `trialyard submit --tune SCRIPT`."
+                "none. `trialyard tune SCRIPT` runs it on the head."
             )
         connection.attach()
 

@@ -13,13 +13,15 @@ from trialyard.storage import folder
 
 
 def find_client(address: str | None = None) -> Client | None:
-    """In order: `address`, TRIALYARD_ADDRESS, the cluster that was started on this machine."""
+    """In order: `address`, TRIALYARD_ADDRESS, the cluster that was started on this machine, the login."""
     home = Home()
     named = address or os.environ.get("TRIALYARD_ADDRESS")
     if named:
-        return Client(parse_address(named), home.token())
-    # Its daemon lives, so a manager that does not answer is about to.
-    return Client(local, home.token(), patient=True) if (local := home.address()) else None
+        return Client(parsed := parse_address(named), home.token_for(parsed))
+    if local := home.address():
+        # Its daemon lives, so a manager that does not answer is about to.
+        return Client(local, home.token_for(local), patient=True)
+    return Client(login.address, home.token_for(login.address)) if (login := home.login()) else None
 
 
 def folder_or_job(given: str, find: Callable[[], Client | None] = find_client) -> Path | pb.Job:
@@ -42,5 +44,5 @@ def require_client(address: str | None = None) -> Client:
         return client
     raise TrialyardError(
         "No cluster is running on this machine. Start one with `trialyard start --head`, or name another "
-        "with TRIALYARD_ADDRESS and TRIALYARD_TOKEN."
+        "with `trialyard login`, or with TRIALYARD_ADDRESS and TRIALYARD_TOKEN."
     )

@@ -1,17 +1,20 @@
 """Waits for a job, and reads its log, from any machine. Both outlast a head that is away for a while."""
 
+import codecs
 import math
 import socket
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
-from trialyard.model.errors import BAD_INPUT_STATUS, InfeasibleError, TrialyardError
+from trialyard.model.errors import BAD_INPUT_STATUS, InfeasibleError, InvalidRequestError, TrialyardError
+from trialyard.model.job_updates import Change
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.rpc.access import UnreachableError
+from trialyard.rpc.access import AccessError, UnreachableError
 from trialyard.rpc.client import Client
-from trialyard.rpc.records import SCRIPT, is_kept
+from trialyard.rpc.records import ACTIVE, SCRIPT, is_kept
 from trialyard.storage import folder
 from trialyard.storage.output_log import read_log
 from trialyard.text import printable, printable_lines
@@ -48,7 +51,7 @@ def look_up_again(client: Client, job: pb.Job) -> pb.Job:
 
 
 def _same_job(found: pb.Job, meant: pb.Job) -> pb.Job:
-    """Ids start again from 1 in a cluster that was stopped with no submitted job."""
+    """Ids start again from 1 in a cluster whose head has a new store."""
     if found.uid != meant.uid:
         raise TrialyardError(f"The cluster was started anew, and its {meant.id} is another job now.")
     return found
@@ -60,7 +63,7 @@ def is_served(client: Client, job: pb.Job) -> bool:
         return job.on_head
     try:
         list(client.read_log(pb.LogRequest(job=job.id, offset=_PAST_ANY_END)))
-    except UnreachableError:
+    except (UnreachableError, AccessError):
         raise
     except TrialyardError:
         return False
@@ -113,6 +116,27 @@ def log_of(
             if not follow:
                 raise
             absence.wait()
+
+
+def show_until_over(client: Client, job: pb.Job, offset: int = 0) -> pb.Job:
+    """Prints what a submitted job's driver would show on a terminal."""
+    decode = codecs.getincrementaldecoder("utf-8")("replace").decode
+    for data in log_of(client, job, follow=True, terminal=True, offset=offset):
+        print(decode(data), end="", flush=True)
+    return until_over(client, client.job(job.id))
+
+
+def stop(client: Client, job: pb.Job) -> pb.Job:
+    """Adaptive trials get their grace period to checkpoint first, unless Ctrl-C comes again."""
+    with suppress(KeyboardInterrupt, InvalidRequestError):
+        if job.spec.adaptive and client.steer(job.id, Change(paused=True)).job.running:
+            print(
+                "Stopping: waiting for the trials to checkpoint. Interrupt again to stop now.",
+                file=sys.stderr,
+            )
+            while (latest := client.job(job.id)).state in ACTIVE and latest.running:
+                time.sleep(_RETRY_SECONDS)
+    return until_over(client, client.cancel(job.id))
 
 
 class _Absence:

@@ -60,7 +60,7 @@ class _Fetcher:
         if self._fetched & {name, ""} or (checkpoints.is_checkpoint(name) and (self.folder / name).is_dir()):
             return
         Home().create()
-        with Client(self._address, self._token or Home().token()) as client:
+        with Client(self._address, self._token or Home().token_for(self._address)) as client:
             download(
                 client,
                 pb.DownloadRequest(job=look_up_again(client, self._job).id, paths=[name] * bool(name)),

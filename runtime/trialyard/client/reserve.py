@@ -1,17 +1,19 @@
 """Resources for plain actors, granted through the same pending queue as trials."""
 
+import sys
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from trialyard.client import connection
-from trialyard.client.pinned_job import PinnedJob
+from trialyard.client.pinned_job import Loss, PinnedJob
 from trialyard.client.shipping import user_modules
 from trialyard.engine import driver
 from trialyard.engine.group import Group, is_alive
 from trialyard.model.checks import whole_number
 from trialyard.model.errors import InvalidRequestError
+from trialyard.model.job_updates import JobEnded
 from trialyard.model.options import resolve_options
 from trialyard.model.quantities import plain
 from trialyard.model.resources import ResourceSpec, layout_of
@@ -46,6 +48,12 @@ class Lease:
         return actor
 
 
+def _say_why_ended(loss: Loss) -> None:
+    """Its actors die, and Ray's error for that does not give the cause."""
+    if isinstance(loss, JobEnded):
+        print(f"The reservation {loss.job_id} has ended: {loss.outcome}. {loss.reason}", file=sys.stderr)
+
+
 @contextmanager
 def reserve(
     resources: ResourceSpec | None = None, *, options: Mapping[str, Any] | None = None
@@ -63,7 +71,7 @@ def reserve(
         for granted in job.grants():
             group = Group(granted.lease, [plain(bundle) for bundle in request.bundles])
             group.create([place.ray_id for place in granted.places])
-            if group.is_honoured() and job.hold(granted.lease):
+            if group.is_honoured() and job.hold(granted.lease, on_loss=_say_why_ended):
                 break
             group.remove()
         assert group

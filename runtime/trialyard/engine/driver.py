@@ -4,16 +4,27 @@ import hashlib
 import logging
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
 from trialyard.engine import ray_private
 from trialyard.engine.worker_setup import PACKAGE_VARIABLE
+from trialyard.private_files import ray_tls_variables
 
 OutOfMemoryError: type[Exception] = ray.exceptions.OutOfMemoryError
 RuntimeEnvError: type[Exception] = ray.exceptions.RuntimeEnvSetupError
 _INLINE_BYTES = 2**20
+
+_added_for_tls: set[str] = set()
+"""The variables that `attach` has added. They must not outlast it, since the next cluster may have no TLS."""
+
+
+class Access(NamedTuple):
+    """What Ray asks of a driver."""
+
+    token: str
+    tls_folder: str = ""
 
 
 def cause_of(error: Exception) -> BaseException:
@@ -30,18 +41,26 @@ def attach(
     node_ip: str,
     temp_dir: str | None,
     loopback: bool,
-    token: str,
+    access: Access,
     runtime_env: Mapping[str, Any] | None,
     arguments: Mapping[str, Any] = {},
 ) -> None:
     """`arguments` are further ones of `ray.init`."""
-    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
+    tls = ray_tls_variables(access.tls_folder)
+    _added_for_tls.update(tls.keys() - os.environ.keys())
+    os.environ.update(tls, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=access.token)
+    if tls:
+        ray_private.reread_variables()
     given = {"runtime_env": runtime_env, "logging_level": logging.WARNING, **arguments}
     ray_private.connect(address, node_ip, loopback, temp_dir, **given)
 
 
 def detach() -> None:
     ray.shutdown()
+    if _added_for_tls:
+        while _added_for_tls:
+            os.environ.pop(_added_for_tls.pop(), None)
+        ray_private.reread_variables()
 
 
 def own_node() -> str:

@@ -1,7 +1,7 @@
 """Every use of a name that Ray does not promise to keep, but for those in package_cache.py.
 
-tests/cluster/test_ray_private.py covers each, test_hosts.py those that keep Ray from calling out,
-test_ray_data.py those for Ray Data, and test_packages.py the one about pyarrow.
+tests/cluster/test_ray_private.py covers each, test_hosts.py those that keep Ray from calling out and
+the one for TLS, test_ray_data.py those for Ray Data, and test_packages.py the one about pyarrow.
 """
 
 import atexit
@@ -17,7 +17,7 @@ from ray._private import auto_init_hook, client_mode_hook, ray_constants, servic
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.runtime_env import packaging
-from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 from ray.experimental import internal_kv
 
 from trialyard.engine import worker_launch
@@ -118,6 +118,11 @@ def connect(
     # Ray's hook sends an error to its head before printing it, and hangs or aborts if the head has died.
     if sys.excepthook is worker.custom_excepthook:
         sys.excepthook = worker.normal_excepthook
+
+
+def reread_variables() -> None:
+    """Ray reads those for TLS as it is imported. If they are set later, `ray.init` hangs."""
+    Config.initialize("")
 
 
 def instead_of_init(attach: Callable[[str | None, dict[str, Any]], None]) -> None:

@@ -26,6 +26,7 @@ from trialyard.model.errors import TrialyardError
 from trialyard.model.job_updates import Place
 from trialyard.model.messages import Ended, Kept, Message, Output, Ready, Rules, Setup, Started, Variables
 from trialyard.model.quantities import plain
+from trialyard.rpc.tokens import parse_token
 from trialyard.storage.receiver import Receiver
 from trialyard.storage.records import AttemptRow
 from trialyard.storage.trial_files import TrialFiles
@@ -63,18 +64,24 @@ class RaySlots:
         self, code: Code, rules: Rules, experiment: Path, post: Post, living: Callable[[], Mapping[str, str]]
     ) -> None:
         self._code, self._rules, self._files, self._post = code, rules, TrialFiles(experiment), post
+        client = connection.current().client
+        variables = (
+            drivers_variables(code.env.env_vars)
+            if code.passes_variables
+            else Variables({}, {}, code.env.env_vars)
+        )
+        if client.is_of_a_job:
+            # So that what a trial does with the `trialyard` command is done as its job's owner.
+            variables.inherited.update(TRIALYARD_ADDRESS=client.address, TRIALYARD_TOKEN=client.token)
         self._payload = Payload(
             driver.Package(code.modules),
             driver.share(code.trainable),
             driver.share(code.space),
-            SharedVariables(
-                drivers_variables(code.env.env_vars)
-                if code.passes_variables
-                else Variables({}, {}, code.env.env_vars)
-            ),
+            SharedVariables(variables),
             has_packages=bool(code.env.pip),
         )
-        self._manager_port = int(connection.current().client.address.rpartition(":")[2])
+        self._manager_port = int(client.address.rpartition(":")[2])
+        self._token_prefix = parse_token(client.token).prefix
         self._driver_node = driver.own_node()
         self._leftovers = Leftovers(code, self._files, living, self._post_without_slot)
         self._exiting: set[int] = set()
@@ -114,6 +121,7 @@ class RaySlots:
             script=code.script,
             folders=code.folders,
             manager_port=self._manager_port,
+            token_prefix=self._token_prefix,
             experiment_path=str(self._files.experiment),
             driver_node=self._driver_node,
         )

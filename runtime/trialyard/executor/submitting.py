@@ -4,17 +4,15 @@ The client stores the experiment as `ty.run` would, and uploads that folder. So 
 start is a resume, and a client of any version that wrote a known format can submit.
 """
 
-import codecs
 import sys
 import tempfile
-import time
 import uuid
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
 from trialyard.client import variables
-from trialyard.client.following import error_of_job, log_of, title_of, until_over
+from trialyard.client.following import error_of_job, show_until_over, stop, title_of
 from trialyard.client.pulling import pull
 from trialyard.client.uploading import files_under, upload
 from trialyard.executor.code import Code
@@ -26,12 +24,9 @@ from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import older_head
 from trialyard.rpc.client import Client
-from trialyard.rpc.records import ACTIVE
 from trialyard.storage import job_folder
 from trialyard.storage.store import Store
 from trialyard.text import printable
-
-_LOOK_SECONDS = 0.25
 
 
 def submit(client: Client, experiment: Experiment) -> pb.Job:
@@ -84,31 +79,15 @@ def follow(client: Client, job: pb.Job, target: Path | None, offset: int = 0) ->
     Ctrl-C cancels the job, as it ends an attached sweep. If this process just goes away, the job goes on.
     """
     try:
-        decode = codecs.getincrementaldecoder("utf-8")("replace").decode
-        for data in log_of(client, job, follow=True, terminal=True, offset=offset):
-            print(decode(data), end="", flush=True)
-        job = until_over(client, client.job(job.id))
+        job = show_until_over(client, job, offset)
     except KeyboardInterrupt:
-        job = _stop(client, job)
+        job = stop(client, job)
         _bring_back(client, job, target)
         raise
     _bring_back(client, job, target)
     if error := error_of_job(job):
         raise error
     return job
-
-
-def _stop(client: Client, job: pb.Job) -> pb.Job:
-    """Adaptive trials get their grace period to checkpoint first, unless Ctrl-C comes again."""
-    with suppress(KeyboardInterrupt, InvalidRequestError):
-        if job.spec.adaptive and client.steer(job.id, Change(paused=True)).job.running:
-            print(
-                "Stopping: waiting for the trials to checkpoint. Interrupt again to stop now.",
-                file=sys.stderr,
-            )
-            while (latest := client.job(job.id)).state in ACTIVE and latest.running:
-                time.sleep(_LOOK_SECONDS)
-    return until_over(client, client.cancel(job.id))
 
 
 def _bring_back(client: Client, job: pb.Job, target: Path | None) -> None:

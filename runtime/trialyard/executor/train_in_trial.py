@@ -37,7 +37,9 @@ def client_of(setup: Setup) -> Client:
         # No user sees it: a forked trial that fails after asking for Ray starts again in an actor.
         raise TrialyardError("A trainer needs Ray, which a forked process cannot use.")
     host = address.rpartition(":")[0]
-    return Client(f"{host}:{setup.manager_port}", os.environ["RAY_AUTH_TOKEN"], patient=True)
+    return Client(
+        f"{host}:{setup.manager_port}", setup.token_prefix + os.environ["RAY_AUTH_TOKEN"], patient=True
+    )
 
 
 def job_of(client: Client, setup: Setup) -> pb.Job:
@@ -81,6 +83,7 @@ class TrialRoom:
             spec = JobSpec(
                 uuid.uuid4().hex, name, self._options, parent.spec.adaptive, driver_node=driver.own_node()
             )
+            client.speak_for(parent.user)
             self._lease = OwnLease(client, spec, request)
 
     def room(self) -> Room:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from trialyard.manager import file_sender
 from trialyard.manager.loop import Manager
+from trialyard.manager.permissions import Caller
 from trialyard.manager.service import Context
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.messages import trial_id
@@ -27,11 +28,11 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.05, 0.5
 
 class Downloads:
     def __init__(self, manager: Manager) -> None:
-        self._core = manager.core
+        self._manager = manager
         self._turns = asyncio.Semaphore(_DOWNLOADS)
 
-    async def ReadLog(self, message: pb.LogRequest, context: Context) -> None:
-        job = self._core.find_job(message.job)
+    async def ReadLog(self, message: pb.LogRequest, caller: Caller, context: Context) -> None:
+        job = self._manager.find_job(message.job, caller)
         top, path = await self._log_of(job, message)
         offset, pause, is_last = message.offset, _FIRST_PAUSE_SECONDS, False
         while not is_last:
@@ -45,8 +46,8 @@ class Downloads:
             await asyncio.sleep(0 if is_last else pause)
             pause = min(pause * 1.2, _LONGEST_PAUSE_SECONDS)
 
-    async def Download(self, message: pb.DownloadRequest, context: Context) -> None:
-        job = self._core.find_job(message.job)
+    async def Download(self, message: pb.DownloadRequest, caller: Caller, context: Context) -> None:
+        job = self._manager.find_job(message.job, caller)
         if message.script_folder != job.is_script:
             what = "a script, and has no experiment of its own" if job.is_script else "not a script"
             raise InvalidRequestError(f"{job.title} is {what}.")

@@ -84,6 +84,7 @@ class Drivers:
         settings = {
             **self._settings,
             "id": job.id,
+            "token": self._manager.users.token_of(job),
             "spec": asdict(replace(job.spec, driver=number)),
             "controls": asdict(job.controls),
             "folder": job.hosting.submission.folder,

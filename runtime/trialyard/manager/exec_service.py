@@ -12,6 +12,7 @@ from contextlib import suppress
 
 from trialyard.children import Child, Message
 from trialyard.manager.loop import Manager
+from trialyard.manager.permissions import Caller
 from trialyard.manager.service import Context
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, TrialyardError
@@ -47,22 +48,25 @@ class _Pair:
 
 
 class ExecService:
-    def __init__(self, manager: Manager, token: str) -> None:
+    def __init__(self, manager: Manager, ray_token: str) -> None:
         self.address = ""
         """Where nodes reach the manager."""
-        self._manager, self._token = manager, token
+        self._manager, self._ray_token = manager, ray_token
         self._pairs: dict[int, _Pair] = {}
         self._paced_until = 0.0
         self._starters = ThreadPoolExecutor(_STARTING_AT_ONCE, "exec-start")
 
-    async def StartExec(self, message: pb.ExecLease, context: Context) -> pb.ExecStarted:
+    async def StartExec(self, message: pb.ExecLease, caller: Caller, context: Context) -> pb.ExecStarted:
         head = self._manager.core.head
-        if not (head and (lease := self._living_lease(message))):
+        if not (head and (lease := self._living_lease(message, caller))):
             return pb.ExecStarted()
         piece = lease.pieces[0]
         settings = {
             "address": self.address,
-            "token": self._token,
+            "token": self._manager.users.token_of(lease.job),
+            "ray_token": self._ray_token,
+            "may_attach": lease.job.owner.has_cluster_token,
+            "tls_folder": head.tls_folder,
             "ray_address": head.ray_address,
             "head_ip": head.ip,
             "key": message.key,
@@ -79,9 +83,9 @@ class ExecService:
             raise
         return pb.ExecStarted() if lease.ending else pb.ExecStarted(**answer)
 
-    async def RelayExec(self, frames: AsyncIterator[pb.ExecFrame], context: Context) -> None:
+    async def RelayExec(self, frames: AsyncIterator[pb.ExecFrame], caller: Caller, context: Context) -> None:
         hello = (await anext(frames, pb.ExecFrame())).hello
-        if not (lease := self._living_lease(hello.lease)):
+        if not (lease := self._living_lease(hello.lease, caller)):
             raise InvalidRequestError(f"Lease {hello.lease.lease} has ended, or is not this command's.")
         pair = self._join(lease, hello.is_client)
 
@@ -115,8 +119,9 @@ class ExecService:
             self._paced_until = max(self._paced_until, now - _BURST_SECONDS) + size / BYTES_A_SECOND
             await asyncio.sleep(self._paced_until - now)
 
-    def _living_lease(self, message: pb.ExecLease) -> Lease | None:
-        job = self._manager.core.by_key.get(message.key)
+    def _living_lease(self, message: pb.ExecLease, caller: Caller) -> Lease | None:
+        if job := self._manager.core.by_key.get(message.key):
+            caller.check_owns(job)
         lease = job.leases.get(message.lease) if job and job.spec.is_exec else None
         return lease if lease and not lease.ending else None
 

@@ -31,8 +31,13 @@ class JobFolders:
     """
 
     def __init__(self, home: Path, storage_path: str | None = None) -> None:
-        self.root = Path(storage_path or home / "jobs")
-        self._drafts, self._doubts = self.root / ".incoming", home / "jobs-in-doubt"
+        self._home, self._doubts = home, home / "jobs-in-doubt"
+        self.store_in(storage_path)
+
+    def store_in(self, storage_path: str | None) -> None:
+        """For new jobs. Earlier ones stay where they are."""
+        self.root = Path(storage_path or self._home / "jobs")
+        self._drafts = self.root / ".incoming"
 
     def clear_leftovers(self, in_use: Collection[str]) -> None:
         remove_tree(self._drafts)

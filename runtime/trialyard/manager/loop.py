@@ -6,19 +6,26 @@ A tick runs without yielding, so whatever else reads the core sees committed sta
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple, TypeVar
 
+from trialyard.manager import usage_meter, users
 from trialyard.manager.peers import AgentPeer, JobPeer
-from trialyard.manager.store import Store
+from trialyard.manager.permissions import Caller
+from trialyard.manager.store import STOPPED, Store
+from trialyard.manager.usage_table import Span, read_spans
 from trialyard.model.errors import TrialyardError
 from trialyard.model.queues import QueueConfig
 from trialyard.model.slots import Ending
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import SupersededError
 from trialyard.scheduler import events
+from trialyard.scheduler.job_table import NoSuchJobError
 from trialyard.scheduler.ledger import Decisions
-from trialyard.scheduler.records import restore, rows_for
+from trialyard.scheduler.records import Row, restore, rows_for
 from trialyard.scheduler.state import Job, NodeState
 from trialyard.text import printable
 from trialyard.web.dashboard import Dashboard
@@ -63,6 +70,14 @@ class StreamClosed:
 
 
 Input = events.Event | StreamOpened | StreamClosed
+Result = TypeVar("Result")
+
+
+class _Posted(NamedTuple):
+    event: Input
+    done: asyncio.Future[None] | None
+    rows: Sequence[Row]
+    """Stored together with the event's effects, unless it is refused."""
 
 
 class Manager:
@@ -72,9 +87,18 @@ class Manager:
     reach the core just after the start of the new one, and a connected peer would be given up as absent.
     """
 
-    def __init__(self, store: Store, queues: Mapping[str, QueueConfig]) -> None:
-        self._store = store
-        self.core, self.now = restore(queues, store.records())
+    def __init__(self, store: Store, queues: Mapping[str, QueueConfig], token: str) -> None:
+        self.store, records = store, store.records()
+        self.core, self.now = restore(queues, records)
+        ledger = self.core.ledger
+        ledger.unix_time = time.time()
+        self.users = users.Users(
+            store, ledger, token, (each for kind, each in records if kind == users.RECORD)
+        )
+        self.meter = usage_meter.UsageMeter(ledger, store.record(usage_meter.RECORD))
+        if store.record(STOPPED) is not None:
+            self.core.handle(events.ClusterStopped(), self.now)
+            self._commit(self.core.tick(self.now), [(STOPPED, "", None)])
         self.agents: dict[str, AgentPeer] = {}
         """By `ray_id`."""
         self.drivers: dict[Job, JobPeer] = {}
@@ -85,7 +109,7 @@ class Manager:
         self.after_commit: Callable[[Decisions], None] = lambda _: None
         """Starts and kills the drivers of submitted jobs."""
         self._first_version = time.time_ns()
-        self._inbox: list[tuple[Input, asyncio.Future[None] | None]] = []
+        self._inbox: list[_Posted] = []
         self._arrived = asyncio.Event()
         self._next_silence_check = 0.0
 
@@ -98,14 +122,40 @@ class Manager:
     def head_agent(self) -> AgentPeer | None:
         return self.agents.get(self.core.head.ray_id) if self.core.head else None
 
-    def post(self, event: Input, done: asyncio.Future[None] | None = None) -> None:
-        self._inbox.append((event, done))
+    def find_job(self, id_or_name: str, caller: Caller) -> Job:
+        """It may be from the history, and so unknown to the core. A name means one of the caller's own jobs
+        if there is one, except to an admin, who could mean anyone's.
+        """
+        user = None if caller.is_admin else caller.user
+        try:
+            return self.core.find_job(id_or_name, user)
+        except NoSuchJobError:
+            if past := self.store.past_jobs.find(id_or_name, user):
+                return past
+            raise
+
+    async def read_usage(
+        self, summarize: Callable[[Iterable[Span]], Result], on_damage: Callable[[], None] = lambda: None
+    ) -> Result:
+        """`summarize` gets all usage up to this moment, on another thread."""
+        latest, reader = self.meter.spans_so_far(), self.store.reader()
+
+        def read() -> Result:
+            with closing(reader):
+                return summarize(chain(read_spans(reader, on_damage), latest))
+
+        return await asyncio.to_thread(read)
+
+    def post(
+        self, event: Input, done: asyncio.Future[None] | None = None, with_rows: Sequence[Row] = ()
+    ) -> None:
+        self._inbox.append(_Posted(event, done, with_rows))
         self._arrived.set()
 
-    async def apply(self, event: Input) -> None:
+    async def apply(self, event: Input, with_rows: Sequence[Row] = ()) -> None:
         """Returns once the event's effects are stored, or raises its refusal."""
         done = asyncio.get_running_loop().create_future()
-        self.post(event, done)
+        self.post(event, done, with_rows)
         await done
 
     async def until(self, condition: Callable[[], object], seconds: float) -> bool:
@@ -143,18 +193,33 @@ class Manager:
 
     def _tick(self) -> Decisions:
         inbox, self._inbox = self._inbox, []
-        refusals = [self._handle(event) for event, _ in inbox]
+        self.core.ledger.unix_time = time.time()
+        refusals = [self._handle(each.event) for each in inbox]
         # After the inbox, so that a peer which has just reconnected is judged by its new stream.
         self._check_silence()
         decisions = self.core.tick(self.now)
+        accepted = (each for each, refusal in zip(inbox, refusals, strict=True) if not refusal)
+        self._commit(decisions, [row for each in accepted for row in each.rows])
         if decisions:
-            self._store.commit(rows_for(self.core, decisions, self.now))
             self._send_updates(decisions)
             self.after_commit(decisions)
-        for (_, done), refusal in zip(inbox, refusals, strict=True):
+        for (_, done, _), refusal in zip(inbox, refusals, strict=True):
             if done and not done.done():
                 done.set_exception(refusal) if refusal else done.set_result(None)
         return decisions
+
+    def _commit(self, decisions: Decisions, rows: list[Row]) -> None:
+        self.meter.note_tick(decisions)
+        if decisions or rows:
+            row, spans = self.meter.unstored()
+            self.store.commit(
+                [*rows_for(self.core, decisions, self.now), *rows, row], spans, decisions.archived
+            )
+            self.meter.note_stored()
+        elif self.meter.is_due:
+            row, spans = self.meter.unstored()
+            if self.store.commit_if_possible([row], spans):
+                self.meter.note_stored()
 
     def _handle(self, event: Input) -> TrialyardError | None:
         try:
@@ -177,10 +242,12 @@ class Manager:
                 # Before this tick plans, or a node that joins with a problem would be granted work.
                 self.core.handle(events.NodeProblem(ray_id, peer.first_problem), self.now)
             peer.node = self.core.by_ray_id[ray_id]
+            self.meter.note_present(ray_id)
             earlier, self.agents[ray_id] = self.agents.get(ray_id), peer
         else:
-            self.core.handle(events.JobConnected(peer.spec), self.now)
+            self.core.handle(events.JobConnected(peer.spec, peer.owner), self.now)
             peer.job = self.core.by_key[peer.spec.key]
+            self.meter.note_present(peer.job.id)
             earlier, self.drivers[peer.job] = self.drivers.get(peer.job), peer
         peer.accepted = True
         if earlier:
@@ -193,9 +260,12 @@ class Manager:
         if isinstance(peer, AgentPeer):
             if self.agents.get(peer.spec.ray_id) is peer:
                 del self.agents[peer.spec.ray_id]
+                self.meter.note_absent(peer.spec.ray_id)
                 self.core.handle(events.NodeAbsent(peer.spec.ray_id, _AGENT_RECONNECT_SECONDS), self.now)
         elif self.drivers.get(peer.job) is peer:
             del self.drivers[peer.job]
+            if not peer.job.outcome:
+                self.meter.note_absent(peer.job.id)
             self.core.handle(events.JobAbsent(peer.job.number, peer.spec.driver), self.now)
 
     def _check_silence(self) -> None:
@@ -205,6 +275,7 @@ class Manager:
         too_early = self.now - NODE_SILENCE_SECONDS
         for ray_id, agent in self.agents.items():
             if agent.silent_since < too_early:
+                self.meter.note_absent(ray_id, self.now - agent.silent_since)
                 self.core.handle(events.NodeAbsent(ray_id), self.now)
         too_early = self.now - DRIVER_SILENCE_SECONDS
         for job, driver in self.drivers.items():

@@ -11,9 +11,12 @@ from pathlib import Path
 from trialyard import processes
 from trialyard.children import Message, Parent
 from trialyard.logs import log_to
+from trialyard.manager.administration import Administration
+from trialyard.manager.configuration import Configuration, present_config, storage_folder
 from trialyard.manager.downloads import Downloads
 from trialyard.manager.drivers import Drivers
 from trialyard.manager.exec_service import ExecService
+from trialyard.manager.history import History
 from trialyard.manager.job_folders import JobFolders
 from trialyard.manager.loop import Manager
 from trialyard.manager.server import bound_server
@@ -22,28 +25,34 @@ from trialyard.manager.store import Store
 from trialyard.manager.submissions import Submissions
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.queues import parse_queues
-from trialyard.scheduler.ledger import DEFAULT_MAX_DRIVERS
-from trialyard.web.dashboard import Dashboard
+from trialyard.private_files import TlsFiles
+from trialyard.rpc.tokens import parse_token
 
 
 async def serve(parent: Parent) -> None:
-    settings = parent.settings
-    manager = Manager(Store(Path(settings["store"])), parse_queues(settings["queues"]))
-    manager.core.ledger.max_drivers = settings.get("max_drivers", DEFAULT_MAX_DRIVERS)
-    home = Path(settings["store"]).parent
-    service, folders = Service(manager), JobFolders(home, settings.get("storage_path"))
-    execs = ExecService(manager, settings["token"])
-    parts = [service, Submissions(manager, folders), Downloads(manager), execs]
+    settings, store = parent.settings, Store(Path(parent.settings["store"]))
+    config, home = present_config(store, settings), Path(settings["store"]).parent
+    manager = Manager(store, parse_queues(config["queues"]), settings["token"])
+    folders, ray_token = JobFolders(home, storage_folder(config)), parse_token(settings["token"]).secret
+    configuration, execs = Configuration(manager, folders, settings), ExecService(manager, ray_token)
+    parts = [
+        Service(manager),
+        Submissions(manager, folders),
+        Downloads(manager),
+        History(manager),
+        Administration(manager, settings.get("authority")),
+        configuration,
+        execs,
+    ]
+    tls = TlsFiles.inside(settings["tls_folder"]) if settings.get("tls_folder") else None
     # First, so that of two ports that are both taken, the user hears of the one that they chose.
-    server, port = await bound_server(parts, settings["token"], settings["host"], settings["port"])
-    dashboard_port = _open_dashboard(manager.dashboard, settings)
-    service.dashboard_url = manager.dashboard.url(settings["host"])
+    server, port = await bound_server(parts, manager, settings["host"], settings["port"], tls)
+    dashboard_port = _open_dashboard(manager, settings, tls)
     execs.address = f"{settings['host']}:{port}"
-    for_drivers = {"address": execs.address, "token": settings["token"]}
+    packages = settings.get("packages", str(home / "overlays"))
+    await configuration.start()
     Drivers(
-        manager,
-        settings["family"],
-        for_drivers | {"packages": settings.get("packages", str(home / "overlays"))},
+        manager, settings["family"], {"address": execs.address, "ray_token": ray_token, "packages": packages}
     )
     await server.start()
     parent.send({"port": port, "dashboard_port": dashboard_port, "has_run": True})
@@ -55,15 +64,19 @@ async def serve(parent: Parent) -> None:
         raise TrialyardError(f"The manager cannot write {settings['store']}: {error}.") from None
 
 
-def _open_dashboard(dashboard: Dashboard, settings: Message) -> int:
+def _open_dashboard(manager: Manager, settings: Message, tls: TlsFiles | None) -> int:
+    def listen(port: int) -> int:
+        key_for = manager.users.dashboard_key_for
+        return manager.dashboard.listen(settings["dashboard_host"], port, settings["host"], key_for, tls)
+
     try:
-        return dashboard.listen(settings["dashboard_host"], settings["dashboard_port"], settings["token"])
+        return listen(settings["dashboard_port"])
     except InvalidRequestError as error:
         # A cluster that is running must not stop because its dashboard's port was taken during a restart.
         if not settings.get("has_run"):
             raise
         logging.warning("%s", error)
-        return dashboard.listen(settings["dashboard_host"], 0, settings["token"])
+        return listen(0)
 
 
 def main() -> None:

@@ -77,10 +77,13 @@ class AgentPeer(Peer):
         self.unattended: frozenset[int] | None = None
         self.usage = pb.Usage()
         self.quiet_since: dict[str, float] = {}
+        self._measured_at = math.inf
         self._sent: set[int] = set()
         self._groups: set[int] = set()
 
-    def measured(self, usage: pb.Usage, now: float) -> None:
+    def measured(self, usage: pb.Usage, now: float) -> float:
+        """Returns the seconds since the reading before."""
+        seconds, self._measured_at = max(0, now - self._measured_at), now
         # A new message each time: protobuf frees nothing that was ever copied into one that lives on.
         self.usage = pb.Usage()
         self.usage.CopyFrom(usage)
@@ -91,6 +94,7 @@ class AgentPeer(Peer):
                 gpu.percent = percent = _percent(gpu.percent)
                 if percent < _QUIET_PERCENT:
                     self.quiet_since[gpu.id] = before.get(gpu.id, now)
+        return seconds
 
     def remove_groups(self, leases: list[int]) -> None:
         # Leases beyond the backlog can be dropped: the head reports their groups again while they exist.

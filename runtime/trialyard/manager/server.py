@@ -1,4 +1,4 @@
-"""The gRPC server around the service: token, limits, health checks and reflection."""
+"""The gRPC server around the service: TLS, tokens and permissions, limits, health checks and reflection."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
@@ -8,11 +8,16 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from trialyard.manager.loop import Manager
+from trialyard.manager.permissions import RULES, Caller, Rule
 from trialyard.manager.service import Context
+from trialyard.manager.users import Users
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.private_files import TlsFiles
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.rpc.access import HEADER, bearer, code_of, same_secret
+from trialyard.rpc.access import HEADER, USER_HEADER, RevokedError, bearer, code_of
+from trialyard.text import printable
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["ResourceManager"]
 _LONGEST_MESSAGE = 2000
@@ -40,18 +45,18 @@ _HANDLER_KINDS: dict[tuple[bool, bool], Any] = {
 }
 """By whether the client streams, and whether the server does."""
 
-Handler = Callable[[Any, Context], Awaitable[Any]]
+Handler = Callable[[Any, Caller, Context], Awaitable[Any]]
 
 
 async def bound_server(
-    parts: Sequence[object], token: str, host: str, port: int
+    parts: Sequence[object], manager: Manager, host: str, port: int, tls: TlsFiles | None = None
 ) -> tuple[grpc.aio.Server, int]:
     """Returns the server, yet to be started, and its port. Each of `parts` has some of the
     service's methods.
     """
-    server = grpc.aio.server(interceptors=[_TokenCheck(token)], options=_OPTIONS)
+    server = grpc.aio.server(interceptors=[_TokenCheck(manager.users)], options=_OPTIONS)
     handlers = {
-        method.name: _handler(getattr(part, method.name), method)
+        method.name: _handler(getattr(part, method.name), method, manager)
         for method in _SERVICE.methods
         for part in parts
         if hasattr(part, method.name)
@@ -64,7 +69,11 @@ async def bound_server(
         [_SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
     try:
-        port = server.add_insecure_port(f"{host}:{port}")
+        if tls:
+            credentials = grpc.ssl_server_credentials([(tls.key.read_bytes(), tls.certificate.read_bytes())])
+            port = server.add_secure_port(f"{host}:{port}", credentials)
+        else:
+            port = server.add_insecure_port(f"{host}:{port}")
     except RuntimeError:
         raise InvalidRequestError(
             f"The manager cannot listen on {host}:{port}: the port is taken, or the address is not this "
@@ -74,24 +83,33 @@ async def bound_server(
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):
-    def __init__(self, token: str) -> None:
-        self._expected = bearer(token)
+    """It also covers reflection, and calls that do not exist."""
+
+    def __init__(self, users: Users) -> None:
+        self._users = users
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        given = dict(handler_call_details.invocation_metadata).get(HEADER, "")
         is_health_check = handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/")
-        if is_health_check or same_secret(given, self._expected):
+        if is_health_check or _caller(self._users, handler_call_details.invocation_metadata):
             return await continuation(handler_call_details)
         return grpc.stream_stream_rpc_method_handler(_refuse)
 
 
 async def _refuse(_: object, context: Context) -> None:
-    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "This call needs the cluster's token.")
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "This call needs a valid token.")
 
 
-def _handler(method: Handler, declared: Any) -> Any:
+def _caller(users: Users, metadata: Any) -> Caller | None:
+    headers = dict(metadata)
+    given, claimed = headers.get(HEADER, ""), headers.get(USER_HEADER, b"")[: limits.NAME_LENGTH]
+    if not given.startswith(bearer("")):
+        return None
+    return users.caller(given.removeprefix(bearer("")), printable(claimed.decode(errors="replace")))
+
+
+def _handler(method: Handler, declared: Any, manager: Manager) -> Any:
     """Messages are parsed inside the call, so that a malformed one gets a status like any other mistake."""
-    kind = getattr(pb, declared.input_type.name)
+    kind, rule = getattr(pb, declared.input_type.name), RULES[declared.name]
 
     def parse(data: bytes) -> Any:
         try:
@@ -101,8 +119,16 @@ def _handler(method: Handler, declared: Any) -> Any:
 
     async def call(given: Any, context: Context) -> Any:
         try:
-            message = (parse(data) async for data in given) if declared.client_streaming else parse(given)
-            return await method(message, context)
+            if not (caller := _caller(manager.users, context.invocation_metadata())):
+                raise RevokedError("The token has just been revoked.")
+            caller.check_role(rule)
+            message: Any = (
+                (parse(data) async for data in given) if declared.client_streaming else parse(given)
+            )
+            if rule == Rule.OWNER:
+                caller.check_owns(manager.find_job(message.job, caller))
+            with manager.users.until_revoked(caller):
+                return await method(message, caller, context)
         except TrialyardError as refusal:
             await context.abort(code_of(refusal), str(refusal)[:_LONGEST_MESSAGE])
 

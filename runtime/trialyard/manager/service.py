@@ -5,6 +5,7 @@ import logging
 import math
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import grpc
@@ -13,6 +14,7 @@ from trialyard.libraries import PYTHON_VERSION
 from trialyard.manager import views
 from trialyard.manager.loop import Manager, StreamClosed, StreamOpened
 from trialyard.manager.peers import AgentPeer, JobPeer, Peer
+from trialyard.manager.permissions import Caller
 from trialyard.model import limits
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
 from trialyard.model.messages import WORKER_PROTOCOL
@@ -24,6 +26,7 @@ from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler import events
 from trialyard.scheduler.core import Core
 from trialyard.scheduler.state import Job
+from trialyard.scheduler.steering import check_active
 from trialyard.scheduler.validation import DryRun, dry_run
 
 _SLOT_STATES = {state.value: state for state in SlotActivity}
@@ -42,51 +45,67 @@ class Service:
 
     def __init__(self, manager: Manager) -> None:
         self._manager, self._core = manager, manager.core
-        self.dashboard_url = ""
         self._snapshots, self._reasons = views.Snapshots(manager), views.Reasons(manager)
 
-    async def GetCluster(self, _: pb.GetClusterRequest, context: Context) -> pb.Cluster:
+    async def GetCluster(self, _: pb.GetClusterRequest, caller: Caller, context: Context) -> pb.Cluster:
         cluster = pb.Cluster(
-            dashboard_url=self.dashboard_url, worker_protocol=WORKER_PROTOCOL, python_version=PYTHON_VERSION
+            dashboard_url=self._dashboard_url(caller),
+            worker_protocol=WORKER_PROTOCOL,
+            python_version=PYTHON_VERSION,
+            caller=pb.User(name=caller.user, admin=caller.is_admin),
+            submits_only=caller.submits_only,
         )
         if head := self._manager.head_agent:
             cluster.ray_address, cluster.head_id = head.node.spec.ray_address, head.node.spec.ray_id
         return cluster
 
-    async def Validate(self, message: pb.ValidateRequest, context: Context) -> pb.DryRun:
+    def _dashboard_url(self, caller: Caller) -> str:
+        return self._manager.dashboard.url(self._manager.users.dashboard_key_of(caller))
+
+    async def Validate(self, message: pb.ValidateRequest, caller: Caller, context: Context) -> pb.DryRun:
         request = convert.request_from(message.request) if message.HasField("request") else None
-        result = checked_dry_run(self._core, request, message.adaptive, convert.options_from(message.options))
+        options = convert.options_from(message.options)
+        result = checked_dry_run(self._core, caller, request, message.adaptive, options)
         return pb.DryRun(max_concurrent=result.max_concurrent, nodes=result.nodes, missing=result.missing)
 
-    async def GetSnapshot(self, message: pb.GetSnapshotRequest, context: Context) -> pb.Snapshot | bytes:
+    async def GetSnapshot(
+        self, message: pb.GetSnapshotRequest, caller: Caller, context: Context
+    ) -> pb.Snapshot | bytes:
         if message.known_version == self._manager.version:
             return pb.Snapshot(version=message.known_version)
         return self._snapshots.encoded()
 
-    async def GetStatus(self, message: pb.GetStatusRequest, context: Context) -> pb.Status:
+    async def GetStatus(self, message: pb.GetStatusRequest, caller: Caller, context: Context) -> pb.Status:
         jobs = [] if message.without_jobs else views.job_views(self._manager, message.all_jobs)
         return pb.Status(
             manager_pid=os.getpid(),
-            dashboard_url=self.dashboard_url,
+            dashboard_url=self._dashboard_url(caller),
             nodes=views.measured_nodes(self._manager),
             queues=views.queue_views(self._manager),
             jobs=jobs if message.knows_paused else map(views.without_pause, jobs),
         )
 
-    async def GetJob(self, message: pb.JobName, context: Context) -> pb.Job:
-        job = self._core.find_job(message.job)
+    async def GetJob(self, message: pb.JobName, caller: Caller, context: Context) -> pb.Job:
+        job = self._manager.find_job(message.job, caller)
         view = views.full_job_view(self._manager, job, self._reasons.of(job))
         return view if message.knows_paused else views.without_pause(view)
 
-    async def Wait(self, message: pb.JobName, context: Context) -> pb.Job:
-        job = self._core.find_job(message.job)
+    async def Wait(self, message: pb.JobName, caller: Caller, context: Context) -> pb.Job:
+        job = self._manager.find_job(message.job, caller)
         await self._manager.until(
             lambda: job.is_over and all(each.is_over for each in self._core.sweeps_of(job)), _WAIT_SECONDS
         )
         return views.full_job_view(self._manager, job, self._reasons.of(job))
 
-    async def Steer(self, message: pb.SteerRequest, context: Context) -> pb.Steered:
-        manager, job, change = self._manager, self._core.find_job(message.job), convert.change_from(message)
+    async def Steer(self, message: pb.SteerRequest, caller: Caller, context: Context) -> pb.Steered:
+        manager, job, change = (
+            self._manager,
+            self._manager.find_job(message.job, caller),
+            convert.change_from(message),
+        )
+        check_active(job, change)
+        if (queue := change.options.get("queue", job.queue.name)) != job.queue.name:
+            caller.check_may_use(self._core.ledger, queue)
         await manager.apply(events.JobSteered(job.number, change))
         changed = [each for each in (job, *self._core.sweeps_of(job)) if not each.outcome or each is job]
         # Nothing but a stopped trial needs a driver that is not running yet.
@@ -112,17 +131,17 @@ class Service:
             ),
         )
 
-    async def Cancel(self, message: pb.JobName, context: Context) -> pb.Job:
-        job = self._core.find_job(message.job)
-        await self._manager.apply(events.JobEnded(job.number, "cancelled", "Someone ran `trialyard cancel`."))
+    async def Cancel(self, message: pb.JobName, caller: Caller, context: Context) -> pb.Job:
+        job = self._manager.find_job(message.job, caller)
+        reason = (
+            f"{'Someone' if caller.user == job.user else f'The admin {caller.user}'} ran `trialyard cancel`."
+        )
+        await self._manager.apply(events.JobEnded(job.number, "cancelled", reason))
         return views.full_job_view(self._manager, job)
 
-    async def Drain(self, message: pb.DrainRequest, context: Context) -> pb.Node:
-        name = limits.check_name(message.node, "A node's name")
-        await self._manager.apply(events.NodeDrained(name, not message.undo))
-        return views.node_view(self._core.ledger.nodes[name])
-
-    async def RunAgent(self, reports: AsyncIterator[pb.AgentReport], context: Context) -> None:
+    async def RunAgent(
+        self, reports: AsyncIterator[pb.AgentReport], caller: Caller, context: Context
+    ) -> None:
         first = await anext(reports, pb.AgentReport())
         problem = first.problem if first.HasField("problem") else None
         peer = AgentPeer(convert.node_spec_from(first.node), problem)
@@ -136,7 +155,8 @@ class Service:
             await self._pass_on(peer, events.NodeProblem(spec.ray_id, report.problem), report.ByteSize())
         if report.HasField("usage"):
             limits.check_count(report.usage.ByteSize(), 64 * limits.GPUS_PER_NODE + 64, "bytes of usage")
-            peer.measured(report.usage, manager.now)
+            seconds = peer.measured(report.usage, manager.now)
+            manager.meter.note_gpus(peer.node, peer.usage.gpus, seconds)
         if report.cleaned:
             await self._pass_on(peer, events.Cleaned(spec.ray_id, tuple(report.cleaned)), report.ByteSize())
         if report.HasField("books") and spec.is_head:
@@ -149,9 +169,19 @@ class Service:
             shares = [(s.ray_id, s.lease, convert.amounts_from(s.amounts)) for s in report.books.shares]
             await manager.apply(events.OutsideUse(outside, shares))
 
-    async def RunJob(self, reports: AsyncIterator[pb.JobReport], context: Context) -> None:
+    async def RunJob(self, reports: AsyncIterator[pb.JobReport], caller: Caller, context: Context) -> None:
         first = await anext(reports, pb.JobReport())
-        peer = JobPeer(convert.job_spec_from(first.spec), first.heartbeats)
+        spec = convert.job_spec_from(first.spec)
+        if caller.submits_only:
+            # The head serves the files that a driver on its machine names, and this caller is no driver.
+            spec = replace(spec, driver_node="", script="", driver=0)
+        if known := self._core.by_key.get(spec.key):
+            caller.check_owns(known)
+        else:
+            caller.check_may_use(self._core.ledger, spec.options.queue)
+            if spec.script:
+                caller.check_owns(self._manager.find_job(spec.script, caller))
+        peer = JobPeer(spec, first.heartbeats, caller.owner)
 
         def next_update() -> pb.JobNews:
             return peer.next_update(self._core, self._manager.version)
@@ -234,8 +264,11 @@ class Service:
             await self._manager.apply(event)
 
 
-def checked_dry_run(core: Core, request: Request | None, adaptive: bool, options: Options) -> DryRun:
-    result = dry_run(core.ledger, request, adaptive, options)
+def checked_dry_run(
+    core: Core, caller: Caller, request: Request | None, adaptive: bool, options: Options
+) -> DryRun:
+    caller.check_may_use(core.ledger, options.queue)
+    result = dry_run(core.ledger, request, adaptive, options, caller.user)
     if result.missing and not options.node_wait_timeout:
         raise InfeasibleError(result.missing)
     return result

@@ -1,14 +1,21 @@
-"""The manager's state on disk: one row for each node, job and lease."""
+"""The manager's state on disk: a record for each node, job, lease and user, and the history."""
 
 import json
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from pathlib import Path
 
 from trialyard.database import DamagedFileError, DamageError, Format, checked_rows, put_rows
-from trialyard.model.errors import InvalidRequestError
+from trialyard.manager.past_jobs import PastJobs
+from trialyard.manager.usage_table import Span, add_spans, merge_oldest
+from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.scheduler.records import Record, Row
+from trialyard.scheduler.state import Job
+
+STOPPED = "stopped"
+"""The kind of the record that `trialyard stop` leaves for the next manager."""
+_SPANS_BETWEEN_MERGES = 1000
 
 _encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
@@ -33,10 +40,21 @@ def _format_3(db: sqlite3.Connection) -> None:
     """Jobs may be submitted and steered. Older records lack those keys, and `records.py` fills them in."""
 
 
+def _format_4(db: sqlite3.Connection) -> None:
+    """Adds the history. Jobs have owners, and there are records of users."""
+    db.execute("CREATE TABLE past_jobs (number INTEGER PRIMARY KEY, name, user, record, checksum)")
+    db.execute("CREATE INDEX past_jobs_by_name ON past_jobs (name)")
+    db.execute(
+        "CREATE TABLE usage (tier, period, job, user, queue, name, start, end, cpu_seconds, gpu_seconds, "
+        "gpu_seconds_used, checksum, PRIMARY KEY (tier, period, job, user, queue)) WITHOUT ROWID"
+    )
+
+
 _FORMAT = Format(
-    [_format_1, _format_2, _format_3],
-    "Run `trialyard stop` on the head, which sets it aside, and start the head again. That forgets the list "
-    "of jobs; experiments are not in this file, and can be resumed from their folders.",
+    [_format_1, _format_2, _format_3, _format_4],
+    "Restore it from a copy, or run `trialyard stop` on the head, which sets it aside, and start the head "
+    "again. That forgets users, usage and the list of jobs; experiments are not in this file, and can be "
+    "resumed from their folders.",
 )
 FORMAT = _FORMAT.version
 
@@ -44,52 +62,85 @@ FORMAT = _FORMAT.version
 class Store:
     def __init__(self, path: Path) -> None:
         self._path, self._db = path, _FORMAT.open_for_writing(path)
-        self.keys: set[tuple[str, str]] = set()
+        self.past_jobs = PastJobs(self._db)
+        self._keys: set[tuple[str, str]] = set()
+        self._spans_since_merge = _SPANS_BETWEEN_MERGES
 
     def records(self) -> list[tuple[str, Record]]:
         """Call it before the first commit."""
         with _FORMAT.reading(self._path):
             rows = list(checked_rows(self._db, "records"))
-            self.keys = {(kind, key) for kind, key, _ in rows}
-            if self._db.execute("SELECT count FROM record_count").fetchall() != [(len(self.keys),)]:
+            self._keys = {(kind, key) for kind, key, _ in rows}
+            if self._db.execute("SELECT count FROM record_count").fetchall() != [(len(self._keys),)]:
                 raise DamageError("records are missing")
             return [(kind, json.loads(text)) for kind, _, text in rows]
 
-    def commit(self, rows: Iterable[Row]) -> None:
+    def record(self, kind: str) -> Record | None:
+        """For a kind of which there is one at most."""
+        with _FORMAT.reading(self._path):
+            rows = checked_rows(self._db, "records", "WHERE kind = ?", [kind])
+            return next((json.loads(text) for _, _, text in list(rows)), None)
+
+    def commit(self, rows: Iterable[Row], spans: Sequence[Span] = (), archived: Iterable[Job] = ()) -> None:
+        """In one transaction. If it raises, nothing has changed."""
         last = {(kind, key): record for kind, key, record in rows}
-        removed = [key for key, record in last.items() if record is None]
-        count = len(self.keys)
-        self.keys.update(last)
-        self.keys.difference_update(removed)
+        removed = [key for key, record in last.items() if record is None and key in self._keys]
+        added = [key for key, record in last.items() if record is not None and key not in self._keys]
         with self._db:
             self._db.executemany("DELETE FROM records WHERE kind = ? AND key = ?", removed)
             written = [(*key, _encode(record)) for key, record in last.items() if record is not None]
             put_rows(self._db, "records", written, replace=True)
-            if len(self.keys) != count:
-                self._db.execute("UPDATE record_count SET count = ?", [len(self.keys)])
+            if len(added) != len(removed):
+                self._db.execute("UPDATE record_count SET count = count + ?", [len(added) - len(removed)])
+            self.past_jobs.add(archived)
+            add_spans(self._db, spans)
+            self._spans_since_merge += len(spans)
+            if spans and self._spans_since_merge >= _SPANS_BETWEEN_MERGES:
+                self._spans_since_merge = 0
+                merge_oldest(self._db)
+        self._keys.update(added)
+        self._keys.difference_update(removed)
+
+    def commit_or_refuse(self, rows: Iterable[Row]) -> None:
+        """For a change that takes effect only once it is stored, so the manager can go on without it."""
+        try:
+            self.commit(rows)
+        except sqlite3.Error as error:
+            raise TrialyardError(
+                f"The head cannot write {self._path}: {error}. Nothing was changed."
+            ) from None
+
+    def commit_if_possible(self, rows: Iterable[Row], spans: Sequence[Span]) -> bool:
+        """For what nobody waits for, and is tried again soon. It does not wait for the disk either, so it
+        outlives the manager's process, but a power cut only once a later commit has followed.
+        """
+        self._db.execute("PRAGMA synchronous = NORMAL")
+        try:
+            self.commit(rows, spans)
+        except sqlite3.Error:
+            return False
+        finally:
+            self._db.execute("PRAGMA synchronous = FULL")
+        return True
+
+    def reader(self) -> sqlite3.Connection:
+        """For another thread. It sees the store as it is now, whatever is committed later."""
+        return _FORMAT.open_for_reading(self._path)
 
     def close(self) -> None:
         self._db.close()
 
 
-def is_kept(job: Record) -> bool:
-    return "hosting" in job or bool(job["spec"].get("script"))
-
-
-def forget_cluster(path: Path) -> None:
-    """For a cluster that has stopped. Only the jobs that are kept until they are deleted stay
-    in its store.
-    """
+def note_stopped(path: Path) -> None:
+    """For a cluster that was stopped on purpose. Its next manager starts with no nodes or ended jobs."""
     try:
         with closing(Store(path)) as store:
-            records = store.records()
-            kept = {("job", str(job["number"])) for kind, job in records if kind == "job" and is_kept(job)}
-            if kept:
-                return store.commit((*key, None) for key in store.keys - kept - {("counters", "")})
+            store.records()
+            store.commit([(STOPPED, "", {})])
     except DamagedFileError:
         path.replace(path.with_name(f"damaged-{path.name}"))
+        for each in path.parent.glob(f"{path.name}*"):
+            each.unlink(missing_ok=True)
     except (InvalidRequestError, sqlite3.Error):
-        # It is of a newer format, or its disk is full. It may hold submitted jobs, so it is left as it is.
+        # It is of a newer format, or its disk is full. The next manager then starts as it does after a crash.
         return
-    for each in path.parent.glob(f"{path.name}*"):
-        each.unlink(missing_ok=True)

@@ -9,6 +9,7 @@ from pathlib import Path
 from trialyard.manager import views
 from trialyard.manager.job_folders import Draft, JobFolders
 from trialyard.manager.loop import Manager
+from trialyard.manager.permissions import Caller
 from trialyard.manager.service import Context, checked_dry_run
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.job_updates import Change
@@ -33,13 +34,18 @@ class Submissions:
         jobs = self._core.ledger.jobs.values()
         folders.clear_leftovers({job.hosting.submission.folder for job in jobs if job.hosting})
 
-    async def Submit(self, uploads: AsyncIterator[pb.Upload], context: Context) -> pb.Job:
+    async def Submit(self, uploads: AsyncIterator[pb.Upload], caller: Caller, context: Context) -> pb.Job:
         first = await anext(uploads, pb.Upload())
-        job = await (self._resume if first.header.HasField("resume") else self._submit)(first, uploads)
+        job = await (self._resume if first.header.HasField("resume") else self._submit)(
+            first, uploads, caller
+        )
         return views.full_job_view(self._manager, job)
 
-    async def Delete(self, message: pb.JobName, context: Context) -> pb.Job:
-        job = self._core.find_job(message.job)
+    async def Delete(self, message: pb.JobName, caller: Caller, context: Context) -> pb.Job:
+        job = self._manager.find_job(message.job, caller)
+        if job.number not in self._core.ledger.jobs:
+            self._manager.store.past_jobs.remove(job)
+            return views.job_view(self._manager, job)
         together = [job, *self._core.sweeps_of(job)]
         if all(each.outcome for each in together):
             await self._manager.until(
@@ -49,22 +55,23 @@ class Submissions:
         await asyncio.shield(self._delete(together))
         return view
 
-    async def _submit(self, first: pb.Upload, uploads: AsyncIterator[pb.Upload]) -> Job:
+    async def _submit(self, first: pb.Upload, uploads: AsyncIterator[pb.Upload], caller: Caller) -> Job:
         header, spec = first.header, convert.job_spec_from(first.header.spec)
         if known := self._core.by_key.get(spec.key):
+            caller.check_owns(known)
             return known
         request = convert.request_from(header.request) if header.HasField("request") else None
         if header.is_script == bool(spec.trials) or (header.is_script and request):
             raise InvalidRequestError(
                 "A submitted job is either a script, or a sweep with at least one trial."
             )
-        checked_dry_run(self._core, request, spec.adaptive, spec.options)
+        checked_dry_run(self._core, caller, request, spec.adaptive, spec.options)
         names = (job_folder.WORK, job_folder.SCRIPT) if header.is_script else (job_folder.EXPERIMENT,)
         path = self._folders.path_for(spec)
         spec = replace(
             spec, path=str(path / names[0]), pinned=False, is_exec=False, driver_node="", script="", driver=0
         )
-        event = events.JobSubmitted(spec, Submission(str(path), header.is_script, request))
+        event = events.JobSubmitted(spec, Submission(str(path), header.is_script, request), caller.owner)
         # Shielded, so that a client which goes away now leaves a whole job or none.
         return await asyncio.shield(self._store(await self._receive(first, uploads, names), event))
 
@@ -81,8 +88,11 @@ class Submissions:
                 await asyncio.to_thread(self._folders.settle, path, event.spec.key in by_key)
         return by_key[event.spec.key]
 
-    async def _resume(self, first: pb.Upload, uploads: AsyncIterator[pb.Upload]) -> Job:
-        job, change = self._core.find_job(first.header.resume.job), convert.change_from(first.header.resume)
+    async def _resume(self, first: pb.Upload, uploads: AsyncIterator[pb.Upload], caller: Caller) -> Job:
+        job = self._manager.find_job(first.header.resume.job, caller)
+        change = convert.change_from(first.header.resume)
+        caller.check_owns(job)
+        caller.check_may_use(self._core.ledger, change.options.get("queue", job.queue.name))
         draft = await self._receive(first, uploads, (job_folder.RETRY_FAILED, job_folder.NEW_CODE))
         await asyncio.shield(self._reopen(job, draft, change))
         return job

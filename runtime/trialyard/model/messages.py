@@ -72,9 +72,10 @@ class Setup:
     env: dict[str, str] = field(default_factory=dict)
     """The rank's variables that are known this early. Some libraries read them as they are imported."""
     manager_port: int = 0
+    token_prefix: str = ""
     experiment_path: str = ""
     driver_node: str = ""
-    """With these three, a trial that runs a trainer of Ray Train finds its own job."""
+    """With these four, a trial that runs a trainer of Ray Train finds its own job."""
 
 
 class Variables(NamedTuple):

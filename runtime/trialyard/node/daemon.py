@@ -19,16 +19,19 @@ from trialyard.model.quantities import CPU, GPU, MEMORY, STEP
 from trialyard.model.specs import NodeSpec
 from trialyard.node.agent import Agent
 from trialyard.node.gpus import GpuSampler, gpu_ids
-from trialyard.node.home import HEAD_CLAIM, Home, NodeRecord
-from trialyard.node.lifecycle import clear_away
+from trialyard.node.home import HEAD_CLAIM, Home, NodeRecord, this_host
+from trialyard.node.lifecycle import clear_away, say_goodbye
 from trialyard.node.machine import Machine
 from trialyard.node.ray_node import RayNode
 from trialyard.node.settings import NodeSettings, is_loopback
 from trialyard.node.supervision import SupervisedManager
 from trialyard.node.temp_folder import OVERLAYS, TempFolder
+from trialyard.node.tls import install_certificate
+from trialyard.private_files import ray_tls_variables
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import UnreachableError
 from trialyard.rpc.client import Client
+from trialyard.rpc.tokens import parse_token
 from trialyard.scheduler.ledger import DEFAULT_MAX_DRIVERS
 
 _MEMORY_SHARE, _OBJECT_STORE_SHARE = 0.7, 0.3
@@ -55,14 +58,18 @@ class Daemon:
         self._gpus = GpuSampler(self._gpu_ids)
         self._record = self._claim()
         self._client: Client | None = None
-        self._has_joined = False
+        self._has_joined, self._tls_folder = False, ""
 
     def run(self) -> NoReturn:
         log_to(self._home.logs / f"agent-{self._node.name}.log")
         bound_stderr(self._home.logs / f"agent-{self._node.name}.err")
-        manager = None if self._node.address else self._start_manager()
         if self._node.address:
             self._connect(self._node.address)
+        if (token := parse_token(self._token)).prefix:
+            if self._client:
+                self._find_head()
+            self._tls_folder = install_certificate(self._node, self._home, token, self._client)
+        manager = None if self._node.address else self._start_manager()
         while True:
             try:
                 with closing(TempFolder(self._record.folders)) as temp:
@@ -81,6 +88,11 @@ class Daemon:
                 log.exception("Ray could not be started")
                 time.sleep(_RETRY_SECONDS)
 
+    def _leave(self, kind: type[BaseException] | None, *_: object) -> None:
+        """A node that was told to stop leaves the manager's list. One whose parent was killed is dead."""
+        if kind is SystemExit and not (self._parent.settings["tied"] and os.getppid() != self._parent.pid):
+            say_goodbye(self._record, self._token)
+
     def _claim(self) -> NodeRecord:
         node, home = self._node, self._home
         for name, what in [(node.name, f"A node named {node.name}")] + [(HEAD_CLAIM, "A head")] * (
@@ -92,7 +104,8 @@ class Daemon:
                     + ("choose another --node-name." if node.address else "set another TRIALYARD_HOME.")
                 )
             self._cleanup.enter_context(claim)
-        if stale := home.record(node.name):
+        # Now that this process holds the name, a record of this host is that of a node which has died.
+        if (stale := home.record(node.name)) and stale.is_of_this_host:
             clear_away(home, stale)
         try:
             if node.temp_dir:
@@ -106,9 +119,12 @@ class Daemon:
         folders = [folder] + (
             [tempfile.mkdtemp(prefix="trialyard-", dir="/tmp")] if len(os.fsencode(folder)) > 80 else []
         )
-        record = NodeRecord(node.name, os.getpid(), processes.new_family(), not node.address, folders)
+        record = NodeRecord(
+            node.name, os.getpid(), processes.new_family(), not node.address, folders, "", *this_host()
+        )
         home.write(record)
         self._cleanup.callback(clear_away, home, record)
+        self._cleanup.push(self._leave)
         return record
 
     def _start_manager(self) -> SupervisedManager:
@@ -121,12 +137,16 @@ class Daemon:
                 "port": node.port,
                 "dashboard_host": node.dashboard_host,
                 "dashboard_port": node.dashboard_port,
+                "tls_folder": self._tls_folder,
+                "authority": str(self._home.authority) if self._tls_folder and not node.tls_ca else None,
+                "config_path": node.config_path,
                 "queues": node.queues,
+                "fair_share_half_life": node.fair_share_half_life,
                 "store": str(self._home.manager_store),
                 "storage_path": node.storage_path,
                 "packages": os.path.join(self._record.folders[0], OVERLAYS),
-                "max_drivers": node.max_drivers
-                or max(DEFAULT_MAX_DRIVERS, self._machine.memory // _DRIVER_BYTES),
+                "max_drivers": node.max_drivers,
+                "default_max_drivers": max(DEFAULT_MAX_DRIVERS, self._machine.memory // _DRIVER_BYTES),
                 "log": str(self._home.logs / "manager.log"),
             }
         )
@@ -156,6 +176,7 @@ class Daemon:
                 started["ray_address"],
                 self._gpu_ids,
                 tuple(self._record.folders),
+                self._tls_folder,
             )
             log.info("Ray node %s has started", spec.ray_id)
             Agent(self._client, spec, ray, self._usage).run(self._joined)
@@ -224,7 +245,7 @@ class Daemon:
         loopback = is_loopback(node.ip)
         env = {
             "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": self._token,
+            "RAY_AUTH_TOKEN": parse_token(self._token).secret,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(not loopback)),
             "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
@@ -233,7 +254,7 @@ class Daemon:
             # Ray would refuse a runtime environment for ten minutes after it failed, as on a full disk.
             "BAD_RUNTIME_ENV_CACHE_TTL_SECONDS": "1",
             "TRIALYARD_NODE_NAME": node.name,
-        }
+        } | ray_tls_variables(self._tls_folder)
         return RayNode({"family": self._record.family, "loopback": loopback, "ray": parameters}, env, temp)
 
 

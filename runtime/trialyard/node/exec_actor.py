@@ -23,8 +23,12 @@ class ExecActor:
     def devices(self) -> list[str]:
         return visible_devices()
 
-    def serve(self, address: str, token: str, key: str, lease: int) -> None:
+    def serve(self, address: str, token: str, may_attach: bool, key: str, lease: int) -> None:
         """Runs the one command that the client sends. It returns only once the lease has ended."""
+        # With its job's token, what the command submits belongs to the command's owner.
+        os.environ.update(TRIALYARD_ADDRESS=address, TRIALYARD_TOKEN=token)
+        if not may_attach:
+            os.environ.pop("RAY_AUTH_TOKEN", None)
         hello = pb.ExecHello(lease=pb.ExecLease(key=key, lease=lease))
         with closing(ExecLink(address, token, hello)) as link:
             frames = link.receive(CONTROL)

@@ -33,12 +33,13 @@ def main() -> None:
     settings = parent.settings
     # Ray puts a driver's folder on its workers' import path, and fails if that folder has been removed.
     os.chdir("/")
-    ray_address, token = settings["ray_address"], settings["token"]
+    ray_address, loopback = settings["ray_address"], is_loopback(settings["ray_address"])
     actor = SoleActor(settings["lease"], settings["bundle"])
     threading.Thread(target=_give_up_if_told, args=[parent, actor], daemon=True).start()
     with parent.reporting_errors(), closing(actor):
         try:
-            driver.attach(ray_address, settings["head_ip"], None, is_loopback(ray_address), token, None)
+            access = driver.Access(settings["ray_token"], settings["tls_folder"])
+            driver.attach(ray_address, settings["head_ip"], None, loopback, access, None)
             if not actor.start(ExecActor, settings["ray_id"]):
                 return parent.send({"started": False})
             devices = actor.call("devices", timeout=_ACTOR_SECONDS)
@@ -51,7 +52,9 @@ def main() -> None:
         parent.send({"started": True, "devices": devices})
         # The usual end is that the actor is killed with its lease.
         with suppress(TrialyardError):
-            actor.call("serve", settings["address"], token, settings["key"], settings["lease"])
+            actor.call(
+                "serve", *(settings[name] for name in ("address", "token", "may_attach", "key", "lease"))
+            )
 
 
 if __name__ == "__main__":

@@ -1,16 +1,24 @@
-"""TRIALYARD_HOME: a machine's token, its record of the nodes that were started on it, and their logs."""
+"""TRIALYARD_HOME: a machine's tokens, its record of the nodes that were started on it, and their logs.
+
+Several hosts may share one, as they do a home directory on NFS.
+"""
 
 import fcntl
 import json
 import os
-import secrets
-from contextlib import AbstractContextManager
+import socket
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import platformdirs
 
+from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError
+from trialyard.node.settings import is_loopback
+from trialyard.private_files import write_private
+from trialyard.rpc.tokens import parse_token
 
 HEAD_CLAIM = ".head"
 """Held by the head's daemon, whatever its name. No node's name starts with a dot."""
@@ -28,6 +36,14 @@ class NodeRecord:
     folders: list[str]
     """Its temporary folders, which are removed when it stops."""
     address: str = ""
+    host: str = ""
+    host_id: str = ""
+    """As `this_host` gives them. Empty for a node that an older version started."""
+
+    @property
+    def is_of_this_host(self) -> bool:
+        name, host_id = this_host()
+        return self.host in ("", name) or self.host_id == host_id
 
     @property
     def ray_folder(self) -> str:
@@ -35,11 +51,32 @@ class NodeRecord:
         return f"{self.folders[0]}/ray"
 
 
+class Login(NamedTuple):
+    address: str
+    token: str
+
+
+def this_host() -> tuple[str, str]:
+    """Its name, and an id that lasts until it is rebooted, even if DHCP gives it another name meanwhile."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return socket.gethostname(), f"{boot} {os.readlink('/proc/self/ns/uts')}"
+
+
+def checked_token(text: str, source: object) -> str:
+    token = text.strip()
+    if not (token.isascii() and token.isprintable() and len(token) <= limits.TOKEN_LENGTH):
+        raise InvalidRequestError(f"The token, from {source}, must be one short line of ASCII.")
+    return token
+
+
 class Home:
     def __init__(self, path: Path | None = None) -> None:
         given = path or os.environ.get("TRIALYARD_HOME") or platformdirs.user_state_dir("trialyard")
         self.path = Path(given).expanduser().absolute()
         self.token_file = self.path / "token"
+        self.login_file = self.path / "login.json"
+        self.authority = self.path / "tls"
+        """The folder of the head's own authority."""
         self.manager_store = self.path / "manager.db"
         self.logs = self.path / "logs"
         self.fetched = self.path / "fetched"
@@ -53,26 +90,46 @@ class Home:
         except OSError as error:
             raise InvalidRequestError(f"TRIALYARD_HOME cannot be {self.path}: {error.strerror}.") from None
 
+    def tls_folder(self, node: str) -> Path:
+        return self._nodes / f"{node}.tls"
+
     def token(self) -> str:
-        """From TRIALYARD_TOKEN, else from this home; empty if there is none."""
-        token = os.environ.get("TRIALYARD_TOKEN", "").strip()
-        if not token and self.token_file.exists():
-            token = self.token_file.read_text(encoding="utf-8-sig", errors="replace").strip()
-        if not (token.isascii() and token.isprintable() and len(token) <= 1024):
-            raise InvalidRequestError(
-                f"The token, from TRIALYARD_TOKEN or {self.token_file}, must be one short line of ASCII."
-            )
-        return token
+        """The cluster's own: from TRIALYARD_TOKEN, else from this home; empty if there is none."""
+        given, kept = checked_token(os.environ.get("TRIALYARD_TOKEN", ""), "TRIALYARD_TOKEN"), ""
+        if not given or os.access(self.token_file, os.R_OK):
+            with suppress(FileNotFoundError):
+                kept = self.token_file.read_text(encoding="utf-8-sig", errors="replace").strip()
+        # A head that is given a bare secret and uses TLS keeps that secret with its authority in front.
+        if given and not (kept.endswith(f"~{given}") and parse_token(kept).secret == given):
+            return given
+        return checked_token(kept, self.token_file)
+
+    def token_for(self, address: str) -> str:
+        """As `token`, but a login to that address comes before the token that a node here has kept."""
+        login = None if os.environ.get("TRIALYARD_TOKEN", "").strip() else self.login()
+        return login.token if login and login.address == address else self.token()
 
     def keep_token(self, token: str) -> None:
-        draft = self.path / f"token.{secrets.token_hex(4)}"
-        draft.touch(0o600)
-        draft.write_text(token)
-        draft.replace(self.token_file)
+        write_private(self.token_file, token.encode())
+
+    def login(self) -> Login | None:
+        try:
+            return Login(**json.loads(self.login_file.read_bytes()))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError, TypeError) as error:
+            raise InvalidRequestError(
+                f"{self.login_file} cannot be read: {error}. Run `trialyard login` or `trialyard logout`."
+            ) from None
+
+    def keep_login(self, login: Login) -> None:
+        self.create()
+        write_private(self.login_file, json.dumps(login._asdict()).encode())
 
     def address(self) -> str | None:
         """The manager's address: of the head that runs here, else of the cluster that a node here joined."""
         living = [record for record in self.records() if record.address and self.is_running(record.name)]
+        living = [record for record in living if not is_loopback(record.address) or record.is_of_this_host]
         return max(living, key=lambda record: record.head).address if living else None
 
     def records(self) -> list[NodeRecord]:
@@ -115,14 +172,26 @@ class Home:
             return isinstance(error, BlockingIOError)
         return False
 
-    def forget_cluster(self) -> None:
-        """Unless a head runs. The next cluster then starts with nothing but the submitted jobs."""
+    def is_here(self, record: NodeRecord) -> bool:
+        """Whether its pid, its marks and its folders mean anything on this host.
+
+        Two hosts or containers may have one name, so for a node that runs, the process with its pid must also
+        be the one that has its lock open.
+        """
+        if not record.is_of_this_host:
+            return False
+        with suppress(OSError):
+            lock = (self._nodes / f"{record.name}.lock").stat()
+            for descriptor in Path(f"/proc/{record.pid}/fd").iterdir():
+                with suppress(OSError):
+                    if os.path.samestat(descriptor.stat(), lock):
+                        return True
+        return not self.is_running(record.name)
+
+    def note_stopped(self) -> None:
+        """Unless a head runs. The next cluster then starts with no nodes, and no jobs but submitted ones."""
         if self.manager_store.exists() and self._nodes.exists() and (claim := self.claim(HEAD_CLAIM)):
-            from trialyard.manager.store import forget_cluster  # Only `stop` should pay for loading it.
+            from trialyard.manager.store import note_stopped  # Only `stop` should pay for loading it.
 
             with claim:
-                forget_cluster(self.manager_store)
-
-
-def new_token() -> str:
-    return secrets.token_hex(32)
+                note_stopped(self.manager_store)

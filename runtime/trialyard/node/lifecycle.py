@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 from contextlib import suppress
 from dataclasses import asdict
@@ -10,12 +11,15 @@ from trialyard import processes
 from trialyard.children import Child
 from trialyard.model.errors import InvalidRequestError, TrialyardError, did_you_mean
 from trialyard.node.home import Home, NodeRecord
-from trialyard.node.settings import NodeSettings, is_loopback
+from trialyard.node.settings import NodeSettings, is_local, is_loopback
+from trialyard.private_files import ray_tls_variables
+from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.access import ForbiddenError
 from trialyard.rpc.client import Client
 from trialyard.trial.scratch import remove_tree
 
 _START_SECONDS = 180
-_STOP_SECONDS = 15
+_STOP_SECONDS, _GOODBYE_SECONDS = 15, 3
 _NOT_FOR_NODES = ("TRIALYARD_ADDRESS", "TRIALYARD_TOKEN", "TRIALYARD_CONTEXT", "RAY_ADDRESS")
 
 
@@ -56,8 +60,14 @@ class StartingNode:
 
 
 def stop_nodes(home: Home, name: str | None = None) -> list[str]:
-    """Returns the names of the nodes that were running."""
-    records = home.records()
+    """Returns the names of the nodes that were running. Those of other hosts are left alone."""
+    elsewhere = {record.name: record for record in home.records() if not home.is_here(record)}
+    records = [record for record in home.records() if record.name not in elsewhere]
+    if name in elsewhere:
+        place = place_of(elsewhere[name])
+        raise InvalidRequestError(
+            f"Node {name} was started on {place}, which shares {home.path}. Stop it there."
+        )
     if name is not None:
         names = [record.name for record in records]
         if name not in names:
@@ -75,29 +85,56 @@ def stop_nodes(home: Home, name: str | None = None) -> list[str]:
         deadline = time.monotonic() + _STOP_SECONDS
         while any(processes.is_running(record.pid) for record in left) and time.monotonic() < deadline:
             time.sleep(0.02)
+    stops_head = any(record.head for record in records)
     for record in records:
+        # A daemon that got the signal has done both by itself. This is for one that had died, or hung.
+        if not stops_head and home.record(record.name):
+            say_goodbye(record, home.token())
         clear_away(home, record)
-    if name is None or any(record.head for record in records):
-        home.forget_cluster()
+    if stops_head or (name is None and not any(record.head for record in elsewhere.values())):
+        home.note_stopped()
     return [record.name for record in running]
+
+
+def place_of(record: NodeRecord) -> str:
+    """For a node that is not this host's."""
+    return record.host if record.host not in ("", socket.gethostname()) else "another host or container"
+
+
+def say_goodbye(record: NodeRecord, token: str) -> None:
+    """Has the manager take the node off its list. If it does not answer, the node is listed as dead."""
+    if record.address and not record.head:
+        with suppress(TrialyardError), Client(record.address, token, _GOODBYE_SECONDS) as client:
+            client.remove_node(record.name, record.pid)
 
 
 def clear_away(home: Home, record: NodeRecord) -> None:
     """Removes whatever a node has left, however it ended."""
     processes.kill_until_gone(lambda mark: mark.family in (record.family, record.family + 1))
-    for folder in record.folders:
+    for folder in (*record.folders, str(home.tls_folder(record.name))):
         remove_tree(folder)
     home.forget(record.name)
 
 
+def check_may_attach(cluster: pb.Cluster) -> pb.Cluster:
+    if cluster.submits_only:
+        raise ForbiddenError(
+            f"This needs a driver that is attached to Ray, and {cluster.caller.name}'s token can only "
+            "submit. Put it in a script, and run that with `trialyard submit` or `trialyard tune`."
+        )
+    return cluster
+
+
 def attach_env(client: Client) -> dict[str, str]:
     """The variables that attach another process to this cluster, for trialyard and for plain Ray."""
-    ray_address = client.headed_cluster().ray_address
-    return {
+    ray_address = check_may_attach(client.headed_cluster()).ray_address
+    nodes = (node.spec for node in client.snapshot().nodes if node.state != "dead")
+    folders = (spec.tls_folder for spec in nodes if os.path.isdir(spec.tls_folder) and is_local(spec.ip))
+    return ray_tls_variables(next(folders, "")) | {
         "TRIALYARD_ADDRESS": client.address,
         "TRIALYARD_TOKEN": client.token,
         "RAY_ADDRESS": ray_address,
         "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": client.token,
+        "RAY_AUTH_TOKEN": client.ray_token,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(not is_loopback(ray_address))),
     }

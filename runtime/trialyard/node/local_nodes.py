@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any, Self
 
 from trialyard.model.errors import InvalidRequestError, TrialyardError, did_you_mean
-from trialyard.node.home import Home, new_token
+from trialyard.node.home import Home
 from trialyard.node.lifecycle import StartingNode, attach_env, clear_away, stop_nodes
 from trialyard.node.settings import NodeSettings
 from trialyard.rpc.client import Client
+from trialyard.rpc.tokens import new_secret
 
 _KEYS = ("name", "num_cpus", "num_gpus", "memory", "resources", "labels", "object_store_memory")
 _OBJECT_STORE = 2**30
@@ -35,7 +36,7 @@ class LocalNodes:
             raise InvalidRequestError(f"Two nodes are named {twice[0]!r}.")
         self._nodes: dict[str, StartingNode] = {}
         self._count = len(names)
-        self._token = new_token()
+        self._token = new_secret()
         self._client: Client | None = None
 
     @property

@@ -4,7 +4,7 @@ import logging
 import os
 import queue
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import grpc
@@ -42,7 +42,8 @@ class RayNode:
             "TRIALYARD_OVERLAYS": str(temp.overlays),
             "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
         }
-        self.launcher = Child("trialyard.engine.launcher", settings, os.environ | env | ours)
+        self._env = os.environ | env | ours
+        self.launcher = Child("trialyard.engine.launcher", settings, self._env)
         threading.Thread(target=self._write_to_launcher, name="launcher-writer", daemon=True).start()
 
     def ready(self, check: Callable[[], None]) -> Message:
@@ -50,7 +51,7 @@ class RayNode:
         started = self.launcher.ready("Ray", _START_SECONDS, check)
         session = Path(started["session_folder"])
         self.temp.remember_layout(session)
-        self._channel = _raylet_channel(started["raylet_address"])
+        self._channel = _raylet_channel(started["raylet_address"], self._env)
         self._ping: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(
             started["ping_method"]
         )
@@ -100,11 +101,11 @@ class RayNode:
             ray_logs.prune(logs)
 
 
-def _raylet_channel(address: str) -> grpc.Channel:
-    """Ray inherits our environment, so it uses TLS if whoever started the node set Ray's variables for it."""
+def _raylet_channel(address: str, env: Mapping[str, str]) -> grpc.Channel:
+    """`env` is Ray's. Its variables for TLS are ours, or those of whoever started the node."""
     options = [("grpc.enable_http_proxy", 0)]
-    if os.environ.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
+    if env.get("RAY_USE_TLS", "").lower() not in ("1", "true"):
         return grpc.insecure_channel(address, options)
-    files = (os.environ[f"RAY_TLS_{name}"] for name in ("CA_CERT", "SERVER_KEY", "SERVER_CERT"))
+    files = (env[f"RAY_TLS_{name}"] for name in ("CA_CERT", "SERVER_KEY", "SERVER_CERT"))
     credentials = grpc.ssl_channel_credentials(*(Path(file).read_bytes() for file in files))
     return grpc.secure_channel(address, credentials, options)

@@ -37,10 +37,16 @@ class NodeSettings:
     ray_port: int = 0
     dashboard_port: int = 0
     dashboard_host: str = LOOPBACK
+    tls: bool | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
+    tls_ca: str | None = None
+    config_path: str | None = None
+    """The cluster's file, from which the rest come."""
     queues: dict[str, Any] | None = None
     storage_path: str | None = None
     max_drivers: int | None = None
-    """The last three come from the cluster's file."""
+    fair_share_half_life: str | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
@@ -61,6 +67,19 @@ class NodeSettings:
             if size < _SMALLEST_OBJECT_STORE:
                 raise InvalidRequestError(f"object_store_memory is {format_bytes(size)}; Ray needs 75 MiB.")
         parse_queues(self.queues)
+        if (self.tls_cert or self.tls_key or self.tls_ca) and (
+            self.tls is False or not self.brought_certificate
+        ):
+            raise InvalidRequestError(
+                "--tls-cert, --tls-key and --tls-ca go together, and not with --no-tls."
+            )
+
+    @property
+    def brought_certificate(self) -> tuple[str, str, str] | None:
+        """The files of the certificate, its key and its authority, if the admin has given them."""
+        if self.tls_cert and self.tls_key and self.tls_ca:
+            return self.tls_cert, self.tls_key, self.tls_ca
+        return None
 
 
 def _capacity(value: object, what: str) -> int | None:

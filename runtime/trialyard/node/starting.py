@@ -2,84 +2,23 @@
 
 import itertools
 import json
-import os
 import re
 import secrets
 import socket
-import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import Annotated, Any
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
 
-from pydantic import AfterValidator, BaseModel, ConfigDict
-
-from trialyard.model.checks import whole_number
 from trialyard.model.errors import InvalidRequestError
-from trialyard.model.limits import check_name
-from trialyard.model.queues import parse_queue, parse_queues
-from trialyard.node.home import HEAD_CLAIM, Home, new_token
+from trialyard.node.home import HEAD_CLAIM, Home
 from trialyard.node.lifecycle import StartingNode
 from trialyard.node.settings import NodeSettings, check_own_ip, is_local, is_loopback
+from trialyard.node.tls import head_token
+from trialyard.rpc.access import ForbiddenError, UnreachableError
 from trialyard.rpc.client import Client
-from trialyard.userfiles.yaml_file import load_model
+from trialyard.rpc.tokens import new_secret, parse_token
 
-
-def _checked_setting(key: str) -> Any:
-    def check(value: Any) -> Any:
-        parse_queue({key: value})
-        return value
-
-    return Annotated[Any, AfterValidator(check)]
-
-
-def _checked_queue(queue: "_Queue | None") -> Any:
-    parse_queue(settings := queue.model_dump(exclude_none=True) if queue else {})
-    return settings
-
-
-class _Queue(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    guarantee: _checked_setting("guarantee") = None  # type: ignore[valid-type]
-    limit: _checked_setting("limit") = None  # type: ignore[valid-type]
-    weight: _checked_setting("weight") = None  # type: ignore[valid-type]
-    max_priority: _checked_setting("max_priority") = None  # type: ignore[valid-type]
-
-
-_QueueName = Annotated[str, AfterValidator(lambda name: check_name(name, "A queue's name"))]
-
-
-def _checked_folder(path: str) -> str:
-    if not path.strip() or "://" in path or "\0" in path:
-        raise InvalidRequestError(f"expected a folder of the head, but it is {path!r}.")
-    return path
-
-
-class _Config(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    queues: dict[_QueueName, Annotated[_Queue | None, AfterValidator(_checked_queue)]] | None = None
-    storage_path: Annotated[str, AfterValidator(_checked_folder)] | None = None
-    max_drivers: Annotated[Any, AfterValidator(lambda n: n if n is None else whole_number(n, "it", 1))] = None
-
-
-def read_config(path: Path) -> dict[str, Any]:
-    """The cluster's file, as fields of `NodeSettings`."""
-    config = load_model(path, _Config)
-    parse_queues(config.queues)
-    storage = config.storage_path and os.path.abspath(path.parent / os.path.expanduser(config.storage_path))
-    return {"queues": config.queues, "storage_path": storage, "max_drivers": config.max_drivers}
-
-
-def _check_storage(storage: str) -> None:
-    try:
-        os.makedirs(storage, exist_ok=True)
-        tempfile.TemporaryFile(dir=storage).close()
-    except OSError as error:
-        raise InvalidRequestError(
-            f"storage_path, in the cluster's file, cannot be {storage}: {error.strerror}."
-        ) from None
+_ASK_SECONDS = 5
 
 
 def read_pairs(text: str, flag: str, numbers: bool) -> dict[str, Any]:
@@ -106,7 +45,7 @@ def read_pairs(text: str, flag: str, numbers: bool) -> dict[str, Any]:
 def worker_name(address: str, home: Home) -> Iterator[str]:
     """This machine's name, with a suffix if a living node has that or another `start` is taking it."""
     name = re.sub(r"[^A-Za-z0-9-]", "", socket.gethostname().partition(".")[0]).lstrip("-")[:50] or "node"
-    with Client(address, home.token()) as client:
+    with Client(address, _joining_token(address, home)) as client:
         taken = {node.spec.name for node in client.snapshot().nodes if node.state != "dead"}
     home.create()
     claim = None if name in taken or home.is_running(name) else home.claim(".default-name")
@@ -136,8 +75,12 @@ def start_node(node: NodeSettings, home: Home, tied: bool) -> tuple[StartingNode
             f"The head at {node.address} cannot reach this node on {node.ip}. Add --node-ip-address with "
             "this machine's address on their network."
         )
-    token, running = home.token(), home.address()
-    if not node.address:
+    running = home.address()
+    if node.address:
+        token = _joining_token(node.address, home)
+        _check_may_join(node, node.address, token)
+        home.create()
+    else:
         # Running nodes alone are no obstacle: they may have outlived their head, and wait for a new one.
         if running and home.is_running(HEAD_CLAIM):
             raise InvalidRequestError(
@@ -145,14 +88,37 @@ def start_node(node: NodeSettings, home: Home, tied: bool) -> tuple[StartingNode
             )
         _check_ports(node)
         if node.storage_path:
-            _check_storage(node.storage_path)
-        token = token or new_token()
-    home.create()
-    if not node.address:
-        home.keep_token(token)
+            from trialyard.manager.configuration import check_storage  # It loads all of the manager.
+
+            check_storage(vars(node))
+        earlier = parse_token(home.token() or new_secret())
+        home.create()
+        home.keep_token(token := str(head_token(node, home, earlier)))
     starting = StartingNode(node, home, token, tied)
     address = starting.ready()
     # Only a token that the head has accepted replaces the kept one, and never that of a running cluster.
     if not running:
         home.keep_token(token)
     return starting, address
+
+
+def _joining_token(address: str, home: Home) -> str:
+    return home.token() or home.token_for(address)
+
+
+def _check_may_join(node: NodeSettings, address: str, token: str) -> None:
+    """Ray would take a wrong token for a head that does not answer, and wait a long time."""
+    has_tls = bool(parse_token(token).prefix)
+    wants_tls = bool(node.brought_certificate) or node.tls
+    if wants_tls not in (None, has_tls):
+        raise InvalidRequestError(
+            f"A node uses TLS if its head does, and this token is for a head with{'out' * (not has_tls)} "
+            "TLS. Leave out the flags for TLS, or take the token that the head has now."
+        )
+    # The daemon waits for a head that is not up yet.
+    with suppress(UnreachableError), Client(address, token, _ASK_SECONDS) as client:
+        if (cluster := client.cluster()).submits_only or client.is_of_a_job:
+            raise ForbiddenError(
+                f"A node needs the cluster's own token, and this one is {cluster.caller.name}'s. Set "
+                "TRIALYARD_TOKEN to the content of the file `token` in the head's TRIALYARD_HOME."
+            )

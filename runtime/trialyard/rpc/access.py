@@ -1,12 +1,15 @@
 """How the token travels, and how errors cross the wire."""
 
 import hmac
+import os
+import pwd
 
 import grpc
 
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
 
 HEADER = "authorization"
+USER_HEADER = "trialyard-user-bin"
 
 
 class UnreachableError(TrialyardError):
@@ -17,6 +20,14 @@ class AccessError(TrialyardError):
     """The manager refused the token."""
 
 
+class RevokedError(AccessError):
+    """Ends a call whose token was valid when it began."""
+
+
+class ForbiddenError(AccessError):
+    """The token is valid, but its user may not do this."""
+
+
 class SupersededError(TrialyardError):
     """The stream was replaced, or its node is no longer a part of the cluster."""
 
@@ -25,11 +36,19 @@ _CODES = {
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     InfeasibleError: grpc.StatusCode.FAILED_PRECONDITION,
     SupersededError: grpc.StatusCode.ABORTED,
+    ForbiddenError: grpc.StatusCode.PERMISSION_DENIED,
 }
 
 
 def bearer(token: str) -> str:
     return f"Bearer {token}"
+
+
+def unix_user() -> str:
+    try:
+        return pwd.getpwuid(os.geteuid()).pw_name
+    except KeyError:  # The user of a container may have no name.
+        return str(os.geteuid())
 
 
 def same_secret(given: str | bytes, expected: str) -> bool:
@@ -39,7 +58,9 @@ def same_secret(given: str | bytes, expected: str) -> bool:
 
 
 def code_of(error: TrialyardError) -> grpc.StatusCode:
-    return _CODES.get(type(error), grpc.StatusCode.ABORTED)
+    if isinstance(error, RevokedError):
+        return grpc.StatusCode.UNAUTHENTICATED
+    return next((code for kind, code in _CODES.items() if isinstance(error, kind)), grpc.StatusCode.ABORTED)
 
 
 def older_head(address: str) -> TrialyardError:
@@ -49,7 +70,7 @@ def older_head(address: str) -> TrialyardError:
     )
 
 
-def error_of(failure: grpc.RpcError, address: str) -> TrialyardError:
+def error_of(failure: grpc.RpcError, address: str, has_tls: bool) -> TrialyardError:
     code, details = failure.code(), failure.details() or ""
     for kind, its_code in _CODES.items():
         if code == its_code:
@@ -60,10 +81,18 @@ def error_of(failure: grpc.RpcError, address: str) -> TrialyardError:
         return older_head(address)
     if code == grpc.StatusCode.UNAUTHENTICATED:
         return AccessError(
-            f"The cluster at {address} refused the token. Set TRIALYARD_TOKEN to the content of the file "
-            "`token` in the head's TRIALYARD_HOME."
+            f"The cluster at {address} refused the token: it is missing, wrong or revoked. Get one from an "
+            f"admin, and run `trialyard login {address}` or set TRIALYARD_TOKEN. The cluster's own is in the "
+            "file `token` in the head's TRIALYARD_HOME."
         )
+    # gRPC has no code for a failed handshake.
+    if has_tls and any(word in details.lower() for word in ("tls", "ssl", "verif")):
+        return UnreachableError(
+            f"What answers at {address} is not the head that this token is for, so the token was not sent. "
+            "Check the address. If the head has a new authority or no longer uses TLS, you need a new token."
+        )
+    hint = "" if has_tls else " A head that uses TLS answers only to tokens that start with `tls~`."
     return UnreachableError(
         f"No trialyard head answers at {address} ({code.name}). Check the address, or start one with "
-        "`trialyard start --head`."
+        f"`trialyard start --head`.{hint * ('refused' not in details)}"
     )

@@ -1,5 +1,6 @@
 """A blocking client of the manager, safe to share between threads."""
 
+import os
 import queue
 import time
 from collections.abc import Iterator
@@ -14,8 +15,9 @@ from trialyard.model.options import Options
 from trialyard.model.request import Request
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.rpc.access import HEADER, bearer, error_of
+from trialyard.rpc.access import HEADER, USER_HEADER, bearer, error_of, unix_user
 from trialyard.rpc.manager_pb2_grpc import ResourceManagerStub
+from trialyard.rpc.tokens import parse_token
 
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
@@ -42,7 +44,7 @@ class Stream(Generic[Sent, Received]):
     """
 
     def __init__(self, client: "Client", method: Any, first: Sent) -> None:
-        self._address = client.address
+        self._error_of = client.error_of
         self._outbox: queue.SimpleQueue[Sent | None] = queue.SimpleQueue()
         self._outbox.put(first)
         self._call = method(iter(self._outbox.get, None), metadata=client.metadata)
@@ -62,7 +64,7 @@ class Stream(Generic[Sent, Received]):
         try:
             yield from self._call
         except grpc.RpcError as failure:
-            raise error_of(failure, self._address) from None
+            raise self._error_of(failure) from None
         finally:
             self.close()
 
@@ -72,9 +74,14 @@ class Client:
 
     def __init__(self, address: str, token: str, timeout: float = 15, patient: bool = False) -> None:
         self.address, self.token, self.patient = address, token, patient
-        self.metadata = ((HEADER, bearer(token)),)
-        self._timeout = timeout
-        self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
+        self._timeout, self._token = timeout, parse_token(token)
+        self.speak_for(unix_user())
+        if self._token.prefix:
+            credentials = grpc.ssl_channel_credentials(self._token.authority.encode())
+            options = [*_CHANNEL_OPTIONS, ("grpc.ssl_target_name_override", self._token.head_name)]
+            self._channel = grpc.secure_channel(address, credentials, options)
+        else:
+            self._channel = grpc.insecure_channel(address, _CHANNEL_OPTIONS)
         self._stub: Any = ResourceManagerStub(self._channel)  # type: ignore[no-untyped-call]
 
     def __enter__(self) -> Self:
@@ -85,6 +92,22 @@ class Client:
 
     def close(self) -> None:
         self._channel.close()
+
+    def speak_for(self, user: str) -> None:
+        """Whose the jobs are that it begins. It counts only with the cluster's own token."""
+        self.metadata = (HEADER, bearer(self._token.secret)), (USER_HEADER, user.encode(errors="replace"))
+
+    @property
+    def is_of_a_job(self) -> bool:
+        return self._token.job_number is not None
+
+    @property
+    def ray_token(self) -> str:
+        """For a caller that may attach. The processes of a job that may are started with it."""
+        return os.environ.get("RAY_AUTH_TOKEN", "") if self.is_of_a_job else self._token.secret
+
+    def error_of(self, failure: grpc.RpcError) -> TrialyardError:
+        return error_of(failure, self.address, bool(self._token.prefix))
 
     def cluster(self) -> pb.Cluster:
         return self._call(self._stub.GetCluster, pb.GetClusterRequest(), pb.Cluster)
@@ -122,6 +145,41 @@ class Client:
 
     def drain(self, node: str, undo: bool = False) -> pb.Node:
         return self._call(self._stub.Drain, pb.DrainRequest(node=node, undo=undo), pb.Node)
+
+    def remove_node(self, name: str, agent_pid: int) -> None:
+        self._call(self._stub.RemoveNode, pb.NodeName(name=name, agent_pid=agent_pid), pb.NodeName)
+
+    def issue_certificate(self, node: str, ip: str, public_key: bytes) -> bytes:
+        message = pb.CertificateRequest(node=node, ip=ip, public_key=public_key)
+        return self._call(self._stub.IssueCertificate, message, pb.Certificate).pem
+
+    def add_user(self, name: str, is_admin: bool = False) -> str:
+        """Returns the new token."""
+        return self._call(self._stub.AddUser, pb.User(name=name, admin=is_admin), pb.User).token
+
+    def users(self) -> list[pb.User]:
+        return list(self._call(self._stub.ListUsers, pb.ListUsersRequest(), pb.Users).users)
+
+    def remove_user(self, name: str) -> None:
+        self._call(self._stub.RemoveUser, pb.User(name=name), pb.User)
+
+    def reload(self, config: str | None = None, path: str = "") -> pb.Reloaded:
+        return self._call(self._stub.Reload, pb.ReloadRequest(config=config, path=path), pb.Reloaded)
+
+    def usage(self, by: str, since: float | None = None, until: float | None = None) -> pb.UsageReport:
+        return self._call(
+            self._stub.GetUsage, pb.UsageRequest(by=by, since=since, until=until), pb.UsageReport
+        )
+
+    def all_jobs(self) -> list[pb.Job]:
+        """Oldest first. A job that moves into the history meanwhile is listed once."""
+        jobs, before = {_number_of(job): job for job in self.status(all_jobs=True).jobs}, 0
+        while page := self._call(
+            self._stub.ListPastJobs, pb.PastJobsRequest(before=before), pb.PastJobs
+        ).jobs:
+            jobs |= {_number_of(job): job for job in page}
+            before = _number_of(page[-1])
+        return [jobs[number] for number in sorted(jobs)]
 
     def submit(self, uploads: Iterator[pb.Upload]) -> pb.Job:
         """It has no time limit, since the link may be slow. Keepalive pings end it if the head
@@ -183,4 +241,8 @@ class Client:
         try:
             yield
         except grpc.RpcError as failure:
-            raise error_of(failure, self.address) from None
+            raise self.error_of(failure) from None
+
+
+def _number_of(job: pb.Job) -> int:
+    return int(job.id.removeprefix("job-"))

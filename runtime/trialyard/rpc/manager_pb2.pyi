@@ -2146,8 +2146,11 @@ class UsageReport(google.protobuf.message.Message):
 
     ENTRIES_FIELD_NUMBER: builtins.int
     DAMAGED_FIELD_NUMBER: builtins.int
+    IS_ESTIMATE_FIELD_NUMBER: builtins.int
     damaged: builtins.int
     """How many records are damaged, and so left out."""
+    is_estimate: builtins.bool
+    """The period begins or ends within an hour or a day of which only totals are left."""
     @property
     def entries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___UsageReport.Entry]: ...
     def __init__(
@@ -2155,8 +2158,9 @@ class UsageReport(google.protobuf.message.Message):
         *,
         entries: collections.abc.Iterable[global___UsageReport.Entry] | None = ...,
         damaged: builtins.int = ...,
+        is_estimate: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["damaged", b"damaged", "entries", b"entries"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["damaged", b"damaged", "entries", b"entries", "is_estimate", b"is_estimate"]) -> None: ...
 
 global___UsageReport = UsageReport
 

@@ -48,6 +48,9 @@ def queue_record(queue: pb.Queue) -> Record:
         "weight": queue.weight,
         "max_priority": queue.max_priority if queue.HasField("max_priority") else None,
         "used": plain(queue.used),
+        "users": list(queue.users) if queue.is_restricted else None,
+        "user_limit": plain(queue.user_limit),
+        "max_trial_time": queue.max_trial_time or None,
     }
 
 
@@ -70,6 +73,19 @@ def job_record(job: pb.Job) -> Record:
         "trials": job.spec.trials or None,
         "max_concurrent_trials": job.spec.max_concurrent_trials or None,
         "outside": plain(job.outside),
+        "user": job.user or None,
+        "submitted": job.submitted or None,
+        "ended": job.ended or None,
+    }
+
+
+def usage_record(entry: pb.UsageReport.Entry) -> Record:
+    return {
+        "name": entry.name,
+        "cpu_hours": entry.cpu_hours,
+        "gpu_hours": entry.gpu_hours,
+        "gpu_hours_used": entry.gpu_hours_used if entry.HasField("gpu_hours_used") else None,
+        "id": entry.job_id or None,
     }
 
 

@@ -7,9 +7,8 @@ from typing import Any, TextIO
 
 from trialyard.model.metrics import flattened
 from trialyard.storage.results import FIELDS, Results, Trial
-from trialyard.text import brief, error_line, pairs, printable, table_lines
+from trialyard.text import brief, error_line, pairs, printable, spreadsheet_text, table_lines
 
-_FORMULA_STARTS = ("=", "+", "-", "@")
 _SHOWN_TRIALS = 40
 
 
@@ -60,9 +59,7 @@ def _cell(value: object) -> object:
     if value is None or isinstance(value, int | float):
         return value
     text = value if isinstance(value, str) else json.dumps(_strict(value), ensure_ascii=False)
-    text = text.encode(errors="backslashreplace").decode()
-    # A leading apostrophe makes a spreadsheet take the cell as text.
-    return f"'{text}" if text.startswith(("\t", "\r")) or text.lstrip().startswith(_FORMULA_STARTS) else text
+    return spreadsheet_text(text.encode(errors="backslashreplace").decode())
 
 
 def _strict(value: Any) -> Any:

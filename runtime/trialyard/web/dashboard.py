@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from trialyard.model.errors import InvalidRequestError
+from trialyard.private_files import TlsFiles
 from trialyard.web import metrics
 from trialyard.web.history import History
 from trialyard.web.server import Route, Server
@@ -24,29 +25,31 @@ class Dashboard:
         self._source, self._metrics = source, metrics.Metrics(source)
         self.history = History(source, self._metrics)
         self._server: Server | None = None
+        self._root = ""
 
-    def listen(self, host: str, port: int, token: str) -> int:
-        """Returns the port."""
+    def listen(
+        self, host: str, port: int, own_ip: str, key_for: Callable[[str], str], tls: TlsFiles | None = None
+    ) -> int:
+        """Returns the port. `own_ip` stands in for `host` in links if it listens on every address."""
         routes = {
             "/": Route("text/html; charset=utf-8", _page),
             "/state": Route("application/json", _Shared(self._state)),
             "/metrics": Route(metrics.CONTENT_TYPE, _Shared(self._metrics.text)),
         }
         try:
-            self._server = Server(host, port, token, routes)
+            self._server = Server(host, port, routes, key_for, tls)
         except (OSError, TypeError) as error:
             raise InvalidRequestError(
                 f"The dashboard cannot listen on {host}:{port}: {getattr(error, 'strerror', error)}. Choose "
                 "another --dashboard-port (0 picks a free one) or --dashboard-host."
             ) from None
         threading.Thread(target=self._server.serve_forever, name="dashboard", daemon=True).start()
-        return self._server.server_address[1]
-
-    def url(self, own_ip: str) -> str:
-        """With the read-only key. `own_ip` stands in if it listens on every address."""
-        assert self._server
         host, port = self._server.socket.getsockname()
-        return f"http://{own_ip if host == '0.0.0.0' else host}:{port}/?token={self._server.key}"
+        self._root = f"{'https' if tls else 'http'}://{own_ip if host == '0.0.0.0' else host}:{port}/"
+        return int(port)
+
+    def url(self, key: str) -> str:
+        return self._root and key and f"{self._root}?token={key}"
 
     def close(self) -> None:
         if self._server:

@@ -5,7 +5,7 @@ import os
 import shutil
 import threading
 import zipfile
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -21,7 +21,7 @@ from trialyard.client.following import log_of
 from trialyard.client.pulling import pull
 from trialyard.executor import submitting
 from trialyard.manager import job_folders
-from trialyard.manager.store import Store, forget_cluster
+from trialyard.manager.store import note_stopped
 from trialyard.model import limits
 from trialyard.model.job_updates import Change
 from trialyard.model.specs import JobSpec
@@ -159,14 +159,14 @@ def test_variables_are_private_on_the_head_and_in_no_pulled_copy_and_only_submit
     assert holders[0].is_relative_to(head.jobs)
     assert b"script-secret" in holders[0].read_bytes()
 
-    forget_cluster(tmp_path / "manager.db")
-    with closing(Store(tmp_path / "manager.db")) as store:
-        assert [each["spec"]["name"] for kind, each in store.records() if kind == "job"] == [job.name]
+    note_stopped(tmp_path / "manager.db")
+    with LiveManager(tmp_path) as head:
+        assert [each.spec.name for each in head.client.status().jobs] == [job.name]
 
 
 def test_a_damaged_store_is_set_aside_by_stop(tmp_path):
     (path := tmp_path / "manager.db").write_bytes(b"not a database" * 100)
-    forget_cluster(path)
+    note_stopped(path)
     assert os.listdir(tmp_path) == ["damaged-manager.db"]
 
 

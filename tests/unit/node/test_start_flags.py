@@ -1,14 +1,18 @@
 """What `trialyard start` and `stop` make of their input, before any node starts."""
 
+from contextlib import closing
+
 import pytest
 from click.testing import CliRunner
 
 from trialyard.cli import cluster as commands
+from trialyard.manager.store import STOPPED, Store
 from trialyard.model.errors import InvalidRequestError
 from trialyard.node.home import HEAD_CLAIM, Home
 from trialyard.node.lifecycle import stop_nodes
 from trialyard.node.settings import parse_address
-from trialyard.node.starting import read_config, read_pairs
+from trialyard.node.starting import read_pairs
+from trialyard.userfiles.cluster_file import read_config
 
 
 @pytest.fixture
@@ -76,15 +80,19 @@ def test_nothing_runs_under_a_home_that_does_not_exist(home):
     assert not home.path.exists()
 
 
-def test_stop_removes_the_managers_store_unless_a_head_is_using_it(home):
+def test_stop_leaves_word_in_the_managers_store_unless_a_head_is_using_it(home):
+    def is_noted():
+        with closing(Store(home.manager_store)) as store:
+            return store.record(STOPPED) is not None
+
     home.create()
     home.manager_store.touch()
     (home.path / "nodes" / "torn.json").touch()
     with home.claim(HEAD_CLAIM):
         stop_nodes(home)
-        assert home.manager_store.exists()
+        assert not is_noted()
     stop_nodes(home)
-    assert not home.manager_store.exists()
+    assert is_noted()
 
 
 def test_a_bad_queue_setting_is_named_with_its_own_line(tmp_path):

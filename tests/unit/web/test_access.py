@@ -1,3 +1,4 @@
+import hmac
 import re
 import socket
 
@@ -9,7 +10,8 @@ from trialyard.rpc.access import AccessError
 from trialyard.rpc.client import Client
 from trialyard.web import server
 
-KEY = server.read_only_key(TOKEN)
+KEY = hmac.new(TOKEN.encode(), b"trialyard dashboard", "sha256").hexdigest()[:32]
+"""Links that people have saved hold it, so how it is made must not change."""
 PATHS = ["", "state", "metrics"]
 
 
@@ -23,7 +25,6 @@ def live(tmp_path_factory):
 def test_the_link_holds_a_key_that_cannot_run_code(live):
     assert live.url == f"{live.root}?token={KEY}"
     assert TOKEN not in live.url
-    assert server.read_only_key("another token") != KEY
     with Client(live.address, KEY) as client, pytest.raises(AccessError):
         client.status()
 

@@ -1,0 +1,41 @@
+"""`trialyard tune` for someone who cannot be a driver: the script is submitted, and followed."""
+
+import signal
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from trialyard.client.connection import Connection
+from trialyard.client.downloading import download
+from trialyard.client.finding import find_client
+from trialyard.client.following import error_of_job, show_until_over, stop, title_of
+from trialyard.client.scripts import submit_script
+from trialyard.rpc import manager_pb2 as pb
+
+
+def run_on_head_if_needed(
+    script: Path, arguments: Sequence[str], adaptive: bool, options: Mapping[str, Any]
+) -> int | None:
+    """Returns None if the script can run here. Otherwise it returns the script's exit status, once the files
+    that it wrote in its folder on the head are in its folder here.
+    """
+    if not (client := find_client()):
+        return None
+    # It does not become this process's connection, since the script may yet choose another cluster.
+    with closing(Connection(client)) as cluster:
+        if cluster.has_node:
+            return None
+        job = submit_script(client, script, arguments, options, None, tune=True, adaptive=adaptive)
+        print(f"{title_of(job)} runs on the head, and goes on if this machine goes away.", file=sys.stderr)
+        try:
+            job = show_until_over(client, job)
+            status = job.exit_status
+        except KeyboardInterrupt:
+            job, status = stop(client, job), 128 + signal.SIGINT
+        download(client, pb.DownloadRequest(job=job.id, script_folder=True), script.absolute().parent)
+    if error := error_of_job(job):
+        print(error, file=sys.stderr)
+    print(f"To fetch its trials: trialyard pull {job.id} FOLDER", file=sys.stderr)
+    return status

@@ -1,0 +1,141 @@
+"""The head's configuration: what it was started with, until a reload replaces that."""
+
+import asyncio
+import json
+import logging
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from trialyard.manager.job_folders import JobFolders
+from trialyard.manager.loop import Manager
+from trialyard.manager.permissions import Caller
+from trialyard.manager.service import Context
+from trialyard.manager.store import Store
+from trialyard.manager.usage_reports import past_use
+from trialyard.model.checks import whole_number
+from trialyard.model.durations import duration_seconds
+from trialyard.model.errors import InvalidRequestError
+from trialyard.model.queues import parse_queues
+from trialyard.rpc import manager_pb2 as pb
+from trialyard.scheduler import events
+from trialyard.scheduler.ledger import DEFAULT_MAX_DRIVERS
+from trialyard.scheduler.records import Record
+
+_KEYS = ("queues", "storage_path", "max_drivers", "fair_share_half_life")
+_RECORD = "config"
+
+log = logging.getLogger(__name__)
+
+
+def present_config(store: Store, settings: Mapping[str, Any]) -> Record:
+    """The keys of the cluster's file, and `config_path`. A manager that is started again goes on with what
+    was last reloaded. A head that is, which has a new family, takes what it is given.
+    """
+    stored = store.record(_RECORD)
+    if stored and stored["family"] == settings["family"]:
+        return dict(stored["config"])
+    return {key: settings.get(key) for key in (*_KEYS, "config_path")}
+
+
+def storage_folder(config: Record) -> str | None:
+    """`storage_path`, which is relative to the cluster's file."""
+    if not config["storage_path"]:
+        return None
+    folder = os.path.expanduser(config["storage_path"])
+    if not (os.path.isabs(folder) or config["config_path"]):
+        raise InvalidRequestError(
+            f"storage_path is {folder}, and the head has no file that this could be relative to. Give the "
+            "whole path."
+        )
+    return os.path.abspath(os.path.join(os.path.dirname(config["config_path"] or ""), folder))
+
+
+def check_storage(config: Record) -> None:
+    if folder := storage_folder(config):
+        try:
+            os.makedirs(folder, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise InvalidRequestError(
+                f"storage_path, in the cluster's file, cannot be {folder}: {error.strerror}."
+            ) from None
+
+
+class Configuration:
+    def __init__(self, manager: Manager, folders: JobFolders, settings: Mapping[str, Any]) -> None:
+        self._manager, self._folders, self._settings = manager, folders, settings
+        self._config = present_config(manager.store, settings)
+        self._reloading = asyncio.Lock()
+
+    async def start(self) -> None:
+        """Call it before the first tick, which then plans with everyone's past use."""
+        self._manager.post(await self._event_for(self._config))
+
+    async def Reload(self, message: pb.ReloadRequest, caller: Caller, context: Context) -> pb.Reloaded:
+        # Shielded, so that a caller who goes away cannot leave it applied but not stored.
+        return await asyncio.shield(self._reload(message, caller))
+
+    async def _reload(self, message: pb.ReloadRequest, caller: Caller) -> pb.Reloaded:
+        async with self._reloading:
+            config = await asyncio.to_thread(self._read, message)
+            event = await self._event_for(config)
+            await asyncio.to_thread(check_storage, config)
+            record = {"family": self._settings["family"], "config": config}
+            await self._manager.apply(event, with_rows=[(_RECORD, "", record)])
+            changes, self._config = list(_changes(self._config, config)), config
+            self._folders.store_in(storage_folder(config))
+        log.info("%s has reloaded the configuration: %s", caller.user, " ".join(changes) or "no change")
+        return pb.Reloaded(path=config["config_path"], changes=changes, warnings=self._warnings(event))
+
+    def _read(self, message: pb.ReloadRequest) -> Record:
+        from trialyard.userfiles.cluster_file import read_config  # pydantic is slow to load.
+
+        own = self._config["config_path"]
+        if not message.HasField("config"):
+            if not own:
+                raise InvalidRequestError("The head has no file to read again. Give one with --config.")
+            return read_config(Path(own)) | {"config_path": own}
+        try:
+            sent = json.loads(message.config)
+            config = {key: sent[key] for key in _KEYS}
+        except (ValueError, TypeError, KeyError, RecursionError):
+            raise InvalidRequestError(f"A configuration is JSON with the keys {', '.join(_KEYS)}.") from None
+        # If the head has the very same file, the caller is on the head or shares a disk with it.
+        with suppress(InvalidRequestError):
+            if os.path.isabs(message.path) and os.path.isfile(message.path):
+                own = message.path if read_config(Path(message.path)) == config else own
+        return config | {"config_path": own}
+
+    async def _event_for(self, config: Record) -> events.Configured:
+        queues, given = parse_queues(config["queues"]), config["fair_share_half_life"]
+        if not isinstance(config["storage_path"], str | None):
+            raise InvalidRequestError("storage_path must be a folder of the head.")
+        by_default = self._settings.get("default_max_drivers", DEFAULT_MAX_DRIVERS)
+        max_drivers = whole_number(config["max_drivers"] or by_default, "max_drivers", 1)
+        if given is None:
+            return events.Configured(queues, max_drivers)
+        half_life, now = duration_seconds(given, "fair_share_half_life"), self._manager.core.ledger.unix_time
+        averages = await self._manager.read_usage(lambda spans: past_use(spans, now, half_life))
+        return events.Configured(queues, max_drivers, half_life, averages)
+
+    def _warnings(self, event: events.Configured) -> Iterator[str]:
+        known = {user.name for user in self._manager.users.listed()}
+        for name, queue in event.queues.items():
+            if unknown := [user for user in queue.users or () if user not in known][:10]:
+                yield f"Queue {name} names {', '.join(unknown)}, whom `trialyard user list` does not have."
+
+
+def _changes(old: Record, new: Record) -> Iterator[str]:
+    before, after = parse_queues(old["queues"]), parse_queues(new["queues"])
+    for name in {**before, **after}:
+        if name not in before or name not in after:
+            yield f"Queue {name} is {'added' if name in after else 'removed'}."
+        elif keys := [key for key, value in vars(after[name]).items() if vars(before[name])[key] != value]:
+            yield f"Queue {name} has a new {', '.join(keys).replace('users', 'list of users')}."
+    for key in _KEYS[1:]:
+        if old[key] != new[key]:
+            yield f"{key} is {'not set' if new[key] is None else new[key]} now."
