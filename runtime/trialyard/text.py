@@ -1,7 +1,7 @@
 """Text for terminals."""
 
-import time
 from collections.abc import Iterable, Mapping, Sequence
+from datetime import datetime
 
 from trialyard.model.limits import is_printable
 
@@ -34,7 +34,7 @@ def spreadsheet_text(text: str) -> str:
 
 
 def local_time(unix_seconds: float) -> str:
-    return time.strftime("%Y-%m-%d %H:%M", time.localtime(unix_seconds))
+    return f"{datetime.fromtimestamp(unix_seconds):%Y-%m-%d %H:%M}"
 
 
 def brief(value: object, length: int = 40) -> str:

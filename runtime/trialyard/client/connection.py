@@ -7,7 +7,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from trialyard.client.finding import find_client
@@ -20,6 +20,7 @@ from trialyard.node.lifecycle import check_may_attach
 from trialyard.node.local_nodes import LocalNodes
 from trialyard.node.settings import is_local, is_loopback
 from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.access import UnreachableError
 from trialyard.rpc.client import Client
 from trialyard.rpc.records import node_record, summed
 from trialyard.trial.api import CONTEXT_VARIABLE
@@ -231,9 +232,14 @@ def _greet(client: Client) -> None:
     """Long enough for a manager to restart, and short enough for an address that is wrong."""
     if client.patient:
         client.cluster()
-    else:
-        with Client(client.address, client.token, _GREETING_SECONDS, patient=True) as brief:
+        return
+    with Client(client.address, client.token, _GREETING_SECONDS, patient=True) as brief:
+        with suppress(UnreachableError):
             brief.cluster()
+            return
+        # Only a call that does not wait learns why the connection fails, such as for its certificate.
+        brief.patient = False
+        brief.cluster()
 
 
 def _close_at_exit(connection: Connection, owner: int) -> None:

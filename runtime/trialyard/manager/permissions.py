@@ -69,7 +69,9 @@ class Caller(NamedTuple):
 
     def check_role(self, rule: Rule) -> None:
         if rule == Rule.ADMIN and not self.is_admin:
-            raise ForbiddenError(f"Only an admin manages users, nodes and settings, and {self.user} is none.")
+            raise ForbiddenError(
+                f"Only an admin manages users, nodes and settings, and {self.user} is not one."
+            )
         if rule == Rule.NODE and (self.job or not self.owner.has_cluster_token):
             raise ForbiddenError(f"A node needs the cluster's own token, and this one is {self.user}'s.")
 
