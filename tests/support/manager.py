@@ -7,9 +7,11 @@ import urllib.error
 import urllib.request
 from contextlib import suppress
 
+from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.cluster import wait_until
+from trialyard.cli.main import main
 from trialyard.manager.administration import Administration
 from trialyard.manager.configuration import Configuration
 from trialyard.manager.downloads import Downloads
@@ -55,7 +57,8 @@ def scrape(dashboard_url):
 
 
 class LiveManager:
-    def __init__(self, folder, queues=None, **config):
+    def __init__(self, folder, queues=None, token=TOKEN, tls=None, **config):
+        self._token, self._tls = token, tls
         self._path, self._config = folder / "manager.db", {"family": new_family(), "queues": queues, **config}
         self.jobs = folder / "jobs"
         """Where submitted jobs are stored. No driver is ever started for them."""
@@ -65,7 +68,7 @@ class LiveManager:
     def __enter__(self):
         self._thread.start()
         assert self._ready.wait(60)
-        self.client = Client(self.address, TOKEN)
+        self.client = Client(self.address, self._token)
         return self
 
     def __exit__(self, *_):
@@ -76,16 +79,16 @@ class LiveManager:
     async def _serve(self):
         store = Store(self._path)
         self._loop = asyncio.get_running_loop()
-        self.manager = manager = Manager(store, parse_queues(self._config["queues"]), TOKEN)
+        self.manager = manager = Manager(store, parse_queues(self._config["queues"]), self._token)
         folders = JobFolders(self._path.parent)
         configuration = Configuration(manager, folders, self._config)
         parts = [Service(manager), Submissions(manager, folders), Downloads(manager), configuration]
         parts += [History(manager), Administration(manager), ExecService(manager, TOKEN)]
-        server, port = await bound_server(parts, manager, "127.0.0.1", 0)
-        manager.dashboard.listen("127.0.0.1", 0, "127.0.0.1", manager.users.dashboard_key_for)
+        server, port = await bound_server(parts, manager, "127.0.0.1", 0, self._tls)
+        manager.dashboard.listen("127.0.0.1", 0, "127.0.0.1", manager.users.dashboard_key_for, self._tls)
         await configuration.start()
         self.address = f"127.0.0.1:{port}"
-        self.url = manager.dashboard.url(manager.users.dashboard_key_for(TOKEN))
+        self.url = manager.dashboard.url(manager.users.dashboard_key_for(self._token))
         self.root = self.url.partition("?")[0]
         await server.start()
         self._running = asyncio.create_task(self.manager.run())
@@ -95,6 +98,13 @@ class LiveManager:
         await server.stop(None)
         self.manager.dashboard.close()
         store.close()
+
+    def cli(self, *arguments, status=0):
+        """Runs a command in this process, with the cluster's token, and returns all that it printed."""
+        env = {"TRIALYARD_ADDRESS": self.address, "TRIALYARD_TOKEN": TOKEN}
+        done = CliRunner().invoke(main, list(map(str, arguments)), env=env, catch_exceptions=False)
+        assert done.exit_code == status, done.output
+        return done.output
 
     def state(self):
         return json.loads(fetch(self.url.replace("/?", "/state?"))[2])
@@ -193,8 +203,8 @@ class SteppedManager:
     So a test decides exactly which messages, and which starts and ends of streams, share a tick.
     """
 
-    def __init__(self, folder):
-        self._runner, self._store = asyncio.Runner(), Store(folder / "manager.db")
+    def __init__(self, folder, queues=None):
+        self._runner, self._store, self._queues = asyncio.Runner(), Store(folder / "manager.db"), queues
         self.manager, self.service = self._runner.run(self._start())
 
     def __enter__(self):
@@ -205,7 +215,7 @@ class SteppedManager:
         self._store.close()
 
     async def _start(self):
-        manager = Manager(self._store, parse_queues(None), TOKEN)
+        manager = Manager(self._store, parse_queues(self._queues), TOKEN)
         self._caller = manager.users.caller(TOKEN)
         return manager, Service(manager)
 
@@ -229,9 +239,9 @@ class SteppedManager:
             self.tick(each)
         self.read()
 
-    def agent(self, name, cpu=1, head=False, **fields):
-        ray_id = f"ray-{name}"
-        spec = NodeSpec(name, ray_id, parse_amounts({"CPU": cpu}, name), {}, head_id=ray_id if head else "")
+    def agent(self, name, cpu=1, head=False, gpus=0, **fields):
+        ray_id, total = f"ray-{name}", parse_amounts({"CPU": cpu, "GPU": gpus}, name)
+        spec = NodeSpec(name, ray_id, total, head_id=ray_id * head, gpu_ids=tuple(map(str, range(gpus))))
         return self._open(self.service.RunAgent, pb.AgentReport(node=convert.node_spec_to(spec), **fields))
 
     def driver(self, name, trials=1, revision=1, **fields):
@@ -242,6 +252,9 @@ class SteppedManager:
     def job(self, name):
         return self._runner.run(self.service.GetJob(pb.JobName(job=name), self._caller, None))
 
+    def usage(self, request):
+        return self._runner.run(History(self.manager).GetUsage(request, self._caller, None))
+
     def node(self, name):
         return self.manager.core.ledger.nodes[name]
 
@@ -251,8 +264,8 @@ class SteppedManager:
         return stream
 
 
-def demand(trials):
-    return [pb.Demand(request=convert.request_to(layout_of(None).request), wanted=trials)]
+def demand(trials, resources=None, shape=0):
+    return [pb.Demand(shape=shape, request=convert.request_to(layout_of(resources).request), wanted=trials)]
 
 
 class SteppedStream:

@@ -58,7 +58,7 @@ class ExecService:
 
     async def StartExec(self, message: pb.ExecLease, caller: Caller, context: Context) -> pb.ExecStarted:
         head = self._manager.core.head
-        if not (head and (lease := self._living_lease(message, caller))):
+        if not ((lease := self._living_lease(message, caller)) and head):
             return pb.ExecStarted()
         piece = lease.pieces[0]
         settings = {

@@ -1,0 +1,84 @@
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from support.cluster import wait_until
+from support.manager import LiveManager
+from trialyard.manager import past_jobs
+from trialyard.manager.store import note_stopped
+from trialyard.model.specs import JobSpec
+from trialyard.rpc import convert
+from trialyard.rpc import manager_pb2 as pb
+from trialyard.rpc.access import ForbiddenError
+from trialyard.rpc.client import Client
+from trialyard.scheduler import job_table
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
+
+
+def run(live, name, client=None):
+    driver = live.job(name, trials=0, client=client)
+    driver.send(outcome="finished")
+    wait_until(lambda: live.client.job(name).over, "its end")
+
+
+def submit(live, name):
+    spec = convert.job_spec_to(JobSpec(name, name))
+    return live.client.submit(iter([pb.Upload(header={"spec": spec, "is_script": True}, last=True)]))
+
+
+def listed(live, *flags):
+    return [(each["name"], each["state"]) for each in json.loads(live.cli("jobs", "--json", *flags))]
+
+
+def test_after_a_stop_status_has_no_ended_job_and_the_history_has_them_all(tmp_path):
+    with LiveManager(tmp_path) as live:
+        ada, ben = (live.client.add_user(name) for name in ("ada", "ben"))
+        live.node("a")
+        run(live, "finished", Client(live.address, ada))
+        live.job("attached")
+        live.client.cancel(submit(live, "cancelled").id)
+        submit(live, "waits")
+    note_stopped(tmp_path / "manager.db")
+
+    for _ in range(2):
+        with LiveManager(tmp_path) as live:
+            assert (listed(live), list(live.client.status().nodes)) == ([("waits", "waiting")], [])
+            ended = [("finished", "finished"), ("attached", "failed"), ("cancelled", "cancelled")]
+            assert listed(live, "--all") == [*ended, ("waits", "waiting")]
+
+    with LiveManager(tmp_path) as live:
+        assert submit(live, "next").id == "job-5"
+        assert "the cluster was stopped" in live.cli("why", "job-2")
+        assert "has ended" in live.cli("pause", "finished", status=2)
+        assert "had ended already" in live.cli("cancel", "finished")
+        with pytest.raises(ForbiddenError):
+            Client(live.address, ben).delete("finished")
+        assert Client(live.address, ada).delete("finished").user == "ada"
+        assert "There is no job" in live.cli("why", "finished", status=2)
+
+
+def test_the_history_takes_the_jobs_that_status_drops_and_is_bounded(live, monkeypatch):
+    monkeypatch.setattr(job_table, "HISTORY", 2)
+    monkeypatch.setattr(past_jobs, "KEPT", 5)
+    monkeypatch.setattr(past_jobs, "_PAGE", 2)
+    for number in range(9):
+        run(live, f"n{number}")
+    assert [name for name, _ in listed(live)] == ["n7", "n8"]
+    assert [name for name, _ in listed(live, "--all")] == [f"n{number}" for number in range(2, 9)]
+
+
+@pytest.mark.parametrize(
+    "fixture", sorted(FIXTURES.glob("manager-[123]-busy.db")), ids=lambda path: path.name
+)
+def test_jobs_from_before_owners_are_kept_and_only_admins_may_change_them(fixture, tmp_path):
+    shutil.copy(fixture, tmp_path / "manager.db")
+    with LiveManager(tmp_path) as live, Client(live.address, live.client.add_user("ada")) as ada:
+        records = json.loads(live.cli("jobs", "--all", "--json"))
+        assert len(records) >= 8 and {(each["user"], each["submitted"]) for each in records} == {(None, None)}
+        with pytest.raises(ForbiddenError, match="has no owner"):
+            ada.cancel("replicas")
+        assert live.client.cancel("replicas").state == "cancelled"
+        assert sum(each.cpu_hours for each in live.client.usage("user").entries) == 0
