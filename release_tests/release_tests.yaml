@@ -126,3 +126,11 @@
     timeout: 1800
   smoke_test:
     run: {timeout: 600}
+
+- name: long_history
+  group: benchmarks
+  run:
+    script: python benchmarks/long_history.py
+    timeout: 1800
+  smoke_test:
+    run: {timeout: 600}

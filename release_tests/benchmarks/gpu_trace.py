@@ -44,8 +44,8 @@ def read_arguments(description):
     if given.nodes and not given.pods:
         parser.error("give at least one pod list after the node list")
     try:
-        nodes = read_nodes(given.nodes) if given.nodes else _made_up_nodes()
-        lists = {path.stem: read_pods(path) for path in given.pods} or {"made-up": _made_up_pods()}
+        nodes = read_nodes(given.nodes) if given.nodes else made_up_nodes()
+        lists = {path.stem: read_pods(path) for path in given.pods} or {"made-up": made_up_pods()}
     except TrialyardError as error:
         parser.error(str(error))
     return given.smoke, nodes[::10] if given.smoke else nodes, lists
@@ -60,12 +60,12 @@ def _bundle(cpus, gib, gpus):
     return make_bundle({CPU: round(cpus * STEP), MEMORY: gib * _GIB * STEP, GPU: round(gpus * STEP)})
 
 
-def _made_up_nodes():
+def made_up_nodes():
     machines = [machine for machine, count in _MACHINES.items() for _ in range(count)]
     return [NodeSpec(f"node-{n}", f"node-{n}", dict(_bundle(*each)), {}) for n, each in enumerate(machines)]
 
 
-def _made_up_pods():
+def made_up_pods():
     chance, pods = Random(0), []
     for gpus in chance.choices(list(_ASKED), list(_ASKED.values()), k=8000):
         cpus = chance.choice([4, 8, 8, 12, 12, 16] if gpus else [8, 12, 32]) * (0.5 if 0 < gpus < 1 else 1)

@@ -123,6 +123,63 @@ def test_a_cluster_on_two_hosts_contacts_no_third(hosts, tmp_path):
     assert contacted(trace) == {NEAR, FAR}
 
 
+CAPTURE = """
+import socket, sys
+
+link = socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(3))  # Every protocol.
+link.setsockopt(socket.SOL_SOCKET, 33, 2**27)  # SO_RCVBUFFORCE, so that no packet is dropped.
+link.bind(("lan", 0))
+print(flush=True)
+with open(sys.argv[1], "wb") as file:
+    while b"the end of the capture" not in (packet := link.recv(2**17)):
+        file.write(packet)
+"""
+TELLING = """
+import ray
+import trialyard as ty
+
+def train(config):
+    print("printed-" + config["word"])
+    (ty.get_context().trial_dir / "file").write_text("written-" + config["word"])
+    return {"said": "reported-" + config["word"] + "-in-the-code", "node": ty.get_context().node_name}
+
+(trial,) = ty.run(train, param_space={"word": "confidential"}, name=NAME)
+print(trial.metrics["said"], trial.metrics["node"], (trial.path / "file").read_text())
+"""
+
+
+def test_with_tls_the_link_carries_no_token_and_none_of_a_jobs_text(hosts, tmp_path):
+    near, far = hosts
+    with near.popen("-c", CAPTURE, tmp_path / "capture") as capture:
+        try:
+            capture.stdout.readline()
+            flags = ("--node-ip-address", NEAR, "--dashboard-host", NEAR, "--num-cpus", 0)
+            assert f"https://{NEAR}" in near.start_head("--tls", *flags)
+            tokens = [near.home.token(), near.cli("user", "add", "ada").strip()]
+            far.address, far.env["TRIALYARD_TOKEN"] = near.address, tokens[0]
+            far.join("far", "--node-ip-address", FAR, "--num-cpus", 1)
+            # Attached to Ray on the head, and then submitted by a user. Either way the trial is on `far`.
+            far.env["TRIALYARD_TOKEN"] = tokens[1]
+            for host, name in ((near, "confidential-attached"), (far, "confidential-submitted")):
+                printed = host.python("-c", TELLING.replace("NAME", repr(name)))
+                assert "reported-confidential-in-the-code far written-confidential" in printed
+            assert far.cli("exec", "echo", "confidential") == "confidential\n"
+            sends = "import socket\nfor text in b'in the clear', b'the end of the capture':\n    "
+            far.python("-c", f"{sends}socket.socket(type=socket.SOCK_DGRAM).sendto(text, ({NEAR!r}, 9))")
+            assert capture.wait(60) == 0
+        finally:
+            capture.kill()
+
+    captured = (tmp_path / "capture").read_bytes()
+    assert len(captured) > 100_000 and b"in the clear" in captured
+    texts = ["confidential", "in-the-code", "Bearer", *(each.rpartition("~")[2] for each in tokens)]
+    assert [text for text in texts if text.encode() in captured] == []
+
+    far.env["TRIALYARD_TOKEN"] = tokens[0]
+    far.cli("stop")
+    assert list(near.nodes()) == ["head"]
+
+
 FILLING = """
 import os, pathlib, sys, tempfile
 import trialyard as ty

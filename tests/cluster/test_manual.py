@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -35,17 +36,35 @@ def test_a_python_snippet_runs(cluster, drivers, source):
     assert "failed" not in drivers.start(cluster.env, source).finish()
 
 
-@pytest.mark.slow
-def test_the_readmes_commands_run(tmp_path):
-    (commands,) = [each for each in snippets("README.md", "sh") if "trialyard start" in each]
-    env = {"TRIALYARD_HOME": str(tmp_path), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+def output_of(commands, home):
+    env = {"TRIALYARD_HOME": str(home), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     # The default ports may be in use on this machine, so they are taken in a namespace.
     script = f"ip link set lo up; trap 'trialyard stop' EXIT\n{commands}"
     command = ["unshare", "--net", "--map-root-user", "sh", "-ec", script]
-    shown = subprocess.run(
-        command, env=os.environ | env, check=True, stdout=subprocess.PIPE, text=True
-    ).stdout
+    return subprocess.check_output(command, env=os.environ | env, cwd=home, text=True)
+
+
+@pytest.mark.slow
+def test_the_readmes_commands_run(tmp_path):
+    (commands,) = [each for each in snippets("README.md", "sh") if "trialyard start" in each]
+    shown = output_of(commands, tmp_path)
     assert "Dashboard:" in shown and "No jobs." in shown and "Stopped head." in shown
+
+
+@pytest.mark.slow
+def test_the_upgrade_of_a_head_with_the_first_format_goes_as_the_manual_says(tmp_path):
+    upgrading = (ROOT / "docs/clusters.md").read_text().partition("## Upgrading")[2]
+    (tmp_path / "nodes").mkdir()
+    (tmp_path / "token").write_text("the-old-token")
+    (tmp_path / "cluster.yaml").write_text("queues:\n  research: {guarantee: {GPU: 4}}\n")
+    shutil.copy(ROOT / "tests/fixtures/manager-1-busy.db", tmp_path / "manager.db")
+
+    commands = re.search(r"(?s)```sh\n(.*?)```", upgrading)[1]
+    shown = output_of(f"{commands}TRIALYARD_TOKEN=the-old-token trialyard status", tmp_path)
+
+    assert len(re.findall(r"(?m)^job-\d+ .* attached +- +-$", shown)) == 8
+    assert re.search(r"(?m)^[0-9a-f]{64}$", shown)
+    assert "research" in shown and "No jobs." in shown and "worker" not in shown
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
