@@ -4,6 +4,10 @@ import secrets
 from pathlib import Path
 from typing import NamedTuple, Self
 
+RAY_TOKEN_FILE_VARIABLE = "RAY_AUTH_TOKEN_PATH"
+"""All that a node starts finds Ray's token through this, and not in RAY_AUTH_TOKEN. That token is an admin's,
+and users' programs print their variables, or send them to experiment trackers."""
+
 
 class TlsFiles(NamedTuple):
     """A node's. The manager, the dashboard, Ray and the drivers that attach through the node all use them."""

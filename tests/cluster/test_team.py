@@ -22,10 +22,11 @@ import trialyard as ty
 
 def train(config):
     from trialyard.client.finding import require_client
-    return {"speaks_for": require_client().cluster().caller.name}
+    return {"speaks_for": require_client().cluster().caller.name, "variables": str(os.environ)}
 
 (trial,) = ty.run(train, name=sys.argv[1], verbose=0)
-print("the trial speaks for", trial.metrics["speaks_for"], "RAY_AUTH_TOKEN" in os.environ)
+print("the trial speaks for", trial.metrics["speaks_for"], "RAY_AUTH_TOKEN_PATH" in os.environ)
+print(os.environ, trial.metrics["variables"])
 """
 
 
@@ -48,7 +49,9 @@ def test_what_a_user_begins_in_a_shell_or_a_script_is_theirs(cluster, ada, tmp_p
     shown = cli(ada, "exec", "--name", "her-shell", "--", "python", "sweep.py", "in-her-shell").stdout
     assert "the trial speaks for ada False" in shown
     cli(ada, "submit", "sweep.py", "in-her-script", "--name", "her-script")
-    assert "the trial speaks for ada" in cli(ada, "logs", "her-script", "--follow").stdout
+    log = cli(ada, "logs", "her-script", "--follow").stdout
+    assert "the trial speaks for ada" in log and "TRIALYARD_TOKEN" in log
+    assert cluster.env["TRIALYARD_TOKEN"] not in shown + log
 
     jobs = [job(cluster, name) for name in ("her-shell", "in-her-shell", "her-script", "in-her-script")]
     kinds = ["exec", "sweep", "script", "attached"]

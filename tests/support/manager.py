@@ -83,7 +83,7 @@ class LiveManager:
         folders = JobFolders(self._path.parent)
         configuration = Configuration(manager, folders, self._config)
         parts = [Service(manager), Submissions(manager, folders), Downloads(manager), configuration]
-        parts += [History(manager), Administration(manager), ExecService(manager, TOKEN)]
+        parts += [History(manager), Administration(manager), ExecService(manager)]
         server, port = await bound_server(parts, manager, "127.0.0.1", 0, self._tls)
         manager.dashboard.listen("127.0.0.1", 0, "127.0.0.1", manager.users.dashboard_key_for, self._tls)
         await configuration.start()

@@ -19,6 +19,7 @@ from trialyard.node.home import Home
 from trialyard.node.lifecycle import check_may_attach
 from trialyard.node.local_nodes import LocalNodes
 from trialyard.node.settings import is_local, is_loopback
+from trialyard.private_files import ray_tls_variables
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import UnreachableError
 from trialyard.rpc.client import Client
@@ -63,7 +64,7 @@ class Connection:
             if (address := driver.attached_address()) is None:
                 loopback = is_loopback(cluster.ray_address)
                 node, folder = self._own_node()
-                access = driver.Access(self.client.ray_token, node.tls_folder)
+                access = self.client.ray_variables | ray_tls_variables(node.tls_folder)
                 driver.attach(
                     cluster.ray_address,
                     node.ip,

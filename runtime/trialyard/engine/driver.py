@@ -4,27 +4,19 @@ import hashlib
 import logging
 import os
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 
 from trialyard.engine import ray_private
 from trialyard.engine.worker_setup import PACKAGE_VARIABLE
-from trialyard.private_files import ray_tls_variables
 
 OutOfMemoryError: type[Exception] = ray.exceptions.OutOfMemoryError
 RuntimeEnvError: type[Exception] = ray.exceptions.RuntimeEnvSetupError
 _INLINE_BYTES = 2**20
 
-_added_for_tls: set[str] = set()
-"""The variables that `attach` has added. They must not outlast it, since the next cluster may have no TLS."""
-
-
-class Access(NamedTuple):
-    """What Ray asks of a driver."""
-
-    token: str
-    tls_folder: str = ""
+_added: set[str] = set()
+"""The variables that `attach` has added. They must not outlast it, since the next cluster may differ."""
 
 
 def cause_of(error: Exception) -> BaseException:
@@ -41,15 +33,14 @@ def attach(
     node_ip: str,
     temp_dir: str | None,
     loopback: bool,
-    access: Access,
+    access: Mapping[str, str],
     runtime_env: Mapping[str, Any] | None,
     arguments: Mapping[str, Any] = {},
 ) -> None:
-    """`arguments` are further ones of `ray.init`."""
-    tls = ray_tls_variables(access.tls_folder)
-    _added_for_tls.update(tls.keys() - os.environ.keys())
-    os.environ.update(tls, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=access.token)
-    if tls:
+    """`access` has Ray's variables for its token and TLS. `arguments` are further ones of `ray.init`."""
+    _added.update(access.keys() - os.environ.keys())
+    os.environ.update(access)
+    if "RAY_USE_TLS" in access:
         ray_private.reread_variables()
     given = {"runtime_env": runtime_env, "logging_level": logging.WARNING, **arguments}
     ray_private.connect(address, node_ip, loopback, temp_dir, **given)
@@ -57,9 +48,10 @@ def attach(
 
 def detach() -> None:
     ray.shutdown()
-    if _added_for_tls:
-        while _added_for_tls:
-            os.environ.pop(_added_for_tls.pop(), None)
+    had_tls = "RAY_USE_TLS" in _added
+    while _added:
+        os.environ.pop(_added.pop(), None)
+    if had_tls:
         ray_private.reread_variables()
 
 

@@ -28,11 +28,7 @@ class Assignment(NamedTuple):
 def serve(work: Callable[[Assignment], None]) -> NoReturn:
     """How the job ends is told to the manager through the job's stream. Any exit without that is a crash."""
     settings = Parent().settings
-    os.environ.update(
-        TRIALYARD_ADDRESS=settings["address"],
-        TRIALYARD_TOKEN=settings["token"],
-        RAY_AUTH_TOKEN=settings["ray_token"],
-    )
+    os.environ.update(TRIALYARD_ADDRESS=settings["address"], TRIALYARD_TOKEN=settings["token"])
     spec = JobSpec(**settings["spec"] | {"options": Options(**settings["spec"]["options"])})
     controls = Controls(**settings["controls"] | {"stopped": tuple(settings["controls"]["stopped"])})
     os.chdir(folder := Path(settings["folder"]))

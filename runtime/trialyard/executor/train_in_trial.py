@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Mapping
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 
 from trialyard.client.snapshots import Snapshots
 from trialyard.engine import driver, spare
@@ -20,6 +21,7 @@ from trialyard.model.quantities import CPU, STEP, Amounts, add_into, plain
 from trialyard.model.request import STRICT_PACK, STRICT_SPREAD, Request
 from trialyard.model.specs import JobSpec
 from trialyard.model.training import Room, Standing
+from trialyard.private_files import RAY_TOKEN_FILE_VARIABLE
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.client import Client
@@ -36,10 +38,8 @@ def client_of(setup: Setup) -> Client:
     if not (address := driver.attached_address()):
         # No user sees it: a forked trial that fails after asking for Ray starts again in an actor.
         raise TrialyardError("A trainer needs Ray, which a forked process cannot use.")
-    host = address.rpartition(":")[0]
-    return Client(
-        f"{host}:{setup.manager_port}", setup.token_prefix + os.environ["RAY_AUTH_TOKEN"], patient=True
-    )
+    host, secret = address.rpartition(":")[0], Path(os.environ[RAY_TOKEN_FILE_VARIABLE]).read_text()
+    return Client(f"{host}:{setup.manager_port}", setup.token_prefix + secret, patient=True)
 
 
 def job_of(client: Client, setup: Setup) -> pb.Job:

@@ -1,5 +1,6 @@
 """`trialyard tune` for someone who cannot be a driver: the script is submitted, and followed."""
 
+import os
 import signal
 import sys
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from trialyard.client.finding import find_client
 from trialyard.client.following import error_of_job, show_until_over, stop, title_of
 from trialyard.client.scripts import submit_script
 from trialyard.rpc import manager_pb2 as pb
+from trialyard.storage.job_folder import JOB_VARIABLE
 
 
 def run_on_head_if_needed(
@@ -21,7 +23,7 @@ def run_on_head_if_needed(
     """Returns None if the script can run here. Otherwise it returns the script's exit status, once the files
     that it wrote in its folder on the head are in its folder here.
     """
-    if not (client := find_client()):
+    if JOB_VARIABLE in os.environ or not (client := find_client()):
         return None
     # It does not become this process's connection, since the script may yet choose another cluster.
     with closing(Connection(client)) as cluster:

@@ -48,10 +48,10 @@ class _Pair:
 
 
 class ExecService:
-    def __init__(self, manager: Manager, ray_token: str) -> None:
+    def __init__(self, manager: Manager) -> None:
         self.address = ""
         """Where nodes reach the manager."""
-        self._manager, self._ray_token = manager, ray_token
+        self._manager = manager
         self._pairs: dict[int, _Pair] = {}
         self._paced_until = 0.0
         self._starters = ThreadPoolExecutor(_STARTING_AT_ONCE, "exec-start")
@@ -64,7 +64,6 @@ class ExecService:
         settings = {
             "address": self.address,
             "token": self._manager.users.token_of(lease.job),
-            "ray_token": self._ray_token,
             "may_attach": lease.job.owner.has_cluster_token,
             "tls_folder": head.tls_folder,
             "ray_address": head.ray_address,

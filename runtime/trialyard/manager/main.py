@@ -26,15 +26,14 @@ from trialyard.manager.submissions import Submissions
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.queues import parse_queues
 from trialyard.private_files import TlsFiles
-from trialyard.rpc.tokens import parse_token
 
 
 async def serve(parent: Parent) -> None:
     settings, store = parent.settings, Store(Path(parent.settings["store"]))
     config, home = present_config(store, settings), Path(settings["store"]).parent
     manager = Manager(store, parse_queues(config["queues"]), settings["token"])
-    folders, ray_token = JobFolders(home, storage_folder(config)), parse_token(settings["token"]).secret
-    configuration, execs = Configuration(manager, folders, settings), ExecService(manager, ray_token)
+    folders = JobFolders(home, storage_folder(config))
+    configuration, execs = Configuration(manager, folders, settings), ExecService(manager)
     parts = [
         Service(manager),
         Submissions(manager, folders),
@@ -51,9 +50,7 @@ async def serve(parent: Parent) -> None:
     execs.address = f"{settings['host']}:{port}"
     packages = settings.get("packages", str(home / "overlays"))
     await configuration.start()
-    Drivers(
-        manager, settings["family"], {"address": execs.address, "ray_token": ray_token, "packages": packages}
-    )
+    Drivers(manager, settings["family"], {"address": execs.address, "packages": packages})
     await server.start()
     parent.send({"port": port, "dashboard_port": dashboard_port, "has_run": True})
     logging.info("the manager listens on port %d, and its dashboard on %d", port, dashboard_port)

@@ -1,5 +1,6 @@
 """The gRPC server around the service: TLS, tokens and permissions, limits, health checks and reflection."""
 
+import sqlite3
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -131,6 +132,8 @@ def _handler(method: Handler, declared: Any, manager: Manager) -> Any:
                 return await method(message, caller, context)
         except TrialyardError as refusal:
             await context.abort(code_of(refusal), str(refusal)[:_LONGEST_MESSAGE])
+        except sqlite3.Error as error:
+            await context.abort(grpc.StatusCode.ABORTED, f"The head cannot use its store: {error}.")
 
     return _HANDLER_KINDS[declared.client_streaming, declared.server_streaming](
         call, response_serializer=_encoded

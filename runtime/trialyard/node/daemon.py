@@ -27,7 +27,7 @@ from trialyard.node.settings import NodeSettings, is_loopback
 from trialyard.node.supervision import SupervisedManager
 from trialyard.node.temp_folder import OVERLAYS, TempFolder
 from trialyard.node.tls import install_certificate
-from trialyard.private_files import ray_tls_variables
+from trialyard.private_files import RAY_TOKEN_FILE_VARIABLE, ray_tls_variables, write_private
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import UnreachableError
 from trialyard.rpc.client import Client
@@ -65,7 +65,10 @@ class Daemon:
         bound_stderr(self._home.logs / f"agent-{self._node.name}.err")
         if self._node.address:
             self._connect(self._node.address)
-        if (token := parse_token(self._token)).prefix:
+        token, token_file = parse_token(self._token), self._home.secrets_folder(self._node.name) / "ray-token"
+        write_private(token_file, token.secret.encode())
+        os.environ[RAY_TOKEN_FILE_VARIABLE] = str(token_file)
+        if token.prefix:
             if self._client:
                 self._find_head()
             self._tls_folder = install_certificate(self._node, self._home, token, self._client)
@@ -245,7 +248,6 @@ class Daemon:
         loopback = is_loopback(node.ip)
         env = {
             "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": parse_token(self._token).secret,
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(not loopback)),
             "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1",
@@ -255,7 +257,8 @@ class Daemon:
             "BAD_RUNTIME_ENV_CACHE_TTL_SECONDS": "1",
             "TRIALYARD_NODE_NAME": node.name,
         } | ray_tls_variables(self._tls_folder)
-        return RayNode({"family": self._record.family, "loopback": loopback, "ray": parameters}, env, temp)
+        settings = {"family": self._record.family, "loopback": loopback, "ray": parameters}
+        return RayNode(settings, env, temp, parse_token(self._token).secret)
 
 
 def main() -> None:

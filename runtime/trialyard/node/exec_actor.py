@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 
 from trialyard import processes
 from trialyard.descriptors import read_chunks, write_all
+from trialyard.private_files import RAY_TOKEN_FILE_VARIABLE
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.exec_link import CONTROL, STDERR, STDIN, STDOUT, ExecLink, Lane
 from trialyard.worker.exec_process import ExecProcess, NotStartedError
@@ -28,7 +29,7 @@ class ExecActor:
         # With its job's token, what the command submits belongs to the command's owner.
         os.environ.update(TRIALYARD_ADDRESS=address, TRIALYARD_TOKEN=token)
         if not may_attach:
-            os.environ.pop("RAY_AUTH_TOKEN", None)
+            del os.environ[RAY_TOKEN_FILE_VARIABLE]
         hello = pb.ExecHello(lease=pb.ExecLease(key=key, lease=lease))
         with closing(ExecLink(address, token, hello)) as link:
             frames = link.receive(CONTROL)

@@ -16,6 +16,7 @@ from trialyard.model import limits
 from trialyard.model.errors import TrialyardError
 from trialyard.node.exec_actor import ExecActor
 from trialyard.node.settings import is_loopback
+from trialyard.private_files import ray_tls_variables
 
 _ACTOR_SECONDS = limits.EXEC_START_SECONDS - 30
 """Ray tries for ever to start an actor on a node whose processes all crash as they start."""
@@ -38,7 +39,7 @@ def main() -> None:
     threading.Thread(target=_give_up_if_told, args=[parent, actor], daemon=True).start()
     with parent.reporting_errors(), closing(actor):
         try:
-            access = driver.Access(settings["ray_token"], settings["tls_folder"])
+            access = {"RAY_AUTH_MODE": "token"} | ray_tls_variables(settings["tls_folder"])
             driver.attach(ray_address, settings["head_ip"], None, loopback, access, None)
             if not actor.start(ExecActor, settings["ray_id"]):
                 return parent.send({"started": False})

@@ -90,8 +90,9 @@ class Home:
         except OSError as error:
             raise InvalidRequestError(f"TRIALYARD_HOME cannot be {self.path}: {error.strerror}.") from None
 
-    def tls_folder(self, node: str) -> Path:
-        return self._nodes / f"{node}.tls"
+    def secrets_folder(self, node: str) -> Path:
+        """For Ray's token and the node's certificate. A temporary folder might be removed under Ray."""
+        return self._nodes / f"{node}.secrets"
 
     def token(self) -> str:
         """The cluster's own: from TRIALYARD_TOKEN, else from this home; empty if there is none."""

@@ -20,7 +20,13 @@ from trialyard.trial.scratch import remove_tree
 
 _START_SECONDS = 180
 _STOP_SECONDS, _GOODBYE_SECONDS = 15, 3
-_NOT_FOR_NODES = ("TRIALYARD_ADDRESS", "TRIALYARD_TOKEN", "TRIALYARD_CONTEXT", "RAY_ADDRESS")
+_NOT_FOR_NODES = (
+    "TRIALYARD_ADDRESS",
+    "TRIALYARD_TOKEN",
+    "TRIALYARD_CONTEXT",
+    "RAY_ADDRESS",
+    "RAY_AUTH_TOKEN",
+)
 
 
 class StartingNode:
@@ -111,7 +117,7 @@ def say_goodbye(record: NodeRecord, token: str) -> None:
 def clear_away(home: Home, record: NodeRecord) -> None:
     """Removes whatever a node has left, however it ended."""
     processes.kill_until_gone(lambda mark: mark.family in (record.family, record.family + 1))
-    for folder in (*record.folders, str(home.tls_folder(record.name))):
+    for folder in (*record.folders, str(home.secrets_folder(record.name))):
         remove_tree(folder)
     home.forget(record.name)
 
@@ -134,7 +140,6 @@ def attach_env(client: Client) -> dict[str, str]:
         "TRIALYARD_ADDRESS": client.address,
         "TRIALYARD_TOKEN": client.token,
         "RAY_ADDRESS": ray_address,
-        "RAY_AUTH_MODE": "token",
-        "RAY_AUTH_TOKEN": client.ray_token,
+        **client.ray_variables,
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": str(int(not is_loopback(ray_address))),
     }

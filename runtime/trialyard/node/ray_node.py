@@ -29,11 +29,11 @@ log = logging.getLogger(__name__)
 
 
 class RayNode:
-    def __init__(self, settings: Message, env: dict[str, str], temp: TempFolder) -> None:
+    def __init__(self, settings: Message, env: dict[str, str], temp: TempFolder, token: str) -> None:
         self.family: int = settings["family"]
         self.temp = temp
         self._is_head = "gcs_address" not in settings["ray"]
-        self._metadata = ((HEADER, bearer(env["RAY_AUTH_TOKEN"])),)
+        self._metadata = ((HEADER, bearer(token)),)
         self._channel: grpc.Channel | None = None
         self._closed = threading.Event()
         self._to_launcher: queue.SimpleQueue[Message | None] = queue.SimpleQueue()

@@ -52,7 +52,7 @@ def install_certificate(node: NodeSettings, home: Home, token: Token, head: Clie
         else:
             hosts = [certificates.HEAD_NAME, node.ip, node.dashboard_host, socket.gethostname()]
             certificate = certificates.Authority(home.authority).issue(public, node.name, hosts)
-    folder = home.tls_folder(node.name)
+    folder = home.secrets_folder(node.name)
     for path, data in zip(TlsFiles.inside(folder), (certificate, key, authority), strict=True):
         write_private(path, data)
     return str(folder)

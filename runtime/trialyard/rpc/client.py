@@ -1,6 +1,5 @@
 """A blocking client of the manager, safe to share between threads."""
 
-import os
 import queue
 import time
 from collections.abc import Iterator
@@ -102,9 +101,11 @@ class Client:
         return self._token.job_number is not None
 
     @property
-    def ray_token(self) -> str:
-        """For a caller that may attach. The processes of a job that may are started with it."""
-        return os.environ.get("RAY_AUTH_TOKEN", "") if self.is_of_a_job else self._token.secret
+    def ray_variables(self) -> dict[str, str]:
+        """What lets a caller that may attach do so. A job's processes have Ray's token from their node."""
+        return {"RAY_AUTH_MODE": "token"} | (
+            {} if self.is_of_a_job else {"RAY_AUTH_TOKEN": self._token.secret}
+        )
 
     def error_of(self, failure: grpc.RpcError) -> TrialyardError:
         return error_of(failure, self.address, bool(self._token.prefix))
