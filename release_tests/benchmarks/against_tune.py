@@ -97,15 +97,17 @@ def cases(scale):
     """By name, the sides to time. The first is ours."""
     from digits_fit import fit
 
-    fresh, reused, many, reports, fits = (max(2, int(n * scale)) for n in (100, 2000, 20_000, 5000, 200))
+    sizes = (100, 2000, 20_000, 4, 5000, 200)
+    fresh, reused, many, reporters, reports, fits = (max(1, int(n * scale)) for n in sizes)
+    space = {"reports": reports}
     return {
         "fresh": {"trialyard": lambda: ours(empty, fresh), "tune": lambda: tune(empty, fresh)},
         "reused": {"trialyard": lambda: ours(empty, reused, True), "tune": lambda: tune(empty, reused, True)},
         "pool": {"trialyard": lambda: ours(empty, many, True), "actor_pool": lambda: actor_pool(many)},
         "reports": {
-            "trialyard": lambda: ours(reporting, 4, space={"reports": reports}),
-            "trialyard_with_tunes_function": lambda: ours(reporting_to_tune, 4, space={"reports": reports}),
-            "tune": lambda: tune(reporting_to_tune, 4, space={"reports": reports}),
+            "trialyard": lambda: ours(reporting, reporters, space=space),
+            "trialyard_with_tunes_function": lambda: ours(reporting_to_tune, reporters, space=space),
+            "tune": lambda: tune(reporting_to_tune, reporters, space=space),
         },
         "fits": {
             "trialyard": lambda: ours(fit, fits),
@@ -115,11 +117,11 @@ def cases(scale):
     }
 
 
-def settle():
+def settle(seconds):
     """Waits until the side before has left, and Ray has replaced the workers that it used."""
     while ty.available_resources().get("CPU") != CPUS:
         time.sleep(0.1)
-    time.sleep(3)
+    time.sleep(seconds)
 
 
 def main():
@@ -129,14 +131,14 @@ def main():
     parser.add_argument("--tune-repeats", type=int, default=3, help="Tune's side takes minutes each time")
     parser.add_argument("--smoke-test", dest="smoke", action="store_true")
     arguments = parser.parse_args()
-    chosen, figures = cases(0.01 if arguments.smoke else 1), {}
+    chosen, figures = cases(0.005 if arguments.smoke else 1), {}
     with ty.LocalCluster([{"num_cpus": CPUS}]):
         for name in arguments.names or chosen:
             times = {}
             for repeat in range(1 if arguments.smoke else arguments.repeats):
                 for side, timed in chosen[name].items():
                     if side != "tune" or repeat < arguments.tune_repeats:
-                        settle()
+                        settle(0 if arguments.smoke else 3)
                         times.setdefault(side, []).append(timed())
             medians = {side: statistics.median(seconds) for side, seconds in times.items()}
             ratios = {side: medians[side] / medians["trialyard"] for side in medians if side != "trialyard"}
