@@ -88,6 +88,7 @@ def compare(script, ways, plain, driver, folder):
                 assert (way, log.splitlines()) == (way, plain.stdout.splitlines())
 
 
+@pytest.mark.skipif("config.getoption('--slow')", reason="The slow test below compares these too.")
 @pytest.mark.parametrize("name", [name for name, script in SCRIPTS.items() if script.is_quick])
 def test_a_forked_trial_does_what_the_plain_script_does(name, cluster, tmp_path):
     compare(SCRIPTS[name], ["forked"], *run_both(SCRIPTS[name], ["forked"], cluster.env, tmp_path))
