@@ -13,7 +13,11 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="Run the slower suites too.")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if "_shared_cluster" in item.fixturenames:
+            item.add_marker("shared_cluster")
     if not config.getoption("--slow"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]
