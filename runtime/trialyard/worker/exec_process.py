@@ -5,7 +5,6 @@ import fcntl
 import os
 import pwd
 import shutil
-import signal
 import sys
 import termios
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 
 from trialyard.descriptors import CHUNK_BYTES
 from trialyard.text import printable
+from trialyard.worker.spawning import spawn_in_session
 
 _NOT_EXECUTABLE, _NOT_FOUND = 126, 127
 _IUTF8 = 0o40000
@@ -61,15 +61,7 @@ class ExecProcess:
         try:
             # Unlike `subprocess`, this can undo the signals that Ray blocks and ignores, SIGINT among them,
             # and can give a controlling terminal, without running Python in a fork of a threaded process.
-            self._pid = os.posix_spawnp(
-                arguments[0],
-                arguments,
-                env,
-                file_actions=actions,
-                setsid=True,
-                setsigmask=(),
-                setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
-            )
+            self._pid = spawn_in_session(arguments, env, actions)
         except OSError as error:
             raise _not_started(arguments[0], folder, error) from None
         finally:
