@@ -9,8 +9,8 @@ from simulation.network import End, World
 from trialyard.model.quantities import GPU, Bundle, total_of
 from trialyard.model.specs import NodeSpec
 from trialyard.scheduler import events
-from trialyard.scheduler.core import StaleNodeError
 from trialyard.scheduler.free_resources import Devices, FreeResources
+from trialyard.scheduler.node_table import StaleNodeError
 
 
 class Ray:

@@ -5,9 +5,9 @@ import pytest
 from support.core import FakeCluster, node
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.slots import Ending, Order
-from trialyard.scheduler.core import NODE_RECONNECT_SECONDS, StaleNodeError
 from trialyard.scheduler.events import JobAbsent, JobUpdated, NodeAbsent, NodeDrained, NodeJoined
 from trialyard.scheduler.job_table import DRIVER_RECONNECT_SECONDS, HISTORY
+from trialyard.scheduler.node_table import NODE_RECONNECT_SECONDS, StaleNodeError
 
 
 def test_a_drain_moves_adaptive_trials_and_lets_the_others_finish():

@@ -1,0 +1,107 @@
+"""What becomes of leases between two passes, as drivers and agents report on them."""
+
+from trialyard.model.slots import Ending, Order, SlotActivity
+from trialyard.scheduler.events import SlotReport
+from trialyard.scheduler.ledger import Ledger
+from trialyard.scheduler.state import Job, Lease, Node, NodeState, amounts_of
+
+
+class LeaseTable:
+    def __init__(self, ledger: Ledger) -> None:
+        self.changed = False
+        """Something has happened since the last pass that calls for another."""
+        self.unattended: frozenset[int] = frozenset()
+        """As in `events.SlotsUnattended`."""
+        self._ledger = ledger
+        self._successors: set[Lease] = set()
+        self._to_rebook: dict[Node, None] = {}
+
+    def take_successors(self) -> set[Lease]:
+        """The leases that have followed a resize since the last call."""
+        successors, self._successors = self._successors, set()
+        return {lease for lease in successors if not lease.ending}
+
+    def cleaned(self, lease: Lease, node: Node, now: float) -> None:
+        if not lease.ending:
+            return
+        lease.uncleaned.discard(node.spec.name)
+        if lease.uncleaned:
+            if node.state == NodeState.DEAD:
+                self._ledger.leave(lease, node)
+            return
+        self._ledger.free(lease)
+        self.changed = True
+        for left in filter(None, map(self._ledger.nodes.get, lease.nodes)):
+            if left.free.devices and any(other.reported for other in left.leases.values()):
+                self._to_rebook[left] = None
+        if lease.keep:
+            self._grant_successor(lease, now)
+
+    def _grant_successor(self, old: Lease, now: float) -> None:
+        """Grants the lease that follows a resize, on the pieces that the old one kept.
+
+        This happens before the pass, so that no other job can take those pieces from a trial that only
+        shrank.
+        """
+        ledger, kept = self._ledger, old.counted()
+        if (
+            old.ask.unmet
+            and ledger.fits(kept)
+            and not ledger.excess(old.job.queue, old.job.user, True, amounts_of(kept))
+        ):
+            self._successors.add(ledger.grant(old.ask, kept, now))
+
+    def returned(self, lease: Lease) -> None:
+        if lease.order == Order.EVICT:
+            self._ledger.end(lease, Ending.RESIZED if lease.keep else Ending.PREEMPTED)
+        else:
+            self._ledger.end(lease, Ending.RECALLED if lease.order else Ending.RETURNED)
+        self.changed = True
+
+    def end_unattended(self, job: Job) -> None:
+        """Ends the leases of a suspended job that run no trial, since its driver cannot hand them back.
+
+        A stopped driver cannot report that a trial has ended either, so for a slot that it last reported as
+        running, only the head's list of unattended slots can tell.
+        """
+        if job.spec.pinned:
+            return
+        for lease in job.leases.values():
+            if not lease.ending and (lease.slot != SlotActivity.RUNNING or lease.id in self.unattended):
+                self._ledger.end(lease, Ending.UNATTENDED)
+                self.changed = True
+
+    def note_slot(self, lease: Lease, report: SlotReport, now: float) -> None:
+        has_begun = report.runs > lease.runs or report.state == SlotActivity.RUNNING != lease.slot
+        # The store knows when a lease's first trial began. The time of a later one starts again.
+        if has_begun and not (lease.is_restored and report.runs <= 1):
+            lease.since, lease.limit_at_start = now, lease.job.queue.config.max_trial_time
+        lease.is_restored = False
+        self.changed |= report.state != lease.slot
+        lease.slot, lease.runs = report.state, report.runs
+        if lease.slot == SlotActivity.IDLE and not lease.job.spec.pinned:
+            self._ledger.idle[lease] = None
+        else:
+            self._ledger.idle.pop(lease, None)
+        for index, ids in report.devices.items():
+            if index not in lease.confirmed and 0 <= index < len(lease.pieces):
+                piece = lease.pieces[index]
+                node = self._ledger.nodes[piece.node]
+                known = node.spec.gpu_ids
+                devices = tuple(sorted({known.index(each) for each in ids if each in known}))
+                if devices and len(devices) == len(piece.devices) and devices[-1] < len(node.free.devices):
+                    lease.reported[index] = devices
+                    self._to_rebook[node] = None
+
+    def rebook(self) -> None:
+        """Corrects the ledger where Ray gave a slot other GPUs than we guessed. A lease that then no longer
+        fits is ended if it has not started yet, and its job is granted another.
+        """
+        for node in self._to_rebook:
+            before = node.free
+            for misfit in self._ledger.rebook(node):
+                if misfit.slot == SlotActivity.STARTING and not (misfit.confirmed or misfit.reported):
+                    self._ledger.end(misfit, Ending.REBOOKED)
+                    self.changed = True
+            self.changed |= node.free is not before
+        self._to_rebook = {}
