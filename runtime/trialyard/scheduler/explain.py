@@ -12,7 +12,7 @@ from trialyard.scheduler import waits
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.projection import Reservation
 from trialyard.scheduler.quota import Excess, Quota
-from trialyard.scheduler.rights import Basis, PreemptionRight, holdings_of
+from trialyard.scheduler.rights import Basis, PreemptionRight
 from trialyard.scheduler.state import Ask, Job, Lease, Node, NodeState
 from trialyard.scheduler.validation import missing_nodes
 from trialyard.scheduler.waits import HolderStatus
@@ -193,7 +193,7 @@ class _Diagnosis:
             return HolderStatus.EVICTING
         if job.suspended:
             return HolderStatus.SUSPENDED
-        if order or right.basis(job, held.amounts, holdings_of(job)) != Basis.NONE:
+        if order or right.basis(job, held.amounts) != Basis.NONE:
             return HolderStatus.GIVES_WAY
         if right.protected(job.queue, held.amounts, job.queue.charged.total):
             return HolderStatus.GUARANTEED

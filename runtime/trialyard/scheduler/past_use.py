@@ -29,6 +29,7 @@ class PastUse:
         for (name, user), amounts in averages.items():
             if self._ledger.half_life and name in queues:
                 queues[name].past_use[user] = dict(amounts)
+        self._ledger.pending.forget_user_shares()
 
     def advance(self, now: float) -> bool:
         """Returns whether that may have changed the order of some queue's users."""
@@ -45,6 +46,7 @@ class PastUse:
                 }
                 if max(average.values()) > _NEGLIGIBLE_UNITS:
                     past[user] = average
+        self._ledger.pending.forget_user_shares()
         return any(
             user != waiting.user
             for waiting in self._ledger.pending.classes

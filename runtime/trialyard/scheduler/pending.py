@@ -16,11 +16,12 @@ class SchedulingClass(NamedTuple):
     """
 
     queue: Queue
-    user: str
     priority: int
     adaptive: bool
     request: Request
     needs_driver: bool
+    user: str
+    """It comes last, so that the other fields can be compared between users."""
 
 
 class _HolderGroup(NamedTuple):
@@ -51,6 +52,13 @@ class PendingQueue:
         self._holders: dict[_HolderGroup, list[tuple[float, int, Job]]] = {}
         self._listed: dict[Job, list[tuple[SchedulingClass, int]]] = {}
         self._holding: set[Job] = set()
+        # A pass reads these two for every class, and they change only with what is held.
+        self._user_shares: dict[tuple[Queue, str], float] = {}
+        self._groups_in_order: list[_HolderGroup] | None = None
+
+    @property
+    def has_holders(self) -> bool:
+        return bool(self._holders)
 
     def share_of(self, amounts: Mapping[str, float]) -> float:
         """The dominant share, rounded so that equal shares compare equal."""
@@ -67,8 +75,15 @@ class PendingQueue:
 
     def user_share(self, queue: Queue, user: str, amounts: Amounts | None = None) -> float:
         """What the user holds in the queue, or else `amounts`, with the user's past use there."""
-        held = queue.charged.of(user) if amounts is None else amounts
-        return self.share_of(held) + self.past_share(queue, user)
+        if amounts is not None:
+            return self.share_of(amounts) + self.past_share(queue, user)
+        if (share := self._user_shares.get((queue, user))) is None:
+            share = self._user_shares[queue, user] = self.user_share(queue, user, queue.charged.of(user))
+        return share
+
+    def forget_user_shares(self) -> None:
+        """Call it after a change of past use."""
+        self._user_shares, self._groups_in_order = {}, None
 
     def rank(self, ask: Ask, amounts: Amounts | None = None) -> Rank:
         job = ask.job
@@ -90,9 +105,18 @@ class PendingQueue:
         with the largest share, and an iterator over all its jobs from the largest share down. The queue may
         change while this is being read.
         """
-        for group in sorted(self._holders, key=lambda g: (g.priority, -self.user_share(g.queue, g.user))):
+        if self._groups_in_order is None:
+            self._groups_in_order = sorted(
+                self._holders, key=lambda each: (each.priority, -self.user_share(each.queue, each.user))
+            )
+        for group in self._groups_in_order:
             if entries := self._holders.get(group):
                 yield entries[-1][-1], self._members(group)
+
+    def largest_share_beside(self, job: Job) -> float:
+        """Among the jobs of its user that hold leases in its queue at its priority, itself included."""
+        groups = (_HolderGroup(job.queue, job.user, job.priority, adaptive) for adaptive in (False, True))
+        return max((entries[-1][0] for entries in map(self._holders.get, groups) if entries), default=0.0)
 
     def _members(self, group: _HolderGroup) -> Iterator[Job]:
         for entry in self._holders.get(group, [])[::-1]:
@@ -101,10 +125,13 @@ class PendingQueue:
     def charge(self, job: Job, amounts: Amounts, sign: int) -> None:
         add_into(job.charged, amounts, sign)
         add_use(job.queue.charged, job, amounts, sign)
+        self._user_shares.pop((job.queue, job.user), None)
+        self._groups_in_order = None
         self.update(job)
 
     def rescale(self) -> None:
         """Works out every share anew, after the cluster's capacity changed."""
+        self.forget_user_shares()
         for job in list(self._holding):
             self.update(job)
 
@@ -137,5 +164,5 @@ class PendingQueue:
 def class_of(ask: Ask) -> SchedulingClass:
     job = ask.job
     return SchedulingClass(
-        job.queue, job.user, job.priority, job.spec.adaptive, ask.request, job.needs_driver
+        job.queue, job.priority, job.spec.adaptive, ask.request, job.needs_driver, job.user
     )

@@ -11,7 +11,7 @@ import heapq
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, islice
 
 from trialyard.model.slots import Order
@@ -76,6 +76,8 @@ class Pass:
         self._nominations = 0
         self._slow_nominations: Counter[Ask] = Counter()
         self._starving_tries = 0
+        self._in_vain: set[tuple[object, ...]] = set()
+        """The classes, less their user, for which nothing was found although their quotas allowed it."""
         self._recalled: set[Ask] = set()
         self._recalling: PreemptionRight | None = None
         self._promised_drivers: dict[Job, None] = {}
@@ -158,26 +160,34 @@ class Pass:
                 job = found[1].job
                 heapq.heappush(heaps.setdefault((job.queue, job.user), []), (found[0], next(tie), source))
 
-        def first_turn(key: tuple[Queue, str]) -> tuple[object, ...]:
-            precedence, seniority = heaps[key][0][0]
-            return precedence, pending.queue_share(key[0]), pending.user_share(*key), seniority
+        def first_turn(key: tuple[Queue, str]) -> tuple[tuple[object, ...], tuple[Queue, str]]:
+            (precedence, seniority), tie, _ = heaps[key][0]
+            return (precedence, queue_shares[key[0]], pending.user_share(*key), seniority, tie), key
 
         blocked: set[SchedulingClass] = set()
-        while keys := [key for key, heap in heaps.items() if heap]:
-            heap = heaps[min(keys, key=first_turn) if len(keys) > 1 else keys[0]]
-            drawn, _, source = heapq.heappop(heap)
-            if source in blocked or not (found := self._turn(source)):
-                continue
-            turn, ask = found
-            if turn <= drawn:
-                owed = not isinstance(source, SchedulingClass)
-                if not self._serve(ask, owed):
-                    if not owed:
-                        blocked.add(class_of(ask))
-                    continue
-                if not isinstance(source, SchedulingClass):
-                    self._last.owed[source] -= 1
-            heapq.heappush(heap, (turn, next(tie), source))
+        while any(heaps.values()):
+            # The order of the users holds until something is granted or nominated.
+            queue_shares = {queue: pending.queue_share(queue) for queue in self._ledger.queues.values()}
+            users = sorted(first_turn(key) for key, heap in heaps.items() if heap)
+            is_served = False
+            while users and not is_served:
+                heap = heaps[key := heapq.heappop(users)[1]]
+                drawn, _, source = heapq.heappop(heap)
+                if source not in blocked and (found := self._turn(source)):
+                    turn, ask = found
+                    is_served = turn <= drawn and self._serve_source(source, ask, blocked)
+                    if is_served or turn > drawn:
+                        heapq.heappush(heap, (turn, next(tie), source))
+                if heap:
+                    heapq.heappush(users, first_turn(key))
+
+    def _serve_source(self, source: _Source, ask: Ask, blocked: set[SchedulingClass]) -> bool:
+        if isinstance(source, SchedulingClass):
+            if not (is_served := self._serve(ask, owed=False)):
+                blocked.add(source)
+        elif is_served := self._serve(ask, owed=True):
+            self._last.owed[source] -= 1
+        return is_served
 
     def _turn(self, source: _Source) -> tuple[_Turn, Ask] | None:
         """The source's place in the order, and its ask; None if it wants nothing more.
@@ -203,6 +213,9 @@ class Pass:
         ledger, job = self._ledger, ask.job
         if job.needs_driver and not ledger.has_room_for_driver(job, self._promised_drivers):
             return False
+        kind = class_of(ask)[:-1]
+        if not owed and kind in self._in_vain and not self._may_help_itself(ask):
+            return False
         allowed = self._projected.allows(job, ask.amounts)
         if allowed and (placement := place(ledger.pool, ask.request) or self._borrow(ask)):
             lease = ledger.grant(ask, placement, self._now)
@@ -214,7 +227,33 @@ class Pass:
         if self._nominations >= _NOMINATIONS or self._slow_nominations[ask] >= _SLOW_NOMINATIONS_PER_ASK:
             return False
         right = PreemptionRight(ledger.pending, job, ask.amounts, self._projected.deferred(job.queue))
-        return self._preempt(ask, right, allowed) or self._stop_starving(ask, right, allowed)
+        if self._preempt(ask, right, allowed) or self._stop_starving(ask, right, allowed):
+            return True
+        if allowed and not owed:
+            self._in_vain.add(kind)
+        return False
+
+    def _may_help_itself(self, ask: Ask) -> bool:
+        """Whether to search for an ask although a user who is ahead has found nothing for the same request.
+
+        Its right to other users' leases is no stronger, so only its own user's could make a difference.
+        Without this, a pass would grow with the number of users times the number of requests.
+        """
+        job = ask.job
+        if not (ask.held or ask.nominated) and self._starving_tries < _STARVING_TRIES:
+            return True
+        if not (self._may_wait_for_trials or job.user in self._with_quick_victims):
+            return False
+        return self._ledger.pending.largest_share_beside(job) > job.share
+
+    @property
+    def _may_wait_for_trials(self) -> bool:
+        return self._sampler.weighs_all or self._slow_nominations.total() < _SAMPLED_SLOW_NOMINATIONS
+
+    @cached_property
+    def _with_quick_victims(self) -> set[str]:
+        """The users from whom fair share could take something without waiting for a trial to end."""
+        return {lease.job.user for lease in (*self._ledger.idle, *self._ledger.elastic)}
 
     def _promise_driver(self, job: Job) -> None:
         if job.needs_driver:
@@ -268,7 +307,7 @@ class Pass:
             plan = self._find(ask, right, allowed, [v for v in victims if slow or v.cost < Cost.RECALL], slow)
             return plan if plan and (slow or not plan.slow) else None
 
-        for slow in (False, True) if self._slow_nominations.total() < _SAMPLED_SLOW_NOMINATIONS else (False,):
+        for slow in (False, True) if self._may_wait_for_trials else (False,):
             if plan := find([], slow):
                 return plan
             if sample := sampler.sample(ask, right, slow, taken):
@@ -295,7 +334,7 @@ class Pass:
         """
         if ask.held or ask.nominated or self._starving_tries >= _STARVING_TRIES:
             return False
-        if not any(self._ledger.pending.holders()):
+        if not self._ledger.pending.has_holders:
             return False
         self._starving_tries += 1
         plan = self._wait_on(self._last.waits_on.get(ask, []), ask, right, allowed)

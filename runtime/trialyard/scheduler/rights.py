@@ -92,9 +92,10 @@ class PreemptionRight:
         if past := pending.past_share(job.queue, job.user):
             self._user_share += min(past * _PAST_USE_MARGIN, pending.share_of(amounts) / 2)
 
-    def basis(self, holder: Job, taken: Amounts, held: Holdings) -> Basis:
+    def basis(self, holder: Job, taken: Amounts, held: Holdings | None = None) -> Basis:
         """On what basis it may take `taken` from the holder. `held` includes `taken`."""
-        if holder is self.job or holder.spec.pinned or self.protected(holder.queue, taken, held.queue):
+        queue_use = held.queue if held else holder.queue.charged.total
+        if holder is self.job or holder.spec.pinned or self.protected(holder.queue, taken, queue_use):
             return Basis.NONE
         return self._basis(holder, held)
 
@@ -102,23 +103,24 @@ class PreemptionRight:
         """Work within its queue's guarantee is never taken by another queue."""
         return queue is not self.job.queue and covered(queue, taken, queue_use)
 
-    def _basis(self, holder: Job, held: Holdings) -> Basis:
-        queue, priority = holder.queue, holder.priority
+    def _basis(self, holder: Job, held: Holdings | None = None) -> Basis:
+        """By default it goes by all that is held now, for which the shares are known already."""
+        pending, queue, priority = self._pending, holder.queue, holder.priority
         foreign = queue is not self.job.queue
         if (foreign and self.guaranteed) or self.job.priority > priority:
             return Basis.PRECEDENCE
         if self.job.priority < priority:
             return Basis.NONE
         if foreign:
-            fairer = self._queue_share < self._pending.queue_share(queue, held.queue)
+            fairer = self._queue_share < pending.queue_share(queue, held.queue if held else None)
         elif holder.user != self.job.user:
-            fairer = self._user_share < self._pending.user_share(queue, holder.user, held.user)
+            fairer = self._user_share < pending.user_share(queue, holder.user, held.user if held else None)
         else:
-            fairer = self._job_share < self._pending.share_of(held.job)
+            fairer = self._job_share < (pending.share_of(held.job) if held else holder.share)
         return Basis.FAIR_SHARE if fairer else Basis.NONE
 
     def applies_to(self, job: Job, least: Basis = Basis.FAIR_SHARE) -> bool:
-        return self._basis(job, holdings_of(job)) >= least
+        return self._basis(job) >= least
 
     def preemptible_leases(self, evictable: bool = False) -> Iterator[Lease]:
         """The leases of every job that the right applies to, found without looking at the other jobs.
@@ -128,6 +130,9 @@ class PreemptionRight:
         """
         least = Basis.PRECEDENCE if evictable else Basis.FAIR_SHARE
         for largest, jobs in self._pending.holders():
+            # Priorities only rise from here, and nothing but a guarantee reaches above its own.
+            if largest.priority + evictable > self.job.priority and not self.guaranteed:
+                return
             if (largest.spec.adaptive or not evictable) and self.applies_to(largest, least):
                 for job in jobs:
                     if job is not self.job and job.charged:
@@ -158,7 +163,7 @@ class PreemptionRight:
     def _victim(self, lease: Lease, indexes: tuple[int, ...], starving_at: float | None) -> Victim | None:
         job = lease.job
         amounts = amounts_of(tuple(lease.pieces[index] for index in indexes))
-        basis = self.basis(job, amounts, holdings_of(job))
+        basis = self.basis(job, amounts)
         if basis == Basis.FAIR_SHARE and lease.owed and lease.slot == SlotActivity.STARTING:
             basis = Basis.NONE
         if starving_at is not None and basis != Basis.PRECEDENCE:
