@@ -1,16 +1,21 @@
 """What must hold of the scheduler and of a controller, whatever has happened to them."""
 
+import math
 from collections import Counter
+from collections.abc import Iterable
 
 from trialyard.executor.states import SlotState, TrialState
 from trialyard.model.labels import mismatch
-from trialyard.model.quantities import GPU, STEP
-from trialyard.model.request import STRICT_PACK, STRICT_SPREAD
+from trialyard.model.quantities import GPU, STEP, add_into
+from trialyard.model.request import STRICT_PACK, STRICT_SPREAD, Request
 from trialyard.model.slots import Ending, Order
 from trialyard.scheduler.core import Core
 from trialyard.scheduler.free_resources import Piece
 from trialyard.scheduler.ledger import Decisions, Ledger
 from trialyard.scheduler.state import Job, Lease, Node, NodeState, Queue
+
+_Limited = tuple[str, str | None, str]
+"""A queue, one of its users or None for all of them, and a resource."""
 
 
 class BrokenInvariantError(AssertionError):
@@ -67,9 +72,24 @@ class Auditor:
     def __init__(self) -> None:
         self._granted: dict[int, tuple[object, ...]] = {}
         self._ended: set[int] = set()
+        self._drivers: set[tuple[int, int]] = set()
+        self._limited: Counter[_Limited] = Counter()
+        self._fitted: set[tuple[str, str, Request]] = set()
+
+    def check_restart(self, core: Core) -> None:
+        """What the old core had freed but not stored is held again."""
+        self._limited = _limited_use(_staying(core.ledger))
+        self.check_event(core)
+
+    def check_event(self, core: Core) -> None:
+        """A reload may leave more held than a limit allows, but nothing may add to that."""
+        check_ledger(core)
+        before, self._limited = self._limited, _limited_use(_staying(core.ledger))
+        for key in _beyond_limits(core.ledger, self._limited):
+            require(self._limited[key] <= before[key], _over_limit(key), key)
 
     def check(self, core: Core, decisions: Decisions) -> None:
-        check_ledger(core)
+        self.check_event(core)
         newest = max(self._granted, default=0)
         for lease in (*decisions.leases, *decisions.freed):
             grant = (lease.job.spec.key, lease.ask.shape, lease.granted_at, [p.node for p in lease.pieces])
@@ -83,16 +103,89 @@ class Auditor:
             if lease.ending:
                 self._ended.add(lease.id)
         _check_drivers(core.ledger)
+        self._check_new_drivers(core.ledger)
         for lease in core.ledger.leases.values():
             if lease.order == Order.EVICT and not lease.keep:
                 require(_has_cause(core.ledger, lease), "a trial is evicted for nobody", lease)
+        _check_lowered_limits(core.ledger)
+        self._check_jobs(core.ledger)
+
+    def _check_new_drivers(self, ledger: Ledger) -> None:
+        """Above `max_drivers`, which a reload may have lowered, only a user's first driver is started."""
+        driven = {(job, job.hosting.drivers) for job in ledger.with_driver if not job.has_known_request}
+        users = Counter(job.user for job, _ in driven)
+        new = Counter(job.user for job, number in driven if (job.number, number) not in self._drivers)
+        if any(users[user] > 1 for user in new):
+            # A user's only driver may have been started after the last one for which there was room.
+            alone = sum(users[user] == 1 for user in new)
+            require(len(driven) - alone <= ledger.max_drivers, "more drivers run than max_drivers")
+        self._drivers = {(job.number, number) for job, number in driven}
+
+    def _check_jobs(self, ledger: Ledger) -> None:
+        for job in ledger.jobs.values():
+            require(job.outcome or not job.queue.retired, "a job is active in a queue that was removed", job)
+            for ask in job.asks.values():
+                key = job.spec.key, job.queue.name, ask.request
+                require(
+                    not (ask.refusal and key in self._fitted), "a request that once fitted is refused", job
+                )
+                if ask.held:
+                    self._fitted.add(key)
+            if job.controls.revision:
+                self._fitted -= {k for k in self._fitted if k[0] == job.spec.key and k[1] != job.queue.name}
+
+
+def _staying(ledger: Ledger) -> list[Lease]:
+    """Without those that have moved in with their job although the queue had no room."""
+    return [lease for lease in ledger.leases.values() if not lease.over_quota]
+
+
+def _limited_use(leases: Iterable[Lease]) -> Counter[_Limited]:
+    use: Counter[_Limited] = Counter()
+    for lease in leases:
+        job = lease.job
+        for piece in lease.pieces:
+            for name, units in piece.bundle:
+                use[job.queue.name, None, name] += units
+                use[job.queue.name, job.user, name] += units
+    return use
+
+
+def _beyond_limits(ledger: Ledger, use: Counter[_Limited]) -> list[_Limited]:
+    def limit(queue: str, user: str | None, name: str) -> float:
+        config = ledger.queues[queue].config
+        return (config.limit if user is None else config.user_limit).get(name, math.inf)
+
+    return [key for key, units in use.items() if units > limit(*key)]
+
+
+def _over_limit(key: _Limited) -> str:
+    return "a queue is over its limit" if key[1] is None else "a user is over the user_limit"
+
+
+def _check_lowered_limits(ledger: Ledger) -> None:
+    live = [lease for lease in _staying(ledger) if not lease.ending]
+    beyond = _beyond_limits(ledger, _limited_use(live))
+    is_wanted = any(ledger.pending.classes)
+    for lease in (each for each in live if not each.job.spec.pinned):
+        job = lease.job
+        if any(
+            q == job.queue.name and u in (None, job.user) and n in lease.ask.amounts for q, u, n in beyond
+        ):
+            require(lease.order >= Order.RETURN, "a slot may start a trial above a lowered limit", lease)
+        elif lease.order == Order.RETURN and not (is_wanted or job.controls.paused or ledger.elastic):
+            is_cleared = not all(ledger.nodes[name].takes_work for name in lease.nodes)
+            require(is_cleared, "a slot is asked back for nobody", lease)
 
 
 def _check_drivers(ledger: Ledger) -> None:
     driven = [job for job in ledger.jobs.values() if job.hosting and not job.needs_driver]
     require(set(driven) == set(ledger.with_driver), "the drivers are miscounted")
-    unknown = sum(not job.has_known_request for job in driven)
-    require(unknown <= ledger.max_drivers, "more drivers run than max_drivers")
+    for job in ledger.awaiting_driver:
+        has_one = any(
+            (each.user, each.has_known_request) == (job.user, job.has_known_request) for each in driven
+        )
+        require(has_one or job.leases or not ledger.head, "a user is left without any driver", job)
     for lease in ledger.leases.values():
         require(lease.ending or not lease.job.needs_driver, "a lease waits for no driver", lease)
 
@@ -134,6 +227,7 @@ def _check_node(ledger: Ledger, node: Node, pieces: list[tuple[Lease, Piece]]) -
 def _check_shares(ledger: Ledger) -> None:
     allocated: dict[Queue, dict[str, int]] = {queue: {} for queue in ledger.queues.values()}
     charged: dict[Queue, dict[str, int]] = {queue: {} for queue in ledger.queues.values()}
+    by_user: dict[Queue, dict[str, dict[str, int]]] = {queue: {} for queue in ledger.queues.values()}
     unmet = set()
     for job in ledger.jobs.values():
         if not (job.leases or job.asks or job.charged):
@@ -143,6 +237,8 @@ def _check_shares(ledger: Ledger) -> None:
             require(job.asks.get(lease.ask.shape) is lease.ask, "a lease has lost its ask", lease)
             _add(lease.pieces, allocated[job.queue])
             _add(lease.counted(), own, charged[job.queue])
+        if own:
+            add_into(by_user[job.queue].setdefault(job.user, {}), own)
         require(own == job.charged, "a job's share is not what it holds", job)
         for ask in job.asks.values():
             held = sum(lease.ask is ask and bool(lease.counted()) for lease in job.leases.values())
@@ -154,9 +250,8 @@ def _check_shares(ledger: Ledger) -> None:
     for queue, use in allocated.items():
         agrees = use == queue.allocated.total and charged[queue] == queue.charged.total
         require(agrees, "a queue's use is not what its jobs hold", queue.name)
-        within = all(use.get(name, 0) <= units for name, units in queue.config.limit.items())
-        moved_in = any(lease.over_quota and lease.job.queue is queue for lease in ledger.leases.values())
-        require(within or moved_in, "a queue is over its limit", queue.name)
+        agrees = by_user[queue] == queue.charged.by_user
+        require(agrees, "a user's share is not what their jobs hold", queue.name)
 
 
 def _add(pieces: tuple[Piece, ...], *totals: dict[str, int]) -> None:
@@ -181,8 +276,10 @@ def _check_grant(ledger: Ledger, lease: Lease) -> None:
 
 
 def _has_cause(ledger: Ledger, victim: Lease) -> bool:
-    """Only a drain, its own user, a higher priority or another queue's guarantee may interrupt a trial."""
-    if victim.job.controls.paused or victim.over_quota:
+    """Only a drain, its own user, its time limit, a higher priority or another queue's guarantee may
+    interrupt a trial.
+    """
+    if victim.job.controls.paused or victim.over_quota or victim in ledger.overdue:
         return True
     if any(ledger.nodes[name].state == NodeState.DRAINING for name in victim.nodes):
         return True

@@ -4,19 +4,21 @@ Every event and tick is followed by a check of the invariants.
 """
 
 import json
+from collections import Counter
 from dataclasses import replace
 
-from simulation.invariants import Auditor, check_ledger
+from simulation.invariants import Auditor
 from trialyard.model.options import resolve_options
-from trialyard.model.quantities import parse_amounts, plain, total_of
+from trialyard.model.quantities import STEP, parse_amounts, plain, total_of
 from trialyard.model.queues import parse_queues
 from trialyard.model.request import Request
 from trialyard.model.resources import layout_of
 from trialyard.model.slots import Order, SlotActivity
-from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.model.specs import JobSpec, NodeSpec, Owner
 from trialyard.rpc.waits import wait_text
 from trialyard.scheduler import events
 from trialyard.scheduler.core import Core
+from trialyard.scheduler.ledger import DEFAULT_MAX_DRIVERS
 from trialyard.scheduler.records import restore, rows_for
 from trialyard.scheduler.validation import dry_run
 
@@ -38,7 +40,7 @@ class FakeCluster:
         self.sweeps = []
         self.store = {}
         self.freed = []
-        self._auditor = Auditor()
+        self._auditor, self._configured = Auditor(), None
         for spec in nodes:
             self.send(events.NodeJoined(spec))
 
@@ -54,7 +56,14 @@ class FakeCluster:
 
     def handle(self, event):
         self.core.handle(event, self.now)
-        check_ledger(self.core)
+        self._auditor.check_event(self.core)
+
+    def configure(self, queues=None, max_drivers=DEFAULT_MAX_DRIVERS, half_life=0, past_use=None):
+        """A reload. `past_use` has the CPUs of users in the default queue."""
+        past = {("default", user): {"CPU": cpus * STEP} for user, cpus in (past_use or {}).items()}
+        self.handle(event := events.Configured(parse_queues(queues), max_drivers, half_life, past))
+        self.queues, self._configured = event.queues, event
+        self.tick()
 
     def send(self, event):
         self.handle(event)
@@ -82,7 +91,9 @@ class FakeCluster:
         stored = [(kind, json.loads(text)) for (kind, _), text in self.store.items()]
         core, self.now = restore(self.queues, stored)
         self.core, core.sampling_threshold = core, self.core.sampling_threshold
-        check_ledger(self.core)
+        self._auditor.check_restart(self.core)
+        if self._configured:
+            self.handle(self._configured)
         if reconnect:
             for each in list(self.ledger.nodes.values()):
                 if each.state != "dead":
@@ -91,9 +102,9 @@ class FakeCluster:
                 sweep.reconnect()
             self.tick()
 
-    def submit(self, name, resources=None, trials=1, adaptive=False, pinned=False, **options):
+    def submit(self, name, resources=None, trials=1, adaptive=False, pinned=False, user="", **options):
         spec = JobSpec(f"key-{len(self.sweeps)}", name, resolve_options(options), adaptive, pinned)
-        self.handle(events.JobConnected(spec))
+        self.handle(events.JobConnected(spec, Owner(user)))
         sweep = Sweep(self, spec, request(resources), trials)
         self.sweeps.append(sweep)
         sweep.update()
@@ -124,6 +135,22 @@ class FakeCluster:
         for _ in range(int(seconds * 2)):
             self.wait(0.5)
             self.settle()
+
+    def held_by_user(self):
+        """In CPUs."""
+        held = Counter()
+        for sweep in self.sweeps:
+            held[sweep.job.user] += sweep.amounts.get("CPU", 0)
+        return dict(held)
+
+    def finish_trials(self, rounds=1, seconds=1):
+        """In each round, every trial that is running ends."""
+        for _ in range(rounds):
+            self.wait(seconds)
+            self.settle()
+            for sweep, lease in [(each, x) for each in self.sweeps for x in each.running]:
+                if lease in sweep.running:
+                    sweep.finish(lease)
 
     def free(self, name):
         free = self.ledger.nodes[name].free

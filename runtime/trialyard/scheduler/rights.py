@@ -182,15 +182,22 @@ class PreemptionRight:
             and lease.slot != SlotActivity.STARTING
             and self._pending.share_of(lease.ask.amounts) < self._pending.share_of(self.amounts)
             and not self.protected(job.queue, amounts, job.queue.charged.total)
-            and not self._user_holds_as_much_as(job)
+            and not self._user_has_had_its_turn(job)
         )
 
-    def _user_holds_as_much_as(self, holder: Job) -> bool:
-        """A user does not starve for having one more job that holds nothing."""
-        if holder.queue is not self.job.queue or holder.user == self.job.user:
+    def _user_has_had_its_turn(self, holder: Job) -> bool:
+        """A user does not starve for having one more job that holds nothing, nor for yielding after heavy use.
+
+        Past use beyond the holder's counts twice, up to the size of the request. Otherwise a heavy user with
+        larger requests would keep taking slots that fair share then hands back. Past use decays, so it only
+        delays the request.
+        """
+        pending, queue, user = self._pending, self.job.queue, self.job.user
+        if holder.queue is not queue or holder.user == user:
             return False
-        own, theirs = (self._pending.share_of(holdings_of(job).user) for job in (self.job, holder))
-        return own >= theirs
+        lead = max(0.0, pending.past_share(queue, user) - pending.past_share(queue, holder.user))
+        own = pending.user_share(queue, user) + min(lead, pending.share_of(self.amounts))
+        return own >= pending.user_share(queue, holder.user)
 
     def _cheapest_first(self, victim: Victim) -> tuple[float, ...]:
         lease, job = victim.lease, victim.lease.job
