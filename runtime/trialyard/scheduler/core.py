@@ -170,6 +170,7 @@ class Core:
         ledger.set_queues(event.queues)
         ledger.max_drivers, ledger.half_life = event.max_drivers, event.half_life
         self._past_use.replace(event.past_use, self._now)
+        self._time_limits.note_reload()
         self._needs_pass = True
 
     def _start_afresh(self) -> None:
@@ -254,8 +255,14 @@ class Core:
         self._job_table.expire(now)
         self._hosted.expire(now)
         self._health.expire(now)
+        was_overdue = self.ledger.overdue
         self._needs_pass |= self._time_limits.expire(now)
         for lease in self._carryover.ordered:
-            if lease.deadline is not None and lease.deadline <= now:
-                self.ledger.end(lease, Ending.TIMED_OUT if lease in self.ledger.overdue else Ending.KILLED)
-                self._needs_pass = True
+            if lease.deadline is None or lease.deadline > now:
+                continue
+            if lease in self.ledger.overdue:
+                self.ledger.end(lease, Ending.TIMED_OUT)
+            # Otherwise its trial has just ended or been given more time, and the pass withdraws the order.
+            elif lease not in was_overdue:
+                self.ledger.end(lease, Ending.KILLED)
+            self._needs_pass = True

@@ -72,10 +72,8 @@ class LeaseTable:
                 self.changed = True
 
     def note_slot(self, lease: Lease, report: SlotReport, now: float) -> None:
-        has_begun = report.runs > lease.runs or report.state == SlotActivity.RUNNING != lease.slot
-        # The store knows when a lease's first trial began. The time of a later one starts again.
-        if has_begun and not (lease.is_restored and report.runs <= 1):
-            lease.since, lease.limit_at_start = now, lease.job.queue.config.max_trial_time
+        if report.runs > lease.runs or report.state == SlotActivity.RUNNING != lease.slot:
+            self._note_trial_began(lease, report.runs, now)
         lease.is_restored = False
         self.changed |= report.state != lease.slot
         lease.slot, lease.runs = report.state, report.runs
@@ -92,6 +90,16 @@ class LeaseTable:
                 if devices and len(devices) == len(piece.devices) and devices[-1] < len(node.free.devices):
                     lease.reported[index] = devices
                     self._to_rebook[node] = None
+
+    def _note_trial_began(self, lease: Lease, runs: int, now: float) -> None:
+        """Storing every start would cost a write for each trial. So only the first is stored, which is the
+        only one of a long job, and any that has another limit than the one before.
+        """
+        # A trial that a restarted manager hears of may be older than the queue's present limit.
+        limit = lease.limit_at_start if lease.is_restored else lease.job.queue.config.max_trial_time
+        if limit != lease.limit_at_start or (limit and runs == 1):
+            self._ledger.decisions.leases[lease] = None
+        lease.since, lease.limit_at_start = now, limit
 
     def rebook(self) -> None:
         """Corrects the ledger where Ray gave a slot other GPUs than we guessed. A lease that then no longer

@@ -73,7 +73,7 @@ _LATER_JOB_FIELDS = ("exit_status", "applied", "on_head", "submitted_unix", "end
 """Older formats lack these, and a job's owner, controls and hosting."""
 _HOSTING_FIELDS = ("drivers", "crashes", "has_run", "is_due", "trials_left")
 _LEASE_FIELDS = ("id", "granted_at", "since", "owed", "deadline")
-_LATER_LEASE_FIELDS = ("over_quota", "charged_unix", "limit_at_start")
+_LATER_LEASE_FIELDS = ("over_quota", "charged_unix", "limit_at_start", "runs")
 
 
 def job_to_record(job: Job) -> Record:

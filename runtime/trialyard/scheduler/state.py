@@ -240,7 +240,7 @@ class Lease:
     charged_unix: float = 0.0
     """Since when it counts as usage of its job's present queue."""
     limit_at_start: float = 0.0
-    """Its queue's `max_trial_time` when its current trial started."""
+    """Its queue's `max_trial_time` when its current trial started, or what a reload has raised that to."""
     slot: SlotActivity = SlotActivity.STARTING
     runs: int = 0
     is_restored: bool = False
@@ -275,7 +275,7 @@ class Lease:
     @property
     def time_limit(self) -> float:
         """For its current trial, or 0. A limit that is set or lowered spares the trials that are running."""
-        present = self.job.queue.config.max_trial_time
+        present = self.limit_at_start if self.ending else self.job.queue.config.max_trial_time
         return self.limit_at_start and present and max(self.limit_at_start, present)
 
     def counted(self) -> tuple[Piece, ...]:

@@ -14,10 +14,17 @@ class TimeLimits:
         self._ledger, self._table = ledger, table
         self._check_at = 0.0
 
+    def note_reload(self) -> None:
+        """A running trial keeps a limit that was raised or lifted, even if a later reload takes that back."""
+        for lease in self._ledger.leases.values():
+            if lease.time_limit != lease.limit_at_start:
+                lease.limit_at_start, self._ledger.decisions.leases[lease] = lease.time_limit, None
+
     def expire(self, now: float) -> bool:
         """Returns whether a pass is needed, which asks the adaptive trials in `overdue` to checkpoint."""
         ledger = self._ledger
-        if now < self._check_at:
+        # `overdue` must be up to date when a grace period ends, since it decides whether the trial fails.
+        if now < self._check_at and all(_is_late(lease, now) for lease in ledger.overdue):
             return False
         self._check_at, before, ledger.overdue = now + _CHECK_SECONDS, ledger.overdue, {}
         has_limits = any(queue.config.max_trial_time for queue in ledger.queues.values())
@@ -37,5 +44,7 @@ class TimeLimits:
 
 def _is_late(lease: Lease, now: float) -> bool:
     """Until the driver of a restored lease has reported, the manager does not know which trial it runs."""
-    is_running = lease.slot == SlotActivity.RUNNING and lease.runs > 0 and not lease.ending
+    is_running = (
+        lease.slot == SlotActivity.RUNNING and lease.runs > 0 and not (lease.ending or lease.is_restored)
+    )
     return is_running and 0 < lease.time_limit <= now - lease.since

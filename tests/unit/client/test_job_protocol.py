@@ -3,8 +3,16 @@
 import pytest
 
 from trialyard.client.job_protocol import JobProtocol
-from trialyard.model.job_updates import JobState, LeaseEnded, LeaseGranted, LeaseOrdered, Place, SlotView
-from trialyard.model.slots import Order, SlotActivity
+from trialyard.model.job_updates import (
+    JobState,
+    LeaseEnded,
+    LeaseGranted,
+    LeaseOrdered,
+    Overrun,
+    Place,
+    SlotView,
+)
+from trialyard.model.slots import Ending, Order, SlotActivity
 from trialyard.model.specs import JobSpec
 from trialyard.rpc import manager_pb2 as pb
 
@@ -48,3 +56,15 @@ def test_only_the_slots_that_changed_are_sent_but_a_new_stream_gets_all(protocol
     assert [slot.lease for slot in protocol.update(state).slots] == [2]
     assert protocol.update(state) is None
     assert [slot.lease for slot in protocol.open().slots] == [1, 2]
+
+
+def test_only_a_lease_that_timed_out_says_which_trial_passed_which_limit(protocol):
+    protocol.receive(news((1, Order.KEEP), (2, Order.KEEP)))
+    leases = [
+        pb.Lease(id=number, order=pb.ORDER_ENDED, ending=ending, runs=3, time_limit=90)
+        for number, ending in ((1, Ending.TIMED_OUT), (2, Ending.KILLED))
+    ]
+    assert protocol.receive(pb.JobNews(leases=leases)) == [
+        LeaseEnded(1, Ending.TIMED_OUT, Overrun(3, 90)),
+        LeaseEnded(2, Ending.KILLED),
+    ]

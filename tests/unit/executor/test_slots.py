@@ -9,7 +9,7 @@ from trialyard.executor import events
 from trialyard.executor.events import Breakage
 from trialyard.executor.slots import NODE_LOSS_WAIT_SECONDS, RECOVERY_SECONDS
 from trialyard.model import messages as m
-from trialyard.model.job_updates import LeaseEnded, LeaseOrdered
+from trialyard.model.job_updates import LeaseEnded, LeaseOrdered, Overrun
 from trialyard.model.messages import Outcome
 from trialyard.model.slots import Ending, Order
 from trialyard.model.specs import JobSpec
@@ -193,3 +193,48 @@ def test_a_second_ctrl_c_or_the_grace_period_ends_the_wait_and_a_second_hangup_d
     sweep.handle(events.Interrupted(insists=False))
     sweep.handle(events.Interrupted(insists=second), after=after)
     assert (bool(sweep.exit), len(sweep.shown(act.ShowStopping))) == (ends, 1)
+
+
+def timed_out(slot, run):
+    return LeaseEnded(slot.lease, Ending.TIMED_OUT, Overrun(run, 7200))
+
+
+@pytest.mark.parametrize("dies_first", [False, True])
+def test_a_trial_that_times_out_spends_a_retry_and_its_error_names_the_setting(drive, dies_first):
+    sweep = drive(max_failures=1)
+    for _ in range(2):
+        slot = sweep.grant().start()
+        if dies_first:
+            slot.broke(Breakage.DIED)
+        sweep.handle(timed_out(slot, 1))
+    (trial,) = sweep.trials
+    assert (trial.status, outcomes(trial)) == ("failed", ["failed", "failed"])
+    assert "longer than the max_trial_time of its queue, 2h" in trial.error
+
+
+@pytest.mark.parametrize("has_started", [False, True])
+def test_the_trial_after_the_one_that_was_timed_is_not_blamed(drive, has_started):
+    sweep = drive(num_samples=2)
+    slot = sweep.grant().start()
+    slot.end()
+    if has_started:
+        slot.start()
+    sweep.handle(timed_out(slot, 1))
+    assert [(each.status, each.failures) for each in sweep.trials] == [("completed", 0), ("pending", 0)]
+
+
+def test_trials_that_were_sent_ahead_of_one_that_times_out_lose_nothing(drive):
+    sweep = drive(num_samples=4, max_failures=0)
+    slot = sweep.grant()
+    slot.start().end(seconds=0.01)
+    sweep.handle(timed_out(slot.start(), 2))
+    assert [each.status for each in sweep.trials] == ["completed", "failed", "pending", "pending"]
+    assert [each.attempts for each in sweep.trials[2:]] == [[], []]
+
+
+def test_a_stopped_trial_whose_code_outlasts_the_time_limit_stays_stopped(drive):
+    sweep = drive(num_samples=2)
+    slot = sweep.grant().start()
+    sweep.steer(stopped=(0,))
+    sweep.handle(timed_out(slot, 1))
+    assert [(each.status, each.failures) for each in sweep.trials] == [("stopped", 0), ("pending", 0)]
