@@ -20,6 +20,7 @@ _KINDS: dict[type, pb.WaitCause.Kind.ValueType] = {
     waits.MissingNodes: pb.WaitCause.KIND_MISSING_NODES,
     waits.QueueLimit: pb.WaitCause.KIND_QUOTA,
     waits.UserLimit: pb.WaitCause.KIND_QUOTA,
+    waits.AboveLimit: pb.WaitCause.KIND_QUOTA,
     waits.MayNotBorrow: pb.WaitCause.KIND_QUOTA,
     waits.WrongLabel: pb.WaitCause.KIND_LABEL,
     waits.TooSmall: pb.WaitCause.KIND_TOO_SMALL,
@@ -166,8 +167,14 @@ def _cause_text(cause: waits.Cause) -> str:
             return f"queue {cause.queue} is at its limit of {limit}, held by {_holders_text(cause.holders)}"
         case waits.UserLimit():
             limit, held_by = describe({cause.resource: cause.limit}), _holders_text(cause.holders)
+            user = cause.user or "unknown"
+            return f"user {user} is at the user_limit of queue {cause.queue}, {limit}, held by {held_by}"
+        case waits.AboveLimit():
+            setting = "user_limit" if cause.is_user_limit else "limit"
             return (
-                f"user {cause.user} is at the user_limit of queue {cause.queue}, {limit}, held by {held_by}"
+                f"that is above the {setting} of queue {cause.queue}, which has been lowered to "
+                f"{describe({cause.resource: cause.limit})}; it waits until that is raised, or until the job "
+                "is moved to another queue"
             )
         case waits.MayNotBorrow():
             what, held_by = _plural(cause.resource), _holders_text(cause.holders)

@@ -11,7 +11,7 @@ from trialyard.model.slots import Order
 from trialyard.scheduler import waits
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.projection import Reservation
-from trialyard.scheduler.quota import Excess, Quota
+from trialyard.scheduler.quota import Excess, Quota, passed
 from trialyard.scheduler.rights import Basis, PreemptionRight
 from trialyard.scheduler.state import Ask, Job, Lease, Node, NodeState
 from trialyard.scheduler.validation import missing_nodes
@@ -90,6 +90,9 @@ class _Diagnosis:
         if refusal := missing_nodes(ledger, job.queue, ask.request, job.spec.adaptive):
             dead = [node.spec.name for node in ledger.nodes.values() if node.state == NodeState.DEAD]
             return {waits.MissingNodes(refusal, tuple(dead[:_DEAD_NODES_NAMED])): 0}
+        for is_user_limit, limits in ((False, job.queue.config.limit), (True, job.queue.config.user_limit)):
+            if name := min(passed(ask.amounts, limits), default=None):
+                return {waits.AboveLimit(job.queue.name, is_user_limit, name, limits[name]): 0}
         if over := ledger.excess(job.queue, job.user, job.spec.adaptive, ask.amounts):
             return {self._over_quota(over): 0}
         bundle = self._scarcest_bundle()

@@ -82,7 +82,7 @@ class JobTable:
                 self.note_absent(job, now)
             for ask in job.asks.values():
                 if ask.unmet and not ask.held and _seconds_for_nodes(job):
-                    self._check_feasible(ask, now)
+                    self._await_nodes(ask, now)
             self._place(job)
 
     def add(self, spec: JobSpec, owner: Owner, now: float) -> Job:
@@ -97,7 +97,10 @@ class JobTable:
     def connect(self, spec: JobSpec, owner: Owner, now: float) -> Job:
         """For an attached driver."""
         job = self.by_key.get(spec.key) or self._add_attached(spec, owner, now)
-        if job.abandoned:
+        if job.abandoned and job.queue.retired:
+            job.abandoned = False
+            job.outcome_reason += f", and its queue, {job.queue.name}, has since been removed"
+        elif job.abandoned:
             self.reopen(job)
         self._absent.pop(job, None)
         self.set_suspended(job, False)
@@ -257,12 +260,15 @@ class JobTable:
         """Refuses a new ask at once if no node could help, or else after `node_wait_timeout` without one."""
         job = ask.job
         try:
-            # A limit that has been lowered since holds such a request back, and does not fail it.
-            if ask.shape not in job.feasible:
+            if not ask.has_fitted:
                 check_permanent_limits(job.queue, ask.request, job.spec.adaptive)
         except TrialyardError as error:
             ask.refusal = str(error)
-            return
+        else:
+            self._await_nodes(ask, now)
+
+    def _await_nodes(self, ask: Ask, now: float) -> None:
+        job = ask.job
         for bundle in ask.request.bundles:
             self._ledger.pool.policy.observe(bundle, ask.request.selector)
         if ask.shape not in job.feasible and self._missing(ask):
@@ -273,9 +279,11 @@ class JobTable:
 
         A shape that was once feasible is never refused later: if its nodes leave, it waits for them.
         """
-        missing = missing_nodes(self._ledger, ask.job.queue, ask.request, ask.job.spec.adaptive)
-        if not missing and len(ask.job.feasible) < limits.SHAPES_PER_JOB:
-            ask.job.feasible.add(ask.shape)
+        job = ask.job
+        missing = missing_nodes(self._ledger, job.queue, ask.request, job.spec.adaptive or ask.has_fitted)
+        if not missing and len(job.feasible) < limits.SHAPES_PER_JOB:
+            job.feasible.add(ask.shape)
+            job.note_fitted([ask])
         return missing
 
 

@@ -69,7 +69,7 @@ _JOB_FIELDS = (
     "running",
     "pending",
 )
-_LATER_JOB_FIELDS = ("exit_status", "applied", "on_head", "submitted_unix", "ended_unix", "is_past")
+_LATER_JOB_FIELDS = ("exit_status", "applied", "on_head", "submitted_unix", "ended_unix", "is_past", "fitted")
 """Older formats lack these, and a job's owner, controls and hosting."""
 _HOSTING_FIELDS = ("drivers", "crashes", "has_run", "is_due", "trials_left")
 _LEASE_FIELDS = ("id", "granted_at", "since", "owed", "deadline")
@@ -113,6 +113,7 @@ def job_from_record(record: Record, queues: dict[str, Queue]) -> Job:
     for each in record["asks"]:
         request = _request(each["request"])
         job.asks[each["shape"]] = Ask(job, each["shape"], request, each["wanted"], refusal=each["refusal"])
+    job.note_fitted(job.asks.values())
     return job
 
 

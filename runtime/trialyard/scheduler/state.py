@@ -1,6 +1,7 @@
 """The records that the core keeps. Only the core changes them."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
 
@@ -140,6 +141,9 @@ class Job:
     leases: dict[int, "Lease"] = field(default_factory=dict)
     feasible: set[int] = field(default_factory=set)
     """The shapes that the cluster could hold at some time."""
+    fitted: dict[str, int] = field(default_factory=dict)
+    """The most of each resource that one of those has asked for in its present queue. If a reload has since
+    made the quotas too tight for that, it waits and is not refused. Unlike shapes, it outlasts a driver."""
     charged: dict[str, int] = field(default_factory=dict)
     outside: dict[str, int] = field(default_factory=dict)
     """What its trials' Ray Data work holds outside its leases. It is not charged, and not stored."""
@@ -199,6 +203,10 @@ class Job:
         """It has ended, and the head runs no driver that could still write its files."""
         return bool(self.outcome) and (not self.hosting or self.needs_driver)
 
+    def note_fitted(self, asks: Iterable["Ask"]) -> None:
+        for ask in (each for each in asks if each.shape in self.feasible and not each.refusal):
+            self.fitted |= {name: max(units, self.fitted.get(name, 0)) for name, units in ask.amounts.items()}
+
     def has_driver(self, driver: int) -> bool:
         """Whether the driver with this number is the job's present one. An attached driver has 0."""
         return driver == self.hosting.drivers and not self.needs_driver if self.hosting else not driver
@@ -221,6 +229,10 @@ class Ask:
 
     def __post_init__(self) -> None:
         self.amounts = total_of(self.request.bundles)
+
+    @property
+    def has_fitted(self) -> bool:
+        return all(units <= self.job.fitted.get(name, 0) for name, units in self.amounts.items())
 
     @property
     def unmet(self) -> int:

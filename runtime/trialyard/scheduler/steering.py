@@ -108,6 +108,9 @@ def _set_options(ledger: Ledger, job: Job, change: Change) -> None:
         replace(job.spec, options=options, given_options=given),
         ledger.queues[options.queue],
     )
+    if is_moving:
+        job.fitted = {}
+        job.note_fitted(job.asks.values())
     for lease in leases:
         if is_moving:
             lease.over_quota = bool(

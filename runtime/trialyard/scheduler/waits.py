@@ -75,6 +75,16 @@ class UserLimit:
 
 
 @dataclass(frozen=True, slots=True)
+class AboveLimit:
+    """The request alone is above a limit, which was lowered after the job had asked."""
+
+    queue: str
+    is_user_limit: bool
+    resource: str
+    limit: int
+
+
+@dataclass(frozen=True, slots=True)
 class MayNotBorrow:
     """Non-adaptive work already holds all of the resource that such work may hold."""
 
@@ -130,7 +140,7 @@ class Held:
     """The names of the first few jobs whose Ray Data work holds some of it outside their leases."""
 
 
-ClusterCause = MissingNodes | QueueLimit | UserLimit | MayNotBorrow
+ClusterCause = MissingNodes | QueueLimit | UserLimit | AboveLimit | MayNotBorrow
 NodeCause = WrongLabel | TooSmall | Draining | HasProblem | Reserved | NoFit | Held
 Cause = ClusterCause | NodeCause
 

@@ -101,3 +101,43 @@ def test_a_wait_names_the_job_whose_ray_data_work_is_in_the_way_and_plain_ray_jo
 
     cluster.send(OutsideUse(used))
     assert data not in late.why() and not lease.job.outside
+
+
+def test_it_names_the_user_limit_and_the_users_own_jobs_that_fill_it():
+    cluster = FakeCluster(node("a", 4), queues={"default": {"user_limit": {"CPU": 1}}})
+    cluster.run("other", user="ben")
+    cluster.run("first", user="ada")
+    assert cluster.run("second", user="ada").why().splitlines()[1] == (
+        "  user ada is at the user_limit of queue default, 1 CPU, held by first (priority 0, not adaptive)"
+    )
+
+
+@pytest.mark.parametrize("setting", ["limit", "user_limit"])
+def test_it_says_that_a_request_is_above_a_lowered_limit_whoever_holds_what(setting):
+    cluster = FakeCluster(node("a", 2))
+    first, large = cluster.run("first"), cluster.run("large", {"cpu": 2})
+    cluster.configure({"default": {setting: {"CPU": 1}}})
+    line = (
+        f"  that is above the {setting} of queue default, which has been lowered to 1 CPU; "
+        "it waits until that is raised, or until the job is moved to another queue"
+    )
+    assert large.why().splitlines()[1] == line
+    first.finish()
+    assert large.why().splitlines()[1] == line
+
+
+def test_it_gives_the_shares_of_users_their_past_use_and_the_time_limit():
+    cluster = FakeCluster(node("a", 2))
+    cluster.configure({"default": {"max_trial_time": "48h"}}, half_life=1000, past_use={"ada": 2})
+    cluster.run("light", trials=2, user="ben")
+    assert cluster.run("heavy", user="ada").why().splitlines()[1:] == [
+        "  1 of 1 nodes: CPUs held by light (user ben, priority 0, not adaptive; max_trial_time is 2d)",
+        "  fair share in queue default, where the user with the smallest goes first: "
+        "ada holds 0% + 100% for past use, ben holds 100%",
+    ]
+
+
+def test_someone_who_is_alone_reads_nothing_of_users():
+    cluster = FakeCluster(node("a"))
+    cluster.run("first", user="ada")
+    assert "user" not in cluster.run("second", user="ada").why()
