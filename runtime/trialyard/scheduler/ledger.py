@@ -145,10 +145,10 @@ class Ledger:
 
     def in_line_for_drivers(self) -> list[Job]:
         """Within a priority, users take turns, and those who have the fewest drivers go first."""
-        drivers, turns = Counter(job.user for job in self.with_driver), {}
+        drivers, turns = Counter((job.user, job.has_known_request) for job in self.with_driver), {}
         for job in sorted(self.awaiting_driver, key=lambda job: (-job.priority, job.number)):
-            drivers[job.user] += 1
-            turns[job] = -job.priority, drivers[job.user], job.number
+            drivers[key := (job.user, job.has_known_request)] += 1
+            turns[job] = -job.priority, drivers[key], job.number
         return sorted(turns, key=turns.__getitem__)
 
     def fits(self, placement: Placement) -> bool:

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import pytest
 
+import trialyard as ty
 from support.core import FakeCluster, node, request
 from trialyard.model.errors import InfeasibleError, InvalidRequestError
 from trialyard.model.job_updates import Change
 from trialyard.model.options import resolve_options
 from trialyard.model.queues import parse_queues
 from trialyard.model.slots import Order
-from trialyard.model.specs import JobSpec, Submission
+from trialyard.model.specs import JobSpec, Owner, Submission
 from trialyard.rpc.waits import wait_text
 from trialyard.scheduler import events
 from trialyard.scheduler.hosting import CRASHES, IDLE_SECONDS, REBOOT_SECONDS, StaleDriverError
@@ -22,10 +23,11 @@ def head(cpu=1, ray_id="ray-head"):
     return replace(node("head", cpu), ray_id=ray_id, head_id=ray_id)
 
 
-def submit(cluster, name, resources=None, script=False, **options):
+def submit(cluster, name, resources=None, script=False, user="", **options):
     size = {} if script else {"num_samples": 3, "grid_size": 2, "trials": 6}
     spec = JobSpec(name, name, resolve_options(options), **size)
-    cluster.send(events.JobSubmitted(spec, Submission("", script, None if script else request(resources))))
+    submission = Submission("", script, None if script else request(resources))
+    cluster.send(events.JobSubmitted(spec, submission, Owner(user)))
     return cluster.core.by_key[name]
 
 
@@ -292,3 +294,76 @@ def test_a_restarted_drivers_wait_for_nodes_ends_even_if_the_manager_restarts_me
     assert not job.asks[1].refusal
     cluster.wait(REJOIN_SECONDS + 1)
     assert "no node has any 'GPU'" in job.asks[1].refusal
+
+
+@pytest.mark.parametrize("script", [False, True])
+def test_a_user_with_no_driver_always_gets_one_and_users_take_turns_for_the_rest(script):
+    cluster = FakeCluster(head(cpu=8))
+    cluster.configure(max_drivers=4)
+    names = [*(f"ada{n}" for n in range(6)), *(f"ben{n}" for n in range(3))]
+    jobs = {name: submit(cluster, name, script=script, user=name[:3]) for name in names}
+    assert driven(cluster) == ["ada0", "ada1", "ada2", "ada3", "ben0"]
+    for name in ("ada0", "ada1", "ada2"):
+        finish(cluster, jobs[name])
+    assert driven(cluster) == ["ada3", "ben0", "ben1", "ada4"]
+
+
+def test_a_users_sweeps_do_not_put_their_scripts_behind_in_line():
+    cluster = FakeCluster(head(cpu=8))
+    cluster.configure(max_drivers=3)
+    submit(cluster, "sweep", user="ada")
+    names = ["cy0", "ada0", "ben0", "ada1", "ben1"]
+    jobs = [submit(cluster, name, script=True, user=name[:-1]) for name in names]
+    finish(cluster, jobs[0])
+    assert driven(cluster)[-1] == "ada1"
+
+
+def test_a_lowered_max_drivers_ends_no_driver():
+    cluster = FakeCluster(head())
+    jobs = [submit(cluster, name, script=True) for name in "ab"]
+    cluster.configure(max_drivers=1)
+    submit(cluster, "c", script=True)
+    assert driven(cluster) == ["a", "b"]
+    finish(cluster, jobs[0])
+    assert driven(cluster) == ["b"]
+
+
+def test_a_sweep_that_a_script_begins_belongs_to_the_scripts_owner():
+    cluster = FakeCluster(head())
+    script = submit(cluster, "script", script=True, user="ada")
+    cluster.send(events.JobConnected(JobSpec("inner", "inner", script=script.id), Owner("root")))
+    cluster.restart()
+    assert cluster.core.by_key["inner"].owner == Owner("ada")
+
+
+def test_after_a_stop_only_unfinished_submitted_jobs_go_on():
+    cluster = FakeCluster(head(cpu=4), node("b", 2), node("gone"))
+    cluster.send(events.NodeAbsent("ray-gone"))
+    finish(cluster, submit(cluster, "kept"))
+    cluster.run("ended").finish()
+    cluster.run("attached", ty.Bundles([{"CPU": 1}] * 2, "STRICT_SPREAD"))
+    for name, is_script in (("running", False), ("script", True)):
+        connect(cluster, submit(cluster, name, script=is_script))
+    submit(cluster, "waiting", {"cpu": 4})
+    cluster.restart(reconnect=False)
+    decisions = cluster.send(events.ClusterStopped())
+    assert [(job.spec.name, job.outcome) for job in decisions.archived] == [
+        ("ended", "finished"),
+        ("attached", "failed"),
+    ]
+    for _ in range(2):
+        ledger = cluster.ledger
+        assert not (ledger.nodes or ledger.leases or ledger.with_driver or ledger.head)
+        assert {job.spec.name: (job.outcome, job.is_past) for job in ledger.jobs.values()} == {
+            "kept": ("finished", True),
+            "running": ("", False),
+            "script": ("failed", True),
+            "waiting": ("", False),
+        }
+        assert [job.spec.name for job in cluster.core.recent_jobs()] == ["running", "waiting"]
+        cluster.restart(reconnect=False)
+    cluster.wait(10 * REBOOT_SECONDS)
+    cluster.send(events.NodeJoined(head(cpu=5, ray_id="ray-new")))
+    assert driven(cluster) == ["running", "waiting"]
+    cluster.send(events.JobReopened((kept := cluster.core.by_key["kept"]).number, "", 1))
+    assert not kept.is_past
