@@ -1,5 +1,6 @@
 """The nodes: which there are, and what their coming and going does to leases and jobs."""
 
+from collections import deque
 from collections.abc import Iterable, Mapping
 
 from trialyard.model import limits
@@ -33,6 +34,8 @@ class NodeTable:
         self._leases, self._health = leases, health
         self._absent: dict[Node, float] = {}
         self._dead: dict[Node, None] = {}
+        self._left: deque[str] = deque(maxlen=HISTORY)
+        """The `ray_id`s of the last nodes that left, since a greeting of theirs may still be on its way."""
         self._with_outside_use: set[str] = set()
         self._with_outside_shares: list[tuple[Node, Job]] = []
 
@@ -52,6 +55,7 @@ class NodeTable:
         """For a node that was stopped on purpose, and so is not shown as dead."""
         self._lose(node, now)
         self._drop(node)
+        self._left.append(node.spec.ray_id)
 
     def expire(self, now: float) -> None:
         for node in [node for node, at in self._absent.items() if at <= now]:
@@ -75,11 +79,9 @@ class NodeTable:
         if known and known.state != NodeState.DEAD:
             self._absent.pop(known, None)
             return
-        if known or (
-            spec.head_id
-            and not spec.is_head
-            and (not self._ledger.head or self._ledger.head.ray_id != spec.head_id)
-        ):
+        head = self._ledger.head
+        has_other_head = spec.head_id and not spec.is_head and (not head or head.ray_id != spec.head_id)
+        if known or has_other_head or spec.ray_id in self._left:
             raise StaleNodeError(f"Node {spec.name} is no longer a part of this cluster.")
         namesake = self._ledger.nodes.get(spec.name)
         if namesake and namesake.state != NodeState.DEAD and namesake not in self._absent:

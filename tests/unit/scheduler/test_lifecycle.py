@@ -1,11 +1,14 @@
 """Nodes, drivers and the manager itself come and go."""
 
+from dataclasses import replace
+
 import pytest
 
 from support.core import FakeCluster, node
 from trialyard.model.errors import InvalidRequestError
+from trialyard.model.resources import Bundles
 from trialyard.model.slots import Ending, Order
-from trialyard.scheduler.events import JobAbsent, JobUpdated, NodeAbsent, NodeDrained, NodeJoined
+from trialyard.scheduler.events import JobAbsent, JobUpdated, NodeAbsent, NodeDrained, NodeJoined, NodeLeft
 from trialyard.scheduler.job_table import DRIVER_RECONNECT_SECONDS, HISTORY
 from trialyard.scheduler.node_table import NODE_RECONNECT_SECONDS, StaleNodeError
 
@@ -86,3 +89,31 @@ def test_only_the_latest_ended_jobs_are_remembered():
     for number in range(HISTORY + 5):
         cluster.submit(f"sweep-{number}", trials=0).cancel()
     assert len(cluster.ledger.jobs) == sum(kind == "job" for kind, _ in cluster.store) == HISTORY
+
+
+def test_a_node_that_leaves_is_off_the_list_while_a_lease_that_spanned_it_still_ends():
+    cluster = FakeCluster(node("a"), node("b"))
+    sweep = cluster.run("gang", Bundles([{"CPU": 1}] * 2))
+    cluster.send(NodeLeft("b", 0))
+    for _ in range(2):
+        assert (list(cluster.ledger.nodes), len(cluster.ledger.ending)) == (["a"], 1)
+        assert "Dead" not in sweep.why()
+        cluster.restart()
+    cluster.send(NodeJoined(replace(node("b"), ray_id="ray-b2")))
+    cluster.settle()
+    assert (sweep.endings, sorted(*sweep.nodes)) == ([Ending.NODE_LOST], ["a", "b"])
+
+
+def test_a_dead_node_can_leave_but_not_one_that_has_taken_the_name_of_the_one_that_left():
+    cluster = FakeCluster(node("a"), replace(node("b"), agent_pid=2))
+    cluster.send(NodeAbsent("ray-a"))
+    for event in (NodeLeft("a", 0), NodeLeft("a", 0), NodeLeft("b", 1)):
+        cluster.send(event)
+    assert list(cluster.ledger.nodes) == ["b"]
+
+
+def test_a_late_greeting_does_not_bring_back_a_node_that_has_left():
+    cluster = FakeCluster(node("a"))
+    cluster.send(NodeLeft("a", 0))
+    with pytest.raises(StaleNodeError):
+        cluster.send(NodeJoined(node("a")))
