@@ -1,5 +1,6 @@
 """The drivers of the fault simulation: the real controller, shell and job protocol, and their users."""
 
+import math
 from collections import Counter
 from dataclasses import replace
 
@@ -189,9 +190,7 @@ class Driver(_Process):
         if end:
             self._shell.tick([events.ShuttingDown()], world.now)
             if not end.error:
-                self.sweep.experiment.check_finished(
-                    self.sweep.scripts, self.sweep.raised, self.sweep.stopped
-                )
+                self.sweep.experiment.check_finished(self.sweep)
             is_hopeless = isinstance(end.error, InfeasibleError) and not self.sweep.feasible[0]
             outcome = "cancelled" if isinstance(end.error, KeyboardInterrupt) else "failed"
             self._finish(
@@ -248,7 +247,16 @@ class Driver(_Process):
             if isinstance(notice, act.StateChanged):
                 is_fed = notice.after == TrialState.ASSIGNED and self.controller.slots.is_paused
                 require(not is_fed, "a paused sweep starts a trial", self.key)
+                if isinstance(notice.after, TrialState) and "max_trial_time" in notice.reason:
+                    self._check_timed_out(notice.number)
                 self._manager.seen[f"{type(notice.after).__name__} {notice.after}"] += 1
+
+    def _check_timed_out(self, trial):
+        lease, began = self.sweep.began[trial]
+        ended, limit = self._manager.timing.timed_out.get(lease, (0, math.inf))
+        require(ended - began >= limit > 0, "a trial is blamed for time that it did not take", trial)
+        self.sweep.timed_out[trial] += 1
+        self._manager.seen["trials timed out"] += 1
 
 
 class Reservation(_Process):

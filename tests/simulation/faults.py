@@ -12,12 +12,12 @@ from simulation.invariants import require
 from simulation.manager import Manager
 from simulation.network import World
 from simulation.nodes import Agent, Ray
-from simulation.scenario import draw_machines, draw_queues, draw_sweeps, whole_cluster
+from simulation.reloads import Reloads
+from simulation.scenario import draw_configuration, draw_machines, draw_sweeps, whole_cluster
 from simulation.steering import Steering
 from simulation.submitted import Submitter
 from trialyard.executor.events import Interrupted
 from trialyard.model.quantities import CPU, STEP
-from trialyard.model.queues import parse_queues
 from trialyard.rpc.waits import wait_text
 from trialyard.scheduler import events
 from trialyard.scheduler.state import NodeState
@@ -30,16 +30,19 @@ _CALM = 1000.0
 class Simulation:
     def __init__(self, seed: int, log: Callable[[str], None] | None = None) -> None:
         self._world = world = World(seed, log)
-        machines, queues = draw_machines(world.random), parse_queues(draw_queues(world.random))
-        self._manager, self._ray = manager, ray = Manager(world, queues), Ray()
+        machines, configured = draw_machines(world.random), draw_configuration(world.random)
+        queues = dict(configured.queues)
+        self._manager, self._ray = manager, ray = Manager(world, configured), Ray()
         self._agents = [Agent(world, manager, ray, each, each is machines[0]) for each in machines]
         sweeps = draw_sweeps(world.random, machines, queues, until=_STORM / 2)
         self._users = [
             (Submitter if each.is_submitted else User)(world, manager, ray, each) for each in sweeps
         ]
         self._steering = Steering(world, manager, whole_cluster(machines, queues))
-        self._over = False
-        world.note(queues)
+        self._reloads, self._over = Reloads(world, manager), False
+        manager.owners = {each.spec.name: each.owner for each in sweeps}
+        for _ in range(world.random.randint(0, 4)):
+            world.within(1, _STORM, self._reloads.reload)
         for _ in range(world.random.randint(1, 6)):
             world.within(1, _STORM, self._strike)
         for _ in range(world.random.randint(0, 6)):
@@ -57,7 +60,7 @@ class Simulation:
         random, manager = self._world.random, self._manager
         agent, user = random.choice(self._agents), random.choice(self._users)
         node = manager.core.ledger.nodes.get(agent.spec.name)
-        match random.randrange(21):
+        match random.randrange(24):
             case 0 | 1 | 2:
                 manager.crash()
             case 3:
@@ -90,6 +93,12 @@ class Simulation:
             case 20 if isinstance(user.driver, Driver):
                 for worker in [each for each in user.driver.slots.workers.values() if each.is_alive][:1]:
                     worker.die()
+            case 21 | 22:
+                agent.leave()
+            case 23 if manager.up:
+                manager.stop()
+                for each in (*self._agents, *self._users):
+                    each.crash()
 
     def _report_unattended(self) -> None:
         drivers = [user.driver for user in self._users if isinstance(user.driver, Driver)]
@@ -107,6 +116,7 @@ class Simulation:
             if any(node.outside for node in ledger.nodes.values()):
                 manager.apply(events.OutsideUse({}))
             self._steering.undo_pauses()
+            self._reloads.undo()
             self._over = (
                 all(user.done for user in self._users)
                 and all(job.outcome for job in ledger.jobs.values())

@@ -2,16 +2,19 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from simulation.invariants import Auditor, check_ledger, require
+from simulation.fairness import Fairness
+from simulation.invariants import Auditor, require
 from simulation.network import End, World
+from simulation.timing import Timing
 from trialyard.manager.loop import DRIVER_SILENCE_SECONDS
 from trialyard.manager.peers import JobPeer
 from trialyard.manager.service import _end_from, _update_from
 from trialyard.model.errors import TrialyardError
-from trialyard.model.queues import QueueConfig
+from trialyard.model.specs import NodeSpec, Owner
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler import events
@@ -25,16 +28,21 @@ _CLOSED_STREAM_PATIENCE = 3.0
 
 
 class Manager:
-    def __init__(self, world: World, queues: Mapping[str, QueueConfig]) -> None:
-        self._world, self._queues = world, queues
-        self.core = Core(queues)
+    def __init__(self, world: World, configured: events.Configured) -> None:
+        self._world, self.configured = world, configured
+        self.core = Core(configured.queues)
+        self.owners: dict[str, Owner] = {}
+        """By a job's name. The real manager knows them from their tokens."""
         if world.random.random() < 0.25:
             self.core.sampling_threshold = 0
         self.up = True
         self.seen: Counter[str] = Counter()
         """How leases ended, how often it restarted, and which states trials and slots entered."""
         self._store: dict[tuple[str, str], str] = {}
-        self._auditor = Auditor()
+        self._auditor, self._fairness, self.timing = Auditor(), Fairness(self.seen), Timing()
+        self._fairness.past_use = {key: dict(each) for key, each in configured.past_use.items()}
+        self._was_stopped = False
+        self._left: set[str] = set()
         self._stored_state = _durable(self.core)
         self._clock_lag = 0.0
         self._tick_due = False
@@ -44,7 +52,7 @@ class Manager:
         self._job_peers: dict[End, JobPeer] = {}
         self.after_commit: list[Callable[[], None]] = []
         """Also called after a restart."""
-        self.core.ledger.max_drivers = world.random.choice([1, 2, 8])
+        self.configure(configured)
         world.at(_TICK, self._beat)
 
     def dial(self, on_message: Callable[[End, Any], None], on_close: Callable[[End], None]) -> End:
@@ -58,11 +66,35 @@ class Manager:
 
     def apply(self, event: events.Event) -> None:
         self._world.note(event)
+        ledger = self.core.ledger
+        restored = {number for number, lease in ledger.leases.items() if lease.is_restored}
         self.core.handle(event, self._world.now - self._clock_lag)
-        check_ledger(self.core)
+        self._auditor.check_event(self.core)
+        self.timing.hear(ledger, event, restored, self._world.now)
+        require(self._left.isdisjoint(self.core.by_ray_id), "a node that has left is on the list")
         if not self._tick_due:
             self._tick_due = True
             self._world.within(0.001, 0.03, self._tick)
+
+    def configure(self, configured: events.Configured) -> None:
+        """As the real manager does at each start and reload."""
+        past_use = {key: dict(each) for key, each in self._fairness.past_use.items()}
+        before = _work(self.core)
+        self.apply(replace(configured, past_use=past_use))
+        require(_work(self.core) == before, "a reload has ended a lease or a job")
+        self.configured = configured
+
+    def note_left(self, spec: NodeSpec) -> None:
+        if self.up:
+            if spec.ray_id in self.core.by_ray_id:
+                self._left.add(spec.ray_id)
+                self.seen["nodes left"] += 1
+            self.apply(events.NodeLeft(spec.name, spec.agent_pid))
+
+    def stop(self) -> None:
+        """As `trialyard stop` on the head, which is then started again."""
+        self._was_stopped = True
+        self.crash()
 
     def crash(self) -> None:
         if self.up:
@@ -76,18 +108,28 @@ class Manager:
     def _restart(self) -> None:
         stored = [(kind, json.loads(text)) for (kind, _), text in self._store.items()]
         self._world.random.shuffle(stored)
-        core, now = restore(self._queues, stored)
-        core.sampling_threshold, core.ledger.max_drivers = (
-            self.core.sampling_threshold,
-            self.core.ledger.max_drivers,
-        )
-        self.core = core
+        core, now = restore(self.configured.queues, stored)
+        core.sampling_threshold = self.core.sampling_threshold
+        self.core, self._left = core, set()
         self._clock_lag, self.up, self._tick_due = self._world.now - now, True, False
         self.seen["manager restarts"] += 1
-        check_ledger(self.core)
         require(_durable(self.core) == self._stored_state, "a restart changed what was stored")
+        self._auditor.check_restart(self.core)
+        self._fairness.restarted()
+        self.timing.restarted()
+        self.configure(self.configured)
+        if self._was_stopped:
+            self._start_afresh()
         for each in self.after_commit:
             each()
+
+    def _start_afresh(self) -> None:
+        self.apply(events.ClusterStopped())
+        self.seen["cluster stops"] += 1
+        ledger = self.core.ledger
+        require(not (ledger.nodes or ledger.leases or ledger.with_driver), "something outlasts a stop")
+        for job in ledger.jobs.values():
+            require(job.hosting and job.is_past == bool(job.outcome), "a job outlasts a stop", job)
 
     def stored(self, key: str) -> Job | None:
         """The job, if the manager is up and has stored all that it knows."""
@@ -107,7 +149,8 @@ class Manager:
         if not isinstance(message, pb.JobReport):
             return self._receive_event(end, message)
         if message.HasField("spec"):
-            self._receive_event(end, events.JobConnected(convert.job_spec_from(message.spec)))
+            spec = convert.job_spec_from(message.spec)
+            self._receive_event(end, events.JobConnected(spec, self.owners[spec.name]))
         if not end.open:
             return None
         job, peer = self._peers[end], self._job_peers[end]
@@ -163,6 +206,9 @@ class Manager:
 
     def _beat(self) -> None:
         self._tick()
+        if self.up:
+            self._fairness.check(self.core, self._world.now)
+            self.timing.check(self.core.ledger, self._world.now)
         self._world.at(self._world.now + _TICK, self._beat)
 
     def _tick(self) -> None:
@@ -191,7 +237,8 @@ class Manager:
             else:
                 self._store[kind, key] = json.dumps(record)
         self._auditor.check(self.core, decisions)
-        self._stored_state = _durable(self.core)
+        self.timing.check_stored(self.core.ledger, decisions, self._world.now)
+        self._stored_state, self._was_stopped = _durable(self.core), False
         self.seen.update(f"leases {lease.ending}" for lease in decisions.freed)
 
     def _send_updates(self, decisions: Decisions) -> None:
@@ -212,14 +259,20 @@ class Manager:
         self._newcomers = {}
 
 
+def _work(core: Core) -> object:
+    ledger = core.ledger
+    return [lease.ending for lease in ledger.leases.values()], [job.outcome for job in ledger.jobs.values()]
+
+
 def _durable(core: Core) -> object:
     ledger = core.ledger
     return (
         {name: (node.spec, node.state) for name, node in ledger.nodes.items()},
         {n: (job.outcome, [a.wanted for a in job.asks.values()]) for n, job in ledger.jobs.items()},
         {n: (job.spec, job.controls, job.hosting and job.hosting.driver) for n, job in ledger.jobs.items()},
+        {n: (job.owner, job.is_past) for n, job in ledger.jobs.items()},
         {
-            n: (x.pieces, x.order, x.deadline, x.keep, x.ending, x.over_quota)
+            n: (x.pieces, x.order, x.deadline, x.keep, x.ending, x.over_quota, x.limit_at_start)
             for n, x in ledger.leases.items()
         },
         ledger.next_lease,

@@ -81,6 +81,14 @@ class Agent:
             self._stop()
             self._world.within(0.5, 12, self._start)
 
+    def leave(self) -> None:
+        """As `trialyard stop` on a node. The news of it may come after the node has started again."""
+        if self._running and not self._is_head:
+            self._world.note("node", self.spec.name, "leaves")
+            self._stop()
+            self._world.within(0, 1, self._manager.note_left, self.spec)
+            self._world.within(0.5, 12, self._start)
+
     def cut_off(self, seconds: float) -> None:
         self._cut_off_until = self._world.now + seconds
         if self._stream:
@@ -105,12 +113,13 @@ class Agent:
             self._stream.close()
 
     def _start(self) -> None:
-        ray, ray_id = self._ray, f"{self.spec.name}.{next(self._world.numbers)}"
+        ray, pid = self._ray, next(self._world.numbers)
+        ray_id = f"{self.spec.name}.{pid}"
         if self._is_head:
             ray.head_id = ray_id
         elif ray.head_id not in ray.nodes:
             return self._world.within(0.5, 1, self._start)
-        self.spec, self._running = replace(self.spec, ray_id=ray_id, head_id=ray.head_id), True
+        self.spec, self._running = replace(self.spec, ray_id=ray_id, head_id=ray.head_id, agent_pid=pid), True
         ray.add(self.spec)
         self._connect(self.spec)
 

@@ -1,24 +1,29 @@
 """Random clusters, queues and sweeps, small enough to be crowded."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 
 from simulation.storage import Experiment
 from trialyard.model.errors import TrialyardError
 from trialyard.model.options import Options
 from trialyard.model.quantities import CPU, GPU, STEP
-from trialyard.model.queues import QueueConfig
+from trialyard.model.queues import QueueConfig, parse_queues
 from trialyard.model.request import STRATEGIES, Request
 from trialyard.model.resources import Bundles, Layout, Learners, Replicas, Resources, ResourceSpec, layout_of
 from trialyard.model.settings import Settings
-from trialyard.model.specs import JobSpec, NodeSpec
+from trialyard.model.specs import JobSpec, NodeSpec, Owner
 from trialyard.scheduler.core import Core
-from trialyard.scheduler.events import NodeJoined
+from trialyard.scheduler.events import Configured, NodeJoined
 from trialyard.scheduler.validation import dry_run
 
 MOST_ADDED = 3
 """Samples that a user may add to one sweep."""
+USERS = ("ada", "ada", "ben", "cy")
+_CONTESTANTS = ("ada", "ada", "ada", "ben")
+MAX_DRIVERS = (1, 2, 8)
+HALF_LIVES = (0, 0, 20, 3600)
+TIME_LIMITS = (1, 2, 4)
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,10 @@ class Sweep:
     experiment: Experiment = field(default_factory=Experiment)
     raised: Counter[int] = field(default_factory=Counter)
     is_submitted: bool = False
+    owner: Owner = field(default_factory=Owner)
+    began: dict[int, tuple[int, float]] = field(default_factory=dict)
+    """By trial, the lease of its latest attempt and when that really started."""
+    timed_out: Counter[int] = field(default_factory=Counter)
     stopped: set[int] = field(default_factory=set)
     """The trials that its user has asked to stop."""
 
@@ -77,8 +86,19 @@ def draw_queues(random: Random) -> dict[str, object]:
         {"guarantee": {CPU: 2}, "limit": {CPU: 4}},
         {"guarantee": {GPU: 1}},
         {"limit": {CPU: 3, GPU: 1}},
+        {"user_limit": {CPU: 2, GPU: 1}},
     ]
     return {name: random.choice(settings) for name in ["red", "blue"][: random.randint(0, 2)]}
+
+
+def draw_configuration(random: Random) -> Configured:
+    queues = parse_queues(draw_queues(random))
+    if random.random() < 0.2:
+        queues["default"] = QueueConfig(user_limit={CPU: random.randint(2, 3) * STEP})
+    for name in (each for each in queues if random.random() < 0.25):
+        queues[name] = replace(queues[name], max_trial_time=random.choice(TIME_LIMITS))
+    past_use = {("default", random.choice(USERS)): {CPU: random.randint(0, 8) * STEP}}
+    return Configured(queues, random.choice(MAX_DRIVERS), random.choice(HALF_LIVES), past_use)
 
 
 def draw_request(random: Random, adaptive: bool) -> Request:
@@ -134,8 +154,10 @@ def draw_sweeps(
     random: Random, machines: list[NodeSpec], queues: dict[str, QueueConfig], until: float
 ) -> list[Sweep]:
     whole = whole_cluster(machines, queues)
-    sweeps = []
-    for index in range(random.randint(2, 4)):
+    sweeps, is_alone = [], random.random() < 0.2
+    # Fair share decides only between equals who want the same, which chance alone seldom brings together.
+    is_contest = not is_alone and random.random() < 0.2
+    for index in range(4 if is_contest else random.randint(2, 4)):
         adaptive = random.random() < 0.6
         pinned = not adaptive and random.random() < 0.15
         options = Options(
@@ -145,9 +167,15 @@ def draw_sweeps(
         # Many quick trials, so that some are sent ahead.
         is_quick = random.random() < 0.2
         count = random.randint(6, 14) if is_quick else random.randint(1, 5)
+        if is_contest:
+            options, layouts = Options("default", 0, 2, 10), [layout_of(Resources(cpu=1))]
+            pinned, is_quick, count = False, False, random.randint(3, 4) if index < 3 else 6
         scripts = [_draw_script(random, len(layouts), is_quick) for _ in range(count + MOST_ADDED)]
+        if is_contest:
+            scripts = [replace(each, step_seconds=1.5, raises=0) for each in scripts]
         spec = JobSpec("", f"sweep-{index}", options, adaptive, pinned)
         cap, max_failures = random.choice([None, None, 1, 2]), random.choice([0, 2, -1])
+        cap = None if is_contest else cap
         settings = Settings(
             spec.name, count, "m", "max", adaptive, options, cap, max_failures, False, {}, None, 0, 0
         )
@@ -155,6 +183,9 @@ def draw_sweeps(
         learns, prunes = random.random() < 0.2, random.random() < 0.2
         sweep = Sweep(spec, settings, layouts, feasible, scripts, learns, prunes, random.uniform(0, until))
         sweep.experiment.settings, sweep.is_submitted = settings, not pinned and random.random() < 0.4
+        sweep.owner = Owner(
+            "ada" if is_alone else _CONTESTANTS[index] if is_contest else random.choice(USERS)
+        )
         sweeps.append(sweep)
     return sweeps
 

@@ -25,10 +25,9 @@ class Experiment:
                 attempts[-1] = attempts[-1]._replace(outcome=AttemptOutcome.INTERRUPTED)
         return Storage(self)
 
-    def check_finished(self, scripts, raised, stopped):
-        """`raised` counts how often each trial's own code has failed, and `stopped` has those that a user
-        asked to stop.
-        """
+    def check_finished(self, sweep):
+        """A trial's own faults are that its code raised, and that it passed its time limit."""
+        scripts, own_faults, stopped = sweep.scripts, sweep.raised + sweep.timed_out, sweep.stopped
         require(sorted(self.trials) == list(range(self.settings.num_samples)), "a trial was never drawn")
         for number, row in self.trials.items():
             script, outcomes = scripts[number], [each.outcome for each in self.attempts[number]]
@@ -36,7 +35,7 @@ class Experiment:
             require(row.status != COMPLETED or row.reports == script.steps, "a trial ended too soon", number)
             may_stop = row.reports == script.pruned_at or number in stopped
             require(row.status != STOPPED or may_stop, "a trial was stopped", number)
-            require(outcomes.count("failed") <= raised[number], "a retry was spent on a fault", number)
+            require(outcomes.count("failed") <= own_faults[number], "a retry was spent on a fault", number)
             given_up = row.status == FAILED and "given up" in row.error
             require(row.failures == outcomes.count("failed") + given_up, "failures are miscounted", number)
             require(not given_up or outcomes.count("lost") >= 3, "a trial was given up too soon", number)

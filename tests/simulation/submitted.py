@@ -37,12 +37,15 @@ class Submitter(User):
         manager, sweep = self._manager, self.sweep
         if job := manager.stored(self.key):
             self._look_at(job)
-        elif manager.up:
+        elif manager.up and self._has_queue(self._spec()):
             request = sweep.layouts[0].request if len(sweep.layouts) == 1 else None
-            manager.apply(events.JobSubmitted(self._spec(), Submission("", request=request)))
+            manager.apply(events.JobSubmitted(self._spec(), Submission("", request=request), sweep.owner))
         self._match_processes()
         if not self.done:
             self._world.within(0.5, 1, self._start)
+
+    def _has_queue(self, spec):
+        return spec.options.queue in self._manager.configured.queues
 
     def _look_at(self, job):
         is_forgotten = not (self._is_running or job.needs_driver)
@@ -58,13 +61,13 @@ class Submitter(User):
         if not job.is_over:
             return
         if job.outcome == "finished":
-            self.sweep.experiment.check_finished(self.sweep.scripts, self.sweep.raised, self.sweep.stopped)
+            self.sweep.experiment.check_finished(self.sweep)
             require(
                 self.sweep.experiment.settings.num_samples == job.num_samples, "added samples are lost", job
             )
         is_hopeless = job.outcome == "failed" and job.exit_status == 2 and not self.sweep.feasible[0]
         self.done = job.outcome == "finished" or is_hopeless
-        if not self.done:
+        if not self.done and self._has_queue(job.spec):
             self._manager.seen["submitted resumes"] += 1
             try:
                 self._manager.apply(events.JobReopened(job.number, ""))

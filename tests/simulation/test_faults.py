@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from simulation.faults import Simulation, main
+from simulation.reloads import RELOADS
 from simulation.steering import CHANGES
 from trialyard.executor.controller import Controller
 from trialyard.executor.slots import SlotTable
@@ -17,7 +18,13 @@ from trialyard.model.slots import Ending
 from trialyard.scheduler import planner, records
 from trialyard.scheduler.hosting import HostedJobs
 from trialyard.scheduler.job_table import JobTable
+from trialyard.scheduler.lease_table import LeaseTable
 from trialyard.scheduler.ledger import Ledger
+from trialyard.scheduler.node_table import NodeTable
+from trialyard.scheduler.pending import PendingQueue
+from trialyard.scheduler.rights import Basis, PreemptionRight
+from trialyard.scheduler.state import Ask, Lease, Use
+from trialyard.scheduler.time_limits import TimeLimits
 
 
 @pytest.mark.parametrize("seeds", [range(75), pytest.param(range(75, 600), marks=pytest.mark.slow)], ids=str)
@@ -27,6 +34,11 @@ def test_the_invariants_hold_through_every_fault_and_all_feasible_work_ends(seed
     assert "manager restarts" in seen
     assert all(f"submitted {what}" in seen for what in ("drivers", "restarts", "dismissals", "resumes"))
     assert all(f"steered {what}" in seen for what in CHANGES)
+    assert all(f"reloaded {what}" in seen for what in RELOADS)
+    assert all(
+        what in seen for what in ("reloads refused", "nodes left", "cluster stops", "trials timed out")
+    )
+    assert "a user who is owed a slot" in seen
     assert all(f"leases {ending}" in seen for ending in set(Ending) - {Ending.REBOOKED})
     assert all(f"{type(state).__name__} {state}" in seen for state in (*TrialState, *SlotState))
 
@@ -90,6 +102,49 @@ def feeds_only_every_other_tick(patch):
     patch.setattr(Controller, "_feed", lambda *given: next(ticks) % 2 and feed(*given))
 
 
+def shares_between_jobs_and_not_users(patch):
+    basis = PreemptionRight._basis
+
+    def by_job(right, holder, held=None):
+        found = basis(right, holder, held)
+        is_job_larger = right._job_share < holder.share
+        return Basis.NONE if found == Basis.FAIR_SHARE and not is_job_larger else found
+
+    patch.setattr(PreemptionRight, "_basis", by_job)
+
+
+def ignores_past_use(patch):
+    patch.setattr(PendingQueue, "past_share", lambda *_: 0.0)
+
+
+def ignores_the_user_limit(patch):
+    patch.setattr(Use, "of", lambda *_: {})
+
+
+def starts_trials_above_a_lowered_limit(patch):
+    patch.setattr(planner.Pass, "_recall_beyond_limits", lambda _: None)
+
+
+def refuses_what_a_reload_has_squeezed_out(patch):
+    patch.setattr(Ask, "has_fitted", False)
+
+
+def never_times_a_trial_out(patch):
+    patch.setattr(TimeLimits, "expire", lambda *_: False)
+
+
+def times_the_lease_and_not_the_attempt(patch):
+    patch.setattr(LeaseTable, "_note_trial_began", lambda *_: None)
+
+
+def holds_a_running_trial_to_a_new_time_limit(patch):
+    patch.setattr(Lease, "time_limit", property(lambda lease: lease.job.queue.config.max_trial_time))
+
+
+def keeps_a_node_that_has_left(patch):
+    patch.setattr(NodeTable, "remove", NodeTable._lose)
+
+
 @pytest.mark.parametrize(
     ("bug", "says"),
     [
@@ -107,8 +162,31 @@ def feeds_only_every_other_tick(patch):
 def test_a_bug_in_the_scheduler_or_the_controller_is_caught_with_the_seed_that_replays_it(
     bug, says, monkeypatch, capsys
 ):
+    check_is_caught(bug, says, 0, monkeypatch, capsys)
+
+
+@pytest.mark.parametrize(
+    ("bug", "says", "first_seed"),
+    [
+        (shares_between_jobs_and_not_users, "a user stays below a fair share", 14),
+        (ignores_past_use, "a user stays below a fair share", 14),
+        (ignores_the_user_limit, "a user is over the user_limit", 7),
+        (starts_trials_above_a_lowered_limit, "a slot may start a trial above a lowered limit", 6),
+        (refuses_what_a_reload_has_squeezed_out, "a request that once fitted is refused", 77),
+        (never_times_a_trial_out, "a trial outlasts its time limit", 7),
+        (times_the_lease_and_not_the_attempt, "a trial is stopped within its time limit", 2),
+        (holds_a_running_trial_to_a_new_time_limit, "a trial is stopped within its time limit", 9),
+        (keeps_a_node_that_has_left, "a node that has left is on the list", 7),
+    ],
+)
+def test_a_bug_in_sharing_between_users_or_in_reloading_is_caught(bug, says, first_seed, monkeypatch, capsys):
+    """`first_seed` only saves the time of the seeds that do not show the bug."""
+    check_is_caught(bug, says, first_seed, monkeypatch, capsys)
+
+
+def check_is_caught(bug, says, first_seed, monkeypatch, capsys):
     bug(monkeypatch)
-    assert main(["200"]) == 1
+    assert main(["200", "--seed", str(first_seed)]) == 1
     printed = capsys.readouterr().err
     assert says in printed
     seed = int(printed.split("Replay: scripts/simulate-faults --seed ")[1].split()[0])

@@ -147,6 +147,7 @@ class Worker:
             require(self._task.reports == self._step, "a task's count of reports is not its checkpoint's")
             self._script, self._has_saved = self._driver.sweep.scripts[self._task.trial], False
             self._began = self._world.now
+            self._driver.sweep.began[self._task.trial] = self.action.slot, self._began
             self._say(m.Started(*self._task[:2], self._world.now))
             self._go_on()
 

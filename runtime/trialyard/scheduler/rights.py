@@ -186,7 +186,7 @@ class PreemptionRight:
         )
 
     def _user_has_had_its_turn(self, holder: Job) -> bool:
-        """A user does not starve for having one more job that holds nothing, nor for yielding after heavy use.
+        """A user does not starve for having one more job that holds nothing, nor for yielding after much use.
 
         Past use beyond the holder's counts twice, up to the size of the request. Otherwise a heavy user with
         larger requests would keep taking slots that fair share then hands back. Past use decays, so it only

@@ -10,7 +10,7 @@ from random import Random
 
 import pytest
 
-from simulation.scenario import draw_machines, draw_queues, draw_request
+from simulation.scenario import USERS, draw_machines, draw_queues, draw_request
 from support.core import FakeCluster
 from trialyard.model.labels import mismatch
 from trialyard.model.request import STRICT_PACK, STRICT_SPREAD
@@ -55,6 +55,7 @@ class History:
                 queue=random.choice(list(self.cluster.queues)),
                 priority=random.choice([0, 0, 0, 5, 9]),
                 grace_period=4,
+                user=random.choice(USERS),
             )
 
     def react(self):

@@ -75,10 +75,11 @@ def test_a_first_trial_keeps_its_time_across_a_restart_however_long_its_slot_too
     cluster.wait(10)
     cluster.send(events.NodeJoined(node("b", 1)))  # The store's clock moves only when something is stored.
     cluster.restart()
+    (lease,) = sweep.leases
     cluster.wait(89)
-    assert sweep.held == 1
+    assert not lease.ending
     cluster.wait(1)
-    assert sweep.held == 0
+    assert lease.ending
 
 
 def test_a_later_trial_is_not_charged_the_time_of_the_first_after_a_restart(cluster):
