@@ -163,15 +163,15 @@ class JobTable:
 
     def set_demand(self, job: Job, demands: Sequence[Demand], now: float) -> None:
         wanted = {demand.shape: demand.wanted for demand in demands if demand.wanted}
-        if wanted == {shape: ask.wanted for shape, ask in job.asks.items() if ask.wanted}:
-            return
-        for demand in demands:
-            if demand.shape not in job.asks and demand.shape in wanted:
-                job.asks[demand.shape] = Ask(job, demand.shape, demand.request)
-                self._check_feasible(job.asks[demand.shape], now)
-        for shape, ask in job.asks.items():
-            self._want(ask, wanted.get(shape, 0))
-        self.demand_changed(job)
+        if wanted != {shape: ask.wanted for shape, ask in job.asks.items() if ask.wanted}:
+            for demand in demands:
+                if demand.shape not in job.asks and demand.shape in wanted:
+                    job.asks[demand.shape] = Ask(job, demand.shape, demand.request)
+                    self._check_feasible(job.asks[demand.shape], now)
+            for shape, ask in job.asks.items():
+                self._want(ask, wanted.get(shape, 0))
+            self.demand_changed(job)
+        # Also if nothing has changed: the driver may have exited before it heard of a refusal.
         for ask in job.asks.values():
             self._end_if_refused(ask, now)
 

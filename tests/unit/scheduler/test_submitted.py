@@ -367,3 +367,13 @@ def test_after_a_stop_only_unfinished_submitted_jobs_go_on():
     assert driven(cluster) == ["running", "waiting"]
     cluster.send(events.JobReopened((kept := cluster.core.by_key["kept"]).number, "", 1))
     assert not kept.is_past
+
+
+def test_a_job_whose_driver_dies_before_it_hears_of_a_refusal_fails_and_does_not_wait_for_ever():
+    cluster = FakeCluster(head())
+    job = submit(cluster, "large", {"cpu": 2}, node_wait_timeout=10)
+    steer(cluster, job, stop_trial=0)
+    connect(cluster, job)
+    cluster.wait(10)
+    exits(cluster, job)
+    assert job.outcome == "failed" and "each trial needs 2 CPU" in job.outcome_reason
