@@ -7,16 +7,16 @@ gone. A nomination is slow if it waits for a running trial to end by itself, whi
 Nominations and orders are worked out anew in every pass, so an order that is no longer needed is withdrawn.
 """
 
-import heapq
 import math
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import count, islice
+from itertools import islice
 
 from trialyard.model.slots import Order
 from trialyard.scheduler.growth import Growth
 from trialyard.scheduler.ledger import Ledger
+from trialyard.scheduler.line import Line, Source, Turn
 from trialyard.scheduler.pauses import Pauses
 from trialyard.scheduler.pending import SchedulingClass, class_of
 from trialyard.scheduler.placement import Placement, place
@@ -35,11 +35,6 @@ _STARVING_TRIES = 8
 _NODES_TO_WAIT_ON = 32
 _NEXT_BATCH_SECONDS = 0.05
 _REPLAN_SECONDS = 0.25
-
-_Source = SchedulingClass | tuple[Ask, bool]
-_Turn = tuple[tuple[int, ...], tuple[float, ...]]
-"""The sort keys that count before the queue's and the user's share, and those that count after.
-The lowest goes first."""
 
 
 @dataclass
@@ -143,53 +138,18 @@ class Pass:
                     self._projected.plan_order(lease, PlannedOrder(Order.RETURN))
 
     def _serve_pending(self) -> None:
-        """Serves asks in order, one lease at a time, until none can be granted or nominated.
+        """Serves asks in order, one lease at a time, until none can be granted or nominated."""
+        line = Line(self._ledger.pending, [*self._last.owed, *self._ledger.pending.classes], self._turn)
+        while found := line.pop(self._is_in_vain):
+            source, ask = found
+            if isinstance(source, SchedulingClass):
+                is_served = self._serve(ask, owed=False)
+            elif is_served := self._serve(ask, owed=True):
+                self._last.owed[source] -= 1
+            if is_served:
+                line.put_back(source)
 
-        The heaps hold sources: a scheduling class, which stands for its first ask, or an ask that is owed a
-        lease. A grant changes shares and so the order. An entry's turn is therefore checked when it is
-        popped, and it is pushed back if it has fallen behind.
-
-        Each user has a heap of their own in each queue. In a single heap, every grant would move the share
-        of its queue and its user, and so put all their entries out of date.
-        """
-        tie, pending = count(), self._ledger.pending
-        heaps: dict[tuple[Queue, str], list[tuple[_Turn, int, _Source]]] = {}
-        sources: list[_Source] = [*self._last.owed, *pending.classes]
-        for source in sources:
-            if found := self._turn(source):
-                job = found[1].job
-                heapq.heappush(heaps.setdefault((job.queue, job.user), []), (found[0], next(tie), source))
-
-        def first_turn(key: tuple[Queue, str]) -> tuple[tuple[object, ...], tuple[Queue, str]]:
-            (precedence, seniority), tie, _ = heaps[key][0]
-            return (precedence, queue_shares[key[0]], pending.user_share(*key), seniority, tie), key
-
-        blocked: set[SchedulingClass] = set()
-        while any(heaps.values()):
-            # The order of the users holds until something is granted or nominated.
-            queue_shares = {queue: pending.queue_share(queue) for queue in self._ledger.queues.values()}
-            users = sorted(first_turn(key) for key, heap in heaps.items() if heap)
-            is_served = False
-            while users and not is_served:
-                heap = heaps[key := heapq.heappop(users)[1]]
-                drawn, _, source = heapq.heappop(heap)
-                if source not in blocked and (found := self._turn(source)):
-                    turn, ask = found
-                    is_served = turn <= drawn and self._serve_source(source, ask, blocked)
-                    if is_served or turn > drawn:
-                        heapq.heappush(heap, (turn, next(tie), source))
-                if heap:
-                    heapq.heappush(users, first_turn(key))
-
-    def _serve_source(self, source: _Source, ask: Ask, blocked: set[SchedulingClass]) -> bool:
-        if isinstance(source, SchedulingClass):
-            if not (is_served := self._serve(ask, owed=False)):
-                blocked.add(source)
-        elif is_served := self._serve(ask, owed=True):
-            self._last.owed[source] -= 1
-        return is_served
-
-    def _turn(self, source: _Source) -> tuple[_Turn, Ask] | None:
+    def _turn(self, source: Source) -> tuple[Turn, Ask] | None:
         """The source's place in the order, and its ask; None if it wants nothing more.
 
         An ask that is owed resources which are about to be free goes before all others. One whose nomination
@@ -213,9 +173,6 @@ class Pass:
         ledger, job = self._ledger, ask.job
         if job.needs_driver and not ledger.has_room_for_driver(job, self._promised_drivers):
             return False
-        kind = class_of(ask)[:-1]
-        if not owed and kind in self._in_vain and not self._may_help_itself(ask):
-            return False
         allowed = self._projected.allows(job, ask.amounts)
         if allowed and (placement := place(ledger.pool, ask.request) or self._borrow(ask)):
             lease = ledger.grant(ask, placement, self._now)
@@ -230,21 +187,23 @@ class Pass:
         if self._preempt(ask, right, allowed) or self._stop_starving(ask, right, allowed):
             return True
         if allowed and not owed:
-            self._in_vain.add(kind)
+            self._in_vain.add(class_of(ask)[:-1])
         return False
 
-    def _may_help_itself(self, ask: Ask) -> bool:
-        """Whether to search for an ask although a user who is ahead has found nothing for the same request.
+    def _is_in_vain(self, source: Source, ask: Ask) -> bool:
+        """Whether to skip a class because a user who is ahead has found nothing for the same request.
 
         Its right to other users' leases is no stronger, so only its own user's could make a difference.
         Without this, a pass would grow with the number of users times the number of requests.
         """
-        job = ask.job
-        if not (ask.held or ask.nominated) and self._starving_tries < _STARVING_TRIES:
-            return True
-        if not (self._may_wait_for_trials or job.user in self._with_quick_victims):
+        if not isinstance(source, SchedulingClass) or source[:-1] not in self._in_vain:
             return False
-        return self._ledger.pending.largest_share_beside(job) > job.share
+        if self._starving_tries < _STARVING_TRIES and not (ask.held or ask.nominated):
+            return False
+        job = ask.job
+        if not (job.user in self._with_quick_victims or self._may_wait_for_trials):
+            return True
+        return self._ledger.pending.largest_share_beside(job) <= job.share
 
     @property
     def _may_wait_for_trials(self) -> bool:
