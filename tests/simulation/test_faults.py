@@ -146,28 +146,19 @@ def keeps_a_node_that_has_left(patch):
 
 
 @pytest.mark.parametrize(
-    ("bug", "says"),
-    [
-        (frees_room_before_it_is_cleaned, "processes"),
-        (forgets_its_counters, "a restart changed what was stored"),
-        pytest.param(never_ends_an_abandoned_job, "work is left", marks=pytest.mark.slow),
-        pytest.param(ignores_limits, "a queue is over its limit", marks=pytest.mark.slow),
-        (keeps_the_reports_after_a_checkpoint, "a history has a gap or a repeat"),
-        pytest.param(never_stops_waiting_for_the_cause_of_a_crash, "work is left", marks=pytest.mark.slow),
-        (blames_the_trial_for_its_node, "a retry was spent on a fault"),
-        pytest.param(never_starts_a_crashed_driver_again, "never started again", marks=pytest.mark.slow),
-        (feeds_only_every_other_tick, "a slot idles while its trials wait"),
-    ],
-)
-def test_a_bug_in_the_scheduler_or_the_controller_is_caught_with_the_seed_that_replays_it(
-    bug, says, monkeypatch, capsys
-):
-    check_is_caught(bug, says, 0, monkeypatch, capsys)
-
-
-@pytest.mark.parametrize(
     ("bug", "says", "first_seed"),
     [
+        (frees_room_before_it_is_cleaned, "processes", 0),
+        (forgets_its_counters, "a restart changed what was stored", 1),
+        pytest.param(never_ends_an_abandoned_job, "work is left", 4, marks=pytest.mark.slow),
+        pytest.param(ignores_limits, "a queue is over its limit", 0, marks=pytest.mark.slow),
+        (keeps_the_reports_after_a_checkpoint, "a history has a gap or a repeat", 3),
+        pytest.param(
+            never_stops_waiting_for_the_cause_of_a_crash, "work is left", 23, marks=pytest.mark.slow
+        ),
+        (blames_the_trial_for_its_node, "a retry was spent on a fault", 17),
+        pytest.param(never_starts_a_crashed_driver_again, "never started again", 1, marks=pytest.mark.slow),
+        (feeds_only_every_other_tick, "a slot idles while its trials wait", 0),
         (shares_between_jobs_and_not_users, "a user stays below a fair share", 14),
         (ignores_past_use, "a user stays below a fair share", 14),
         (ignores_the_user_limit, "a user is over the user_limit", 7),
@@ -179,12 +170,10 @@ def test_a_bug_in_the_scheduler_or_the_controller_is_caught_with_the_seed_that_r
         (keeps_a_node_that_has_left, "a node that has left is on the list", 7),
     ],
 )
-def test_a_bug_in_sharing_between_users_or_in_reloading_is_caught(bug, says, first_seed, monkeypatch, capsys):
-    """`first_seed` only saves the time of the seeds that do not show the bug."""
-    check_is_caught(bug, says, first_seed, monkeypatch, capsys)
-
-
-def check_is_caught(bug, says, first_seed, monkeypatch, capsys):
+def test_a_bug_in_the_scheduler_or_the_controller_is_caught_with_the_seed_that_replays_it(
+    bug, says, first_seed, monkeypatch, capsys
+):
+    """`first_seed` saves the time of the seeds that do not show the bug."""
     bug(monkeypatch)
     assert main(["200", "--seed", str(first_seed)]) == 1
     printed = capsys.readouterr().err
