@@ -56,9 +56,12 @@ class Growth:
         for lease in leases:
             self._restart_if_due(lease)
 
-    def _entry(self, lease: Lease) -> tuple[Rank, int, int, Lease]:
+    def _entry(self, lease: Lease) -> tuple[Rank, int, bool, int, Lease]:
+        """Of equals, a fresh lease goes first. Otherwise a trial that has restarted in order to grow would
+        lose the room to an older one, which would then restart in its turn, without end.
+        """
         rank = self._ledger.pending.rank(lease.ask, dict(lease.pieces[-1].bundle))
-        return rank, len(lease.pieces) + self._gained.get(lease, 0), lease.id, lease
+        return rank, len(lease.pieces) + self._gained.get(lease, 0), lease not in self._fresh, lease.id, lease
 
     def _may_grow(self, lease: Lease) -> bool:
         if lease in self._projected.orders or len(lease.pieces) == lease.ask.request.largest:

@@ -117,3 +117,11 @@ def test_a_shrink_that_outlasts_the_grace_period_still_comes_back_smaller():
     urgent = cluster.run("urgent", {"gpu": 1}, priority=10)
     cluster.pass_time(2)
     assert (gpus(sweep), sweep.endings, urgent.held) == (3, [Ending.KILLED], 1)
+
+
+def test_a_trial_that_restarts_to_grow_does_not_lose_the_room_to_an_older_one_of_its_size():
+    cluster = FakeCluster(node("a", cpu=4))
+    sweep = cluster.run("sweep", Replicas((1, 3)), trials=2, adaptive=True)
+    cluster.join(node("b", cpu=1))
+    cluster.pass_time(30)
+    assert (sorted(map(len, sweep.nodes)), len(sweep.endings)) == ([2, 3], 1)
