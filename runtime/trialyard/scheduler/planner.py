@@ -7,16 +7,16 @@ gone. A nomination is slow if it waits for a running trial to end by itself, whi
 Nominations and orders are worked out anew in every pass, so an order that is no longer needed is withdrawn.
 """
 
-import heapq
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import count, islice
+from functools import cached_property, partial
+from itertools import islice
 
 from trialyard.model.slots import Order
 from trialyard.scheduler.growth import Growth
 from trialyard.scheduler.ledger import Ledger
+from trialyard.scheduler.line import Line, Source, Turn
 from trialyard.scheduler.pauses import Pauses
 from trialyard.scheduler.pending import SchedulingClass, class_of
 from trialyard.scheduler.placement import Placement, place
@@ -35,11 +35,6 @@ _STARVING_TRIES = 8
 _NODES_TO_WAIT_ON = 32
 _NEXT_BATCH_SECONDS = 0.05
 _REPLAN_SECONDS = 0.25
-
-_Source = SchedulingClass | tuple[Ask, bool]
-_Turn = tuple[tuple[int, ...], tuple[float, ...]]
-"""The sort keys that count before the queue's and the user's share, and those that count after.
-The lowest goes first."""
 
 
 @dataclass
@@ -76,6 +71,8 @@ class Pass:
         self._nominations = 0
         self._slow_nominations: Counter[Ask] = Counter()
         self._starving_tries = 0
+        self._in_vain: set[tuple[object, ...]] = set()
+        """The classes, less their user, for which nothing was found although their quotas allowed it."""
         self._recalled: set[Ask] = set()
         self._recalling: PreemptionRight | None = None
         self._promised_drivers: dict[Job, None] = {}
@@ -141,45 +138,18 @@ class Pass:
                     self._projected.plan_order(lease, PlannedOrder(Order.RETURN))
 
     def _serve_pending(self) -> None:
-        """Serves asks in order, one lease at a time, until none can be granted or nominated.
+        """Serves asks in order, one lease at a time, until none can be granted or nominated."""
+        line = Line(self._ledger.pending, [*self._last.owed, *self._ledger.pending.classes], self._turn)
+        while found := line.pop(self._is_in_vain):
+            source, ask = found
+            if isinstance(source, SchedulingClass):
+                is_served = self._serve(ask, owed=False)
+            elif is_served := self._serve(ask, owed=True):
+                self._last.owed[source] -= 1
+            if is_served:
+                line.put_back(source)
 
-        The heaps hold sources: a scheduling class, which stands for its first ask, or an ask that is owed a
-        lease. A grant changes shares and so the order. An entry's turn is therefore checked when it is
-        popped, and it is pushed back if it has fallen behind.
-
-        Each user has a heap of their own in each queue. In a single heap, every grant would move the share
-        of its queue and its user, and so put all their entries out of date.
-        """
-        tie, pending = count(), self._ledger.pending
-        heaps: dict[tuple[Queue, str], list[tuple[_Turn, int, _Source]]] = {}
-        sources: list[_Source] = [*self._last.owed, *pending.classes]
-        for source in sources:
-            if found := self._turn(source):
-                job = found[1].job
-                heapq.heappush(heaps.setdefault((job.queue, job.user), []), (found[0], next(tie), source))
-
-        def first_turn(key: tuple[Queue, str]) -> tuple[object, ...]:
-            precedence, seniority = heaps[key][0][0]
-            return precedence, pending.queue_share(key[0]), pending.user_share(*key), seniority
-
-        blocked: set[SchedulingClass] = set()
-        while keys := [key for key, heap in heaps.items() if heap]:
-            heap = heaps[min(keys, key=first_turn) if len(keys) > 1 else keys[0]]
-            drawn, _, source = heapq.heappop(heap)
-            if source in blocked or not (found := self._turn(source)):
-                continue
-            turn, ask = found
-            if turn <= drawn:
-                owed = not isinstance(source, SchedulingClass)
-                if not self._serve(ask, owed):
-                    if not owed:
-                        blocked.add(class_of(ask))
-                    continue
-                if not isinstance(source, SchedulingClass):
-                    self._last.owed[source] -= 1
-            heapq.heappush(heap, (turn, next(tie), source))
-
-    def _turn(self, source: _Source) -> tuple[_Turn, Ask] | None:
+    def _turn(self, source: Source) -> tuple[Turn, Ask] | None:
         """The source's place in the order, and its ask; None if it wants nothing more.
 
         An ask that is owed resources which are about to be free goes before all others. One whose nomination
@@ -214,7 +184,35 @@ class Pass:
         if self._nominations >= _NOMINATIONS or self._slow_nominations[ask] >= _SLOW_NOMINATIONS_PER_ASK:
             return False
         right = PreemptionRight(ledger.pending, job, ask.amounts, self._projected.deferred(job.queue))
-        return self._preempt(ask, right, allowed) or self._stop_starving(ask, right, allowed)
+        if self._preempt(ask, right, allowed) or self._stop_starving(ask, right, allowed):
+            return True
+        if allowed and not owed:
+            self._in_vain.add(class_of(ask)[:-1])
+        return False
+
+    def _is_in_vain(self, source: Source, ask: Ask) -> bool:
+        """Whether to skip a class because a user who is ahead has found nothing for the same request.
+
+        Its right to other users' leases is no stronger, so only its own user's could make a difference.
+        Without this, a pass would grow with the number of users times the number of requests.
+        """
+        if not isinstance(source, SchedulingClass) or source[:-1] not in self._in_vain:
+            return False
+        if self._starving_tries < _STARVING_TRIES and not (ask.held or ask.nominated):
+            return False
+        job = ask.job
+        if not (job.user in self._with_quick_victims or self._may_wait_for_trials):
+            return True
+        return self._ledger.pending.largest_share_beside(job) <= job.share
+
+    @property
+    def _may_wait_for_trials(self) -> bool:
+        return self._sampler.weighs_all or self._slow_nominations.total() < _SAMPLED_SLOW_NOMINATIONS
+
+    @cached_property
+    def _with_quick_victims(self) -> set[str]:
+        """The users from whom fair share could take something without waiting for a trial to end."""
+        return {lease.job.user for lease in (*self._ledger.idle, *self._ledger.elastic)}
 
     def _promise_driver(self, job: Job) -> None:
         if job.needs_driver:
@@ -268,7 +266,7 @@ class Pass:
             plan = self._find(ask, right, allowed, [v for v in victims if slow or v.cost < Cost.RECALL], slow)
             return plan if plan and (slow or not plan.slow) else None
 
-        for slow in (False, True) if self._slow_nominations.total() < _SAMPLED_SLOW_NOMINATIONS else (False,):
+        for slow in (False, True) if self._may_wait_for_trials else (False,):
             if plan := find([], slow):
                 return plan
             if sample := sampler.sample(ask, right, slow, taken):
@@ -295,7 +293,7 @@ class Pass:
         """
         if ask.held or ask.nominated or self._starving_tries >= _STARVING_TRIES:
             return False
-        if not any(self._ledger.pending.holders()):
+        if not self._ledger.pending.has_holders:
             return False
         self._starving_tries += 1
         plan = self._wait_on(self._last.waits_on.get(ask, []), ask, right, allowed)
