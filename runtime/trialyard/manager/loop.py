@@ -210,16 +210,16 @@ class Manager:
 
     def _commit(self, decisions: Decisions, rows: list[Row]) -> None:
         self.meter.note_tick(decisions)
+        if not (decisions or rows or self.meter.is_due):
+            return
+        # With no decisions this stores only the clocks, which usage and time limits go by after a restart.
+        meter_row, spans = self.meter.unstored()
+        all_rows = [*rows_for(self.core, decisions, self.now), *rows, meter_row]
         if decisions or rows:
-            row, spans = self.meter.unstored()
-            self.store.commit(
-                [*rows_for(self.core, decisions, self.now), *rows, row], spans, decisions.archived
-            )
-            self.meter.note_stored()
-        elif self.meter.is_due:
-            row, spans = self.meter.unstored()
-            if self.store.commit_if_possible([row], spans):
-                self.meter.note_stored()
+            self.store.commit(all_rows, spans, decisions.archived)
+        elif not self.store.commit_if_possible(all_rows, spans):
+            return
+        self.meter.note_stored()
 
     def _handle(self, event: Input) -> TrialyardError | None:
         try:
