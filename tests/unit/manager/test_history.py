@@ -70,6 +70,17 @@ def test_the_history_takes_the_jobs_that_status_drops_and_is_bounded(live, monke
     assert [name for name, _ in listed(live, "--all")] == [f"n{number}" for number in range(2, 9)]
 
 
+@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("manager-[4-9]-busy.db")), ids=lambda path: path.name)
+def test_a_stored_format_gives_back_its_users_owners_and_usage(fixture, tmp_path):
+    shutil.copy(fixture, tmp_path / "manager.db")
+    with LiveManager(tmp_path) as live:
+        assert [(each.name, each.admin) for each in live.client.users()] == [("ada", True)]
+        assert all(job.user and job.submitted for job in live.client.all_jobs())
+        report = live.client.usage("job")
+    assert {"running", "replicas"} <= {each.name for each in report.entries if each.cpu_hours}
+    assert not report.damaged
+
+
 @pytest.mark.parametrize(
     "fixture", sorted(FIXTURES.glob("manager-[123]-busy.db")), ids=lambda path: path.name
 )
