@@ -6,8 +6,8 @@ import datetime
 import ipaddress
 import secrets
 import ssl
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,27 +83,36 @@ def check_brought(certificate: str, key: str, authority: str, ip: str) -> None:
     """Has the certificate shake hands with itself, in memory, as two of Ray's processes would. With one that
     fails this, Ray hangs as it starts and does not say why.
     """
-    try:
-        contexts = [ssl.SSLContext(each) for each in (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER)]
-        for context in contexts:
-            context.verify_mode = ssl.CERT_REQUIRED
+    contexts = [ssl.SSLContext(each) for each in (ssl.PROTOCOL_TLS_CLIENT, ssl.PROTOCOL_TLS_SERVER)]
+    for context in contexts:
+        context.verify_mode = ssl.CERT_REQUIRED
+        with _refusing(f"--tls-ca {authority} must be a certificate in PEM"):
             context.load_verify_locations(authority)
+        with _refusing(
+            f"--tls-cert {certificate} and --tls-key {key} must be in PEM, the key not encrypted, and the "
+            "key's own certificate the first in its file"
+        ):
             # Without a password, OpenSSL would ask for that of an encrypted key on the terminal.
             context.load_cert_chain(certificate, key, password="")
+    with _refusing(
+        f"--tls-cert {certificate} must be valid now, be signed by {authority}, be good for servers and "
+        f"clients, and have {ip} as a subject alternative name"
+    ):
         out, back = ssl.MemoryBIO(), ssl.MemoryBIO()
         client = contexts[0].wrap_bio(back, out, server_hostname=ip)
         server = contexts[1].wrap_bio(out, back, server_side=True)
         for end in (client, server) * 3:
             with suppress(ssl.SSLWantReadError):
                 end.do_handshake()
+
+
+@contextmanager
+def _refusing(rule: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         cause = getattr(error, "verify_message", None) or getattr(error, "reason", None) or error.strerror
-        raise InvalidRequestError(
-            f"The certificate {certificate} cannot be used: {str(cause).rstrip('.')}. The three files must "
-            "be in PEM, and the key must be the certificate's and not encrypted. The certificate must be "
-            f"signed by {authority}, be good for servers and clients, and have {ip} as a subject alternative "
-            "name."
-        ) from None
+        raise InvalidRequestError(f"{rule}. The cause given is: {str(cause).rstrip('.')}.") from None
 
 
 def _make_authority(key_file: Path, file: Path) -> None:

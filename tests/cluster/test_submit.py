@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import tempfile
@@ -207,9 +208,13 @@ def test_the_folder_of_a_run_that_went_away_from_a_machine_with_no_node_leads_to
         ty.run(print, name="lid")
     job = ty.get_job("lid")
     assert f"trialyard pull {job.id} " in cli("results", "trialyard_results/lid", status=2)
+    shutil.copytree("trialyard_results/lid", "never-pulled")
     assert ty.resume("trialyard_results/lid").trials[0].metrics["x"] == 7
     cli("delete", job.id)
-    assert "no longer has" in cli("resume", "trialyard_results/lid", "--add-samples", 1, status=2)
+    assert "no longer has" in cli("resume", "./never-pulled", status=2)
+    cli("resume", "trialyard_results/lid", "--add-samples", 1)
+    assert [trial.metrics["x"] for trial in ty.load("trialyard_results/lid")] == [7, 7]
+    assert ty.get_job("lid").id != job.id
 
 
 def test_an_attached_sweep_is_steered_and_read_as_a_submitted_one_is(cluster, cli, drivers, tmp_path):

@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 import signal
 import sqlite3
 import time
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -80,6 +82,16 @@ def test_a_users_tune_script_runs_on_the_head_and_its_output_status_and_files_co
     assert (tmp_path / "best.txt").read_text() == "7"
     assert list(tmp_path.glob("results/her-tuner/*/result.json"))
     assert [job(cluster, "her-tuner")[key] for key in ("user", "priority")] == ["ada", 2]
+
+
+@pytest.mark.slow
+def test_a_user_resumes_a_sweep_from_before_the_upgrade(cluster, ada, tmp_path):
+    path = shutil.copytree(Path(__file__).parents[1] / "fixtures/unfinished-1/command", tmp_path / "released")
+    cli(ada, "resume", path)
+    trials = ty.load(path).trials
+    assert [(each.status, each.metrics["start"]) for each in trials] == [("completed", n) for n in (0, 2, 0)]
+    assert [(each.checkpoint / "step").read_text() for each in trials] == ["4"] * 3
+    assert [job(cluster, "command")[key] for key in ("user", "kind")] == ["ada", "sweep"]
 
 
 def test_a_users_token_cannot_attach_or_join(cluster, ada, drivers, tmp_path):

@@ -91,6 +91,8 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
     message = _welcome(address, home) if head else f"Node {node.name} has joined the cluster at {address}."
     if head and earlier_token not in ("", home.token()):
         click.echo("Warning: TLS has changed, and so has the token. Nodes and users need new ones.", err=True)
+    if head:
+        _warn_of_missing_queues(address, home, node.queues or {})
     if block:
         _stay(started, home, node.name, message)
     else:
@@ -123,6 +125,22 @@ def _welcome(address: str, home: Any) -> str:
             "  Look, end:   trialyard status, trialyard stop",
         ]
     )
+
+
+def _warn_of_missing_queues(address: str, home: Any, queues: dict[str, Any]) -> None:
+    from trialyard.model.options import DEFAULT_QUEUE
+    from trialyard.rpc.client import Client
+    from trialyard.rpc.records import ACTIVE
+    from trialyard.text import printable
+
+    with Client(address, home.token(), patient=True) as client:
+        in_use = {job.spec.options.queue for job in client.status().jobs if job.state in ACTIVE}
+    for name in sorted(in_use - {DEFAULT_QUEUE, *queues}):
+        click.echo(
+            f"Warning: queue {printable(name)} has active jobs, but is not configured now, so they go on "
+            "with no limits. `trialyard reload --config FILE` brings it back.",
+            err=True,
+        )
 
 
 def _stay(started: Any, home: Any, name: str, message: str) -> None:
@@ -279,7 +297,13 @@ def reload(address: str | None, config: Path | None) -> None:
     sent = json.dumps(read_config(config)) if config else None
     with require_client(address) as client:
         answer = client.reload(sent, path)
-    click.echo("\n".join(map(printable, ["Reloaded.", *(answer.changes or ["Nothing has changed."])])))
+    click.echo(
+        "\n".join(
+            map(
+                printable, [f"Reloaded {path or answer.path}.", *(answer.changes or ["Nothing has changed."])]
+            )
+        )
+    )
     warnings = list(answer.warnings)
     if path and answer.path != path:
         place = answer.path or "the head"

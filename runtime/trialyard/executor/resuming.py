@@ -10,7 +10,7 @@ from typing import Any
 from trialyard.client import connection
 from trialyard.client.downloading import download
 from trialyard.client.following import log_of, title_of
-from trialyard.client.pulling import origin_of, results_of, sweep_of
+from trialyard.client.pulling import note_origin, origin_of, results_of, sweep_of
 from trialyard.client.variables import unset_since
 from trialyard.executor import submitting
 from trialyard.executor.code import Code, Plan
@@ -51,20 +51,19 @@ def resume_folder(place: Path, change: Resumption) -> Results:
         job = None
         with suppress(InvalidRequestError):
             job = cluster.client.job(origin["job"])
-        if not job or job.uid != origin["uid"]:
-            advice = "To resume this copy, move it to a machine that has a node."
-            if not folder.is_experiment(place):
-                advice = "Remove the folder to use its name again."
+        if job and job.uid == origin["uid"]:
+            if (sweep := sweep_of(cluster.client, job)) and is_kept(sweep):
+                return resume_and_follow(cluster.client, sweep, change, place)
+        elif not folder.is_experiment(place):
             raise InvalidRequestError(
                 f"{place} belongs to {origin['job']}, which the head at {cluster.client.address} no longer "
-                f"has. {advice}"
+                "has. Remove the folder to use its name again."
             )
-        if (sweep := sweep_of(cluster.client, job)) and is_kept(sweep):
-            return resume_and_follow(cluster.client, sweep, change, place)
-    return _resume_here(folder.existing_folder(place), change)
+    return _resume_stored(folder.existing_folder(place), change)
 
 
-def _resume_here(place: Path, change: Resumption) -> Results:
+def _resume_stored(place: Path, change: Resumption) -> Results:
+    """As with `ty.run`, a process that cannot be a driver submits the sweep, and then brings it back."""
     # Once it is migrated, the older trialyard that such a cluster runs could not resume it either.
     if needs_migration(place) and (cluster := connection.existing()):
         cluster.check_version()
@@ -84,18 +83,27 @@ def _resume_here(place: Path, change: Resumption) -> Results:
         )
         settings = replace(settings, num_samples=settings.num_samples + change.add_samples, options=options)
         experiment = Experiment(settings, code, space, plan)
-        if store.has_work(total) or change.add_samples or (change.retry_failed and store.failed):
-            if change.trainable is None:
-                check_references(code, place)
+        if not (store.has_work(total) or change.add_samples or (change.retry_failed and store.failed)):
+            return experiment.results(place)
+        if change.trainable is None:
+            check_references(code, place)
+        cluster = connection.current()
+        if is_attached := cluster.has_node:
             experiment.validate()
-            if change.trainable is not None:
-                code.write(place, generation + 1)
-                store.set_meta(generation=generation + 1)
-            if change.options:
-                store.set_meta(settings=stored)
-            store.reopen(total, retry_failed=change.retry_failed, add_samples=change.add_samples)
+        else:
+            code = submitting.validated_code(cluster.client, experiment)
+        if change.trainable is not None or not is_attached:
+            code.write(place, generation + 1)
+            store.set_meta(generation=generation + 1)
+        if change.options:
+            store.set_meta(settings=stored)
+        store.reopen(total, retry_failed=change.retry_failed, add_samples=change.add_samples)
+        if is_attached:
             experiment.end_earlier_job(place)
             experiment.execute(store)
+    if not is_attached:
+        note_origin(job := submitting.submit_stored(cluster.client, experiment, place), place)
+        submitting.follow(cluster.client, job, place)
     return experiment.results(place)
 
 

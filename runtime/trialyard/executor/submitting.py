@@ -24,23 +24,35 @@ from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import older_head
 from trialyard.rpc.client import Client
-from trialyard.storage import job_folder
+from trialyard.storage import folder, job_folder
 from trialyard.storage.store import Store
 from trialyard.text import printable
 
 
 def submit(client: Client, experiment: Experiment) -> pb.Job:
-    request, settings = experiment.request, experiment.settings
-    code = _for_the_head(client, experiment.code)
-    client.validate(request, settings.adaptive, settings.options)
-    header = pb.SubmitHeader(
-        spec=convert.job_spec_to(experiment.job_spec(uuid.uuid4().hex)),
-        request=convert.request_to(request) if request else None,
-    )
+    code = validated_code(client, experiment)
     with tempfile.TemporaryDirectory(prefix="trialyard-") as temporary:
         with closing(Store(path := Path(temporary))) as store:
-            store_new(store, settings, code)
-        return upload(client, header, files_under(path, job_folder.EXPERIMENT))
+            store_new(store, experiment.settings, code)
+        return submit_stored(client, experiment, path)
+
+
+def validated_code(client: Client, experiment: Experiment) -> Code:
+    """Raises if the head could not run the sweep. Returns its code as it must be stored for the head."""
+    code, settings = _for_the_head(client, experiment.code), experiment.settings
+    client.validate(experiment.request, settings.adaptive, settings.options)
+    return code
+
+
+def submit_stored(client: Client, experiment: Experiment, path: Path) -> pb.Job:
+    """Its store must be closed."""
+    header = pb.SubmitHeader(
+        spec=convert.job_spec_to(experiment.job_spec(uuid.uuid4().hex)),
+        request=convert.request_to(experiment.request) if experiment.request else None,
+    )
+    files = files_under(path, job_folder.EXPERIMENT)
+    files.pop(f"{job_folder.EXPERIMENT}/{folder.ORIGIN}", None)
+    return upload(client, header, files)
 
 
 def resume(client: Client, job: pb.Job, code: Code | None, retry_failed: bool, change: Change) -> pb.Job:

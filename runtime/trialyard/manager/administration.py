@@ -11,6 +11,7 @@ from trialyard.manager.service import Context
 from trialyard.manager.users import User
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError
+from trialyard.model.specs import Owner
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler import events
 
@@ -34,6 +35,10 @@ class Administration:
     async def RemoveUser(self, message: pb.User, caller: Caller, context: Context) -> pb.User:
         user = self._users.remove(message.name)
         log.info("%s has removed the user %s", caller.user, user.name)
+        # A shell would otherwise go on for the seconds in which the manager waits for its client.
+        for job in self._manager.core.ledger.jobs.values():
+            if job.owner == Owner(user.name, False) and job.spec.is_exec and not job.outcome:
+                self._manager.post(events.JobEnded(job.number, "cancelled", "Its user was removed."))
         return _user_view(user)
 
     async def Drain(self, message: pb.DrainRequest, caller: Caller, context: Context) -> pb.Node:

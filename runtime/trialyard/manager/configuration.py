@@ -134,8 +134,18 @@ def _changes(old: Record, new: Record) -> Iterator[str]:
     for name in {**before, **after}:
         if name not in before or name not in after:
             yield f"Queue {name} is {'added' if name in after else 'removed'}."
-        elif keys := [key for key, value in vars(after[name]).items() if vars(before[name])[key] != value]:
-            yield f"Queue {name} has a new {', '.join(keys).replace('users', 'list of users')}."
+            continue
+        for key in (key for key, value in vars(after[name]).items() if vars(before[name])[key] != value):
+            value = ((new["queues"] or {}).get(name) or {}).get(key)
+            yield f"Queue {name}: {_setting(key, value)}"
     for key in _KEYS[1:]:
         if old[key] != new[key]:
-            yield f"{key} is {'not set' if new[key] is None else new[key]} now."
+            yield _setting(key, new[key])
+    if old["config_path"] != new["config_path"]:
+        yield f"`trialyard reload` reads {new['config_path']} from now on, until the head is started again."
+
+
+def _setting(key: str, value: object) -> str:
+    if value is None:
+        return f"{key} is no longer set{', so everyone may use it' * (key == 'users')}."
+    return f"{key} is now {json.dumps(value, ensure_ascii=False):.200}.".replace('"', "")

@@ -25,7 +25,9 @@ class History:
         since = message.since if message.HasField("since") else -math.inf
         until = message.until if message.HasField("until") else math.inf
         if not since < until:
-            raise InvalidRequestError("The period ends before it begins: --until must be later than --since.")
+            raise InvalidRequestError(
+                "--until must be later than --since. A date means the start of that day."
+            )
         damaged: list[None] = []
         report = await self._manager.read_usage(
             lambda spans: usage_report(spans, message.by, since, until), lambda: damaged.append(None)

@@ -3,6 +3,7 @@
 from enum import Enum, auto
 from typing import NamedTuple
 
+from trialyard.model.errors import InvalidRequestError
 from trialyard.model.specs import Owner
 from trialyard.rpc.access import ForbiddenError
 from trialyard.scheduler.ledger import Ledger
@@ -92,7 +93,7 @@ class Caller(NamedTuple):
                 q.name for q in ledger.queues.values() if not q.retired and self._is_named_by(q.config.users)
             ]
             advice = f"Use one of these: {', '.join(own)}." if own else "Ask an admin to add you to one."
-            raise ForbiddenError(
+            raise InvalidRequestError(
                 f"Queue {name!r} is only for the users that it names, not {self.user}. {advice}"
             )
 

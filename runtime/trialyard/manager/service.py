@@ -133,9 +133,9 @@ class Service:
 
     async def Cancel(self, message: pb.JobName, caller: Caller, context: Context) -> pb.Job:
         job = self._manager.find_job(message.job, caller)
-        reason = (
-            f"{'Someone' if caller.user == job.user else f'The admin {caller.user}'} ran `trialyard cancel`."
-        )
+        # The cluster's token is shared, so it tells nobody apart from the job's own Unix user.
+        is_anonymous = caller.owner.has_cluster_token and caller.user == job.user
+        reason = f"{'Someone' if is_anonymous else caller.user} ran `trialyard cancel`."
         await self._manager.apply(events.JobEnded(job.number, "cancelled", reason))
         return views.full_job_view(self._manager, job)
 

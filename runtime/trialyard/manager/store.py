@@ -52,9 +52,9 @@ def _format_4(db: sqlite3.Connection) -> None:
 
 _FORMAT = Format(
     [_format_1, _format_2, _format_3, _format_4],
-    "Restore it from a copy, or run `trialyard stop` on the head, which sets it aside, and start the head "
-    "again. That forgets users, usage and the list of jobs; experiments are not in this file, and can be "
-    "resumed from their folders.",
+    "Restore it from a copy, such as last-stop-manager.db beside it, or run `trialyard stop` on the head, "
+    "which sets it aside, and start the head again. That forgets users, usage and the list of jobs; "
+    "experiments are not in this file, and can be resumed from their folders.",
 )
 FORMAT = _FORMAT.version
 
@@ -127,16 +127,24 @@ class Store:
         """For another thread. It sees the store as it is now, whatever is committed later."""
         return _FORMAT.open_for_reading(self._path)
 
+    def copy_to(self, path: Path) -> None:
+        with closing(sqlite3.connect(path)) as copy:
+            self._db.backup(copy)
+
     def close(self) -> None:
         self._db.close()
 
 
 def note_stopped(path: Path) -> None:
-    """For a cluster that was stopped on purpose. Its next manager starts with no nodes or ended jobs."""
+    """For a cluster that was stopped on purpose. Its next manager starts with no nodes or ended jobs.
+
+    It leaves a copy too, under a name that the `stop` of the first version does not delete with the store.
+    """
     try:
         with closing(Store(path)) as store:
             store.records()
             store.commit([(STOPPED, "", {})])
+            store.copy_to(path.with_name(f"last-stop-{path.name}"))
     except DamagedFileError:
         path.replace(path.with_name(f"damaged-{path.name}"))
         for each in path.parent.glob(f"{path.name}*"):

@@ -50,9 +50,10 @@ class Users:
 
     def add(self, name: str, is_admin: bool) -> str:
         """Returns the new token."""
-        if limits.check_user_name(name) in self._by_name:
+        folded = limits.check_user_name(name).casefold()
+        if namesake := next((each for each in self._by_name if each.casefold() == folded), None):
             raise InvalidRequestError(
-                f"There is a user {name} already. For a new token, remove the user and add them again; "
+                f"There is a user {namesake} already. For a new token, remove the user and add them again; "
                 "their jobs stay theirs."
             )
         limits.check_count(len(self._by_name) + 1, limits.USERS, "users")

@@ -44,6 +44,8 @@ def parse_queue(settings: object) -> QueueConfig:
     for key in settings or ():
         if key not in known:
             raise InvalidRequestError(f"there is no setting {key!r}.{did_you_mean(str(key), known)}")
+    if settings and settings.get("users", ()) is None:
+        raise InvalidRequestError("users is empty. Write [] for admins alone, or leave it out for everyone.")
     given = {key: value for key, value in (settings or {}).items() if value is not None}
     guarantee = {k: v for k, v in parse_amounts(given.get("guarantee", {}), "guarantee").items() if v}
     limit = parse_amounts(given.get("limit", {}), "limit")

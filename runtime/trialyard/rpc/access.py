@@ -66,7 +66,7 @@ def code_of(error: TrialyardError) -> grpc.StatusCode:
 def older_head(address: str) -> TrialyardError:
     return TrialyardError(
         f"The head at {address} runs an older trialyard, which lacks this call. Upgrade trialyard there and "
-        "on the nodes, and start them again."
+        "on the nodes, and start them again. Or else this is not its manager's port."
     )
 
 

@@ -78,7 +78,7 @@ def _shares_text(queue: str, shares: Sequence[waits.UserShare]) -> str:
         + f" + {_percent(each.past)} for past use" * bool(each.past)
         for each in shares
     )
-    return f"fair share in queue {queue}, where the user with the smallest goes first: {', '.join(parts)}"
+    return f"shares in queue {queue}, of which the smallest goes first: {', '.join(parts)}"
 
 
 def _percent(share: float) -> str:

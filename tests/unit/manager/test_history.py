@@ -60,6 +60,18 @@ def test_after_a_stop_status_has_no_ended_job_and_the_history_has_them_all(tmp_p
         assert "There is no job" in live.cli("why", "finished", status=2)
 
 
+def test_a_stop_leaves_a_copy_that_brings_a_deleted_store_back(tmp_path):
+    for name in ("ada", "ben"):
+        with LiveManager(tmp_path) as live:
+            live.client.add_user(name)
+        note_stopped(tmp_path / "manager.db")
+    for each in tmp_path.glob("manager.db*"):
+        each.unlink()
+    shutil.copy(tmp_path / "last-stop-manager.db", tmp_path / "manager.db")
+    with LiveManager(tmp_path) as live:
+        assert [each.name for each in live.client.users()] == ["ada", "ben"]
+
+
 def test_the_history_takes_the_jobs_that_status_drops_and_is_bounded(live, monkeypatch):
     monkeypatch.setattr(job_table, "HISTORY", 2)
     monkeypatch.setattr(past_jobs, "KEPT", 5)
@@ -70,7 +82,9 @@ def test_the_history_takes_the_jobs_that_status_drops_and_is_bounded(live, monke
     assert [name for name, _ in listed(live, "--all")] == [f"n{number}" for number in range(2, 9)]
 
 
-@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("manager-[4-9]-busy.db")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "fixture", sorted(FIXTURES.glob("manager-[4-9]-busy.db")), ids=lambda path: path.name
+)
 def test_a_stored_format_gives_back_its_users_owners_and_usage(fixture, tmp_path):
     shutil.copy(fixture, tmp_path / "manager.db")
     with LiveManager(tmp_path) as live:

@@ -39,7 +39,13 @@ def test_a_raised_limit_lets_waiting_work_start_and_each_change_is_named(live, f
 
     shown = live.cli("reload")
 
-    assert "Queue lab has a new limit, list of users, max_trial_time.\nQueue new is added." in shown
+    assert shown.splitlines()[:5] == [
+        f"Reloaded {file}.",
+        "Queue lab: limit is now {CPU: 3}.",
+        "Queue lab: users is now [ada].",
+        "Queue lab: max_trial_time is now 1h 30m.",
+        "Queue new is added.",
+    ]
     assert "names ada, whom" in shown
     assert (queues(live)["lab"]["users"], queues(live)["lab"]["max_trial_time"]) == (["ada"], 5400)
     wait_until(lambda: len(driver.leases) == 3, "the other leases")
@@ -53,6 +59,7 @@ def test_a_raised_limit_lets_waiting_work_start_and_each_change_is_named(live, f
         ("queues:\n  lab: {wieght: 2}", "cluster.yaml:2"),
         ("queues:\n  lab: {max_trial_time: 48}", "with its unit"),
         ("queues:\n  lab: {users: ada}", "a list such as"),
+        ("queues:\n  lab:\n    users:\n    # - ada", "cluster.yaml:3: queues.lab.users"),
         ("queues:\n  lab: {users: [1001]}", "in quotes"),
         ("queues:\n  lab: {user_limit: {gpus: 1}}", "Write GPU"),
         ("fair_share_half_life: 0d\nqueues: {lab: }", "longer than"),
@@ -80,7 +87,7 @@ def test_a_queue_goes_once_its_jobs_have_ended(live, file):
 def test_what_was_reloaded_outlives_the_manager_but_not_the_head(tmp_path, file):
     with LiveManager(tmp_path, family=2) as live:
         assert "no file" in live.cli("reload", status=2)
-        live.cli("reload", "--config", file)
+        assert f"reads {file} from now on" in live.cli("reload", "--config", file)
     with LiveManager(tmp_path, family=2) as live:
         assert "lab" in queues(live)
         file.write_text("queues: {next: }")

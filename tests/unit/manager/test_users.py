@@ -9,13 +9,14 @@ from support.manager import TOKEN, LiveManager, fetch
 from trialyard.cli.main import main
 from trialyard.client.finding import require_client
 from trialyard.manager.store import note_stopped
+from trialyard.model.errors import InvalidRequestError
 from trialyard.model.job_updates import Change
 from trialyard.model.options import Options
 from trialyard.model.specs import JobSpec
 from trialyard.node.home import Home
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.rpc.access import AccessError, ForbiddenError, unix_user
+from trialyard.rpc.access import AccessError, unix_user
 from trialyard.rpc.client import Client
 from trialyard.rpc.records import job_record
 
@@ -33,7 +34,7 @@ def test_a_token_is_printed_alone_is_stored_only_as_a_hash_and_outlives_a_stop(t
     with LiveManager(tmp_path) as live:
         (token,) = live.cli("user", "add", "ada").splitlines()
         live.cli("user", "add", "zoë", "--admin")
-        assert "already" in live.cli("user", "add", "ada", status=2)
+        assert "ada already" in live.cli("user", "add", "Ada", status=2)
     assert not any(token.encode() in each.read_bytes() for each in tmp_path.glob("manager.db*"))
 
     note_stopped(tmp_path / "manager.db")
@@ -57,7 +58,15 @@ def test_removing_a_user_breaks_off_their_streams_and_their_link_and_spares_thei
     assert next(log).data == b"so far"
     assert fetch(link)[0] == 200 and link not in (live.url, ben.cluster().dashboard_url)
 
+    shell = ada.run_job(
+        pb.JobReport(spec=convert.job_spec_to(JobSpec("k", "shell", pinned=True, is_exec=True)))
+    )
+    next(news := iter(shell))
+
     assert job.id in live.cli("user", "remove", "ada")
+
+    assert wait_until(lambda: live.client.job("shell").reason, "its end") == "Its user was removed."
+    news.close()
 
     with pytest.raises(AccessError, match="revoked"):
         next(log)
@@ -80,7 +89,7 @@ def test_a_record_has_its_owner_and_its_times(live):
     assert (hers["user"], ours["user"], hers["ended"]) == ("ada", unix_user(), None)
     ended = live.client.cancel("hers")
     assert before <= hers["submitted"] <= ended.ended <= time.time()
-    assert ended.reason == f"The admin {unix_user()} ran `trialyard cancel`."
+    assert ended.reason == f"{unix_user()} ran `trialyard cancel`."
 
 
 def test_a_name_means_the_users_own_job_but_is_ambiguous_to_an_admin(live):
@@ -104,7 +113,7 @@ def test_a_queue_that_names_its_users_takes_them_and_admins_alone(tmp_path):
             ),
         ):
             with pytest.raises(
-                ForbiddenError, match=r"'lab' is only for .* not ben. Use one of these: default"
+                InvalidRequestError, match=r"'lab' is only for .* not ben. Use one of these: default"
             ):
                 attempt()
 

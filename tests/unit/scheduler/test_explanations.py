@@ -132,7 +132,7 @@ def test_it_gives_the_shares_of_users_their_past_use_and_the_time_limit():
     cluster.run("light", trials=2, user="ben")
     assert cluster.run("heavy", user="ada").why().splitlines()[1:] == [
         "  1 of 1 nodes: CPUs held by light (user ben, priority 0, not adaptive; max_trial_time is 2d)",
-        "  fair share in queue default, where the user with the smallest goes first: "
+        "  shares in queue default, of which the smallest goes first: "
         "ada holds 0% + 100% for past use, ben holds 100%",
     ]
 
