@@ -1,8 +1,7 @@
 """What a year of history costs the manager: its start, `trialyard usage`, and its rate of leases.
 
-The history is written through the manager's own store: 1,000,000 leases of 60,000 jobs by 40 users, of which
-one job in twelve was submitted, and so stays in the manager's memory. The rate is measured as in
-manager_scale.py, on this store and on an empty one in turns.
+The history is written through the manager's own store: 1,000,000 leases of 60,000 jobs that 40 users have
+submitted. The rate is measured as in manager_scale.py, on this store and on an empty one in turns.
 Exits with status 1 if the start or `usage` takes 2 s, or the rate is more than 10% below the empty store's.
 """
 
@@ -32,7 +31,6 @@ from trialyard.manager.store import Store
 from trialyard.manager.usage_table import Span
 from trialyard.model.queues import QueueConfig
 from trialyard.model.specs import JobSpec, Owner, Submission
-from trialyard.scheduler.records import job_to_record
 from trialyard.scheduler.state import Hosting, Job, Queue
 
 LEASES, JOBS, USERS, YEAR = 1_000_000, 60_000, 40, 365 * 86400
@@ -44,10 +42,9 @@ def history(jobs, leases):
     chance, queue, first = Random(0), Queue("default", QueueConfig()), time.time() - YEAR - 86400
     for number in range(1, jobs + 1):
         start, owner = first + YEAR * number / jobs, Owner(f"user-{chance.randrange(USERS)}", False)
-        spec = JobSpec(f"key-{number}", f"sweep-{number}", path=f"/home/{owner.user}/results/sweep-{number}")
-        job = Job(number, spec, queue, 0, owner, start, start + 4 * 3600, is_past=True, outcome="finished")
-        if number % 12 == 0:
-            job.hosting = Hosting(Submission(f"/data/jobs/sweep-{number}"))
+        spec = JobSpec(f"key-{number}", f"sweep-{number}", path=f"/data/jobs/sweep-{number}/experiment")
+        job = Job(number, spec, queue, 0, owner, start, start + 4 * 3600, outcome="finished")
+        job.hosting = Hosting(Submission(f"/data/jobs/sweep-{number}"))
         spans = []
         for _ in range(leases * number // jobs - leases * (number - 1) // jobs):
             at, seconds = start + chance.uniform(0, 3 * 3600), chance.uniform(10, 1800)
@@ -62,9 +59,8 @@ def write_history(path, jobs, leases):
     with closing(Store(path)) as store:
         store.commit([("counters", "", {"next_lease": leases + 1, "next_job": jobs + 1, "now": YEAR})])
         while batch := list(islice(rest, 200)):
-            kept = [("job", str(job.number), job_to_record(job)) for job, _ in batch if job.hosting]
             spans = [span for _, its_own in batch for span in its_own]
-            store.commit(kept, spans, [job for job, _ in batch if not job.hosting])
+            store.commit([], spans, [job for job, _ in batch])
             hours += sum(span.gpu_seconds for span in spans) / 3600
     return hours
 
@@ -93,7 +89,7 @@ def command(address, *arguments):
     return time.monotonic() - started, printed
 
 
-async def leases_per_second(pid, address, nodes, seconds):
+async def under_load(pid, address, nodes, seconds):
     counts, chance, pods = Counter(), Random(0), made_up_pods()
     agents = [Agent(address, "RunAgent", counts) for _ in nodes]
     await asyncio.gather(*map(Agent.join, agents, nodes))
@@ -107,7 +103,8 @@ async def leases_per_second(pid, address, nodes, seconds):
         for task in tasks:
             task.cancel()
     await asyncio.gather(*(each.channel.close() for each in (*agents, *drivers)))
-    return min(window["granted"], window["released"])
+    rate = min(window["granted"], window["released"])
+    return {"leases_per_second": rate, "cpu_ms_per_lease": 1000 * window["cpu"] / max(rate, 1)}
 
 
 def main():
@@ -121,7 +118,7 @@ def main():
         hours = write_history(store := Path(folder, "db"), JOBS // scale, LEASES // scale)
         gc.freeze()
         figures = {"leases": LEASES // scale, "store_megabytes": round(store.stat().st_size / 1e6)}
-        for _ in range(1 if smoke else 7):
+        for _ in range(1 if smoke else 15):
             for name, source in (("empty", None), ("full", store)):
                 with manager_on(source, folder) as (process, address, start_seconds):
                     taken = {"start_seconds": start_seconds}
@@ -130,11 +127,10 @@ def main():
                     if source and abs(total / hours - 1) > 1e-9:
                         sys.exit(f"The history holds {hours} GPU hours, and `usage` gives {total}.")
                     taken["usage_by_job_seconds"] = command(address, "usage", "--by", "job", "--csv")[0]
-                    rate = leases_per_second(process.pid, address, nodes, 0.5 if smoke else 6)
-                    taken["leases_per_second"] = asyncio.run(rate)
+                    taken |= asyncio.run(under_load(process.pid, address, nodes, 0.5 if smoke else 4))
                 for key, value in taken.items():
                     runs.setdefault(f"{name}_{key}", []).append(value)
-    figures |= {key: round(median(values), 2) for key, values in runs.items()}
+    figures |= {key: round(median(values), 3) for key, values in runs.items()}
     pairs = zip(runs["full_leases_per_second"], runs["empty_leases_per_second"], strict=True)
     ratios = [round(full / empty, 2) for full, empty in pairs]
     figures |= {"rate_ratio": median(ratios), "each_rate_ratio": ratios}

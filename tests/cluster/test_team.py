@@ -120,7 +120,8 @@ def test_a_reload_spares_running_trials_and_binds_the_next(cluster, drivers, rel
     reload({"limit": {"CPU": 2}})
     sweep = GatedSweep(cluster, drivers, "reloaded", "None", trials=3, queue="new").until_saved(2)
     # A driver tells the manager of a trial's start within a quarter of a second, which is two of these steps.
-    sweep.until(lambda: all(len(each.history) > 4 for each in sweep.trials[:2]), "to report both starts")
+    steps = len(sweep.trials[1].history)
+    sweep.until(lambda: len(sweep.trials[1].history) > steps + 4, "to report both starts")
 
     reload({"user_limit": {"CPU": 1}, "max_trial_time": "1s"})
     sweep.end(0)

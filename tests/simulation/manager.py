@@ -20,7 +20,7 @@ from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler import events
 from trialyard.scheduler.core import Core
 from trialyard.scheduler.ledger import Decisions
-from trialyard.scheduler.records import restore, rows_for
+from trialyard.scheduler.records import job_from_record, job_to_record, restore, rows_for
 from trialyard.scheduler.state import Job, Node, NodeState
 
 _TICK = 0.25
@@ -39,6 +39,8 @@ class Manager:
         self.seen: Counter[str] = Counter()
         """How leases ended, how often it restarted, and which states trials and slots entered."""
         self._store: dict[tuple[str, str], str] = {}
+        self.history: dict[str, str] = {}
+        """The records of past jobs, by key."""
         self._auditor, self._fairness, self.timing = Auditor(), Fairness(self.seen), Timing()
         self._fairness.past_use = {key: dict(each) for key, each in configured.past_use.items()}
         self._was_stopped = False
@@ -129,10 +131,15 @@ class Manager:
         ledger = self.core.ledger
         require(not (ledger.nodes or ledger.leases or ledger.with_driver), "something outlasts a stop")
         for job in ledger.jobs.values():
-            require(job.hosting and job.is_past == bool(job.outcome), "a job outlasts a stop", job)
+            require(job.hosting and not job.outcome, "a job outlasts a stop", job)
+
+    def has_archived(self, key: str) -> bool:
+        return key in self.history or any(job.spec.key == key for job in self.core.ledger.decisions.archived)
 
     def stored(self, key: str) -> Job | None:
-        """The job, if the manager is up and has stored all that it knows."""
+        """The job, if the manager is up and has stored all that it knows. One in the history is recalled."""
+        if self.up and not self._tick_due and key in self.history:
+            self.apply(events.JobsRecalled([job_from_record(json.loads(self.history[key]), {})]))
         return self.core.by_key.get(key) if self.up and not self._tick_due else None
 
     def silence(self, key: str, seconds: float) -> None:
@@ -236,6 +243,9 @@ class Manager:
                 self._store.pop((kind, key), None)
             else:
                 self._store[kind, key] = json.dumps(record)
+        for job in decisions.recalled:
+            del self.history[job.spec.key]
+        self.history |= {job.spec.key: json.dumps(job_to_record(job)) for job in decisions.archived}
         self._auditor.check(self.core, decisions)
         self.timing.check_stored(self.core.ledger, decisions, self._world.now)
         self._stored_state, self._was_stopped = _durable(self.core), False

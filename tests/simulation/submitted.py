@@ -37,7 +37,7 @@ class Submitter(User):
         manager, sweep = self._manager, self.sweep
         if job := manager.stored(self.key):
             self._look_at(job)
-        elif manager.up and self._has_queue(self._spec()):
+        elif manager.up and not manager.has_archived(self.key) and self._has_queue(self._spec()):
             request = sweep.layouts[0].request if len(sweep.layouts) == 1 else None
             manager.apply(events.JobSubmitted(self._spec(), Submission("", request=request), sweep.owner))
         self._match_processes()

@@ -62,6 +62,7 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
     from trialyard.node import starting
     from trialyard.node.home import Home
     from trialyard.node.settings import DEFAULT_PORT, NodeSettings, parse_address
+    from trialyard.rpc.tokens import parse_token
 
     given = {name: value for name, value in flags.items() if value is not None}
     if head == ("address" in given):
@@ -82,14 +83,14 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
         **given,
     )
     home = Home()
-    earlier_token = home.token()
+    earlier_prefix = parse_token(home.kept_token()).prefix if head and home.token_file.exists() else None
     with ExitStack() as stack:
         if not head:
             node.address = parse_address(node.address)
             node.name = given.get("name") or stack.enter_context(starting.worker_name(node.address, home))
         started, address = starting.start_node(node, home, tied=block)
     message = _welcome(address, home) if head else f"Node {node.name} has joined the cluster at {address}."
-    if head and earlier_token not in ("", home.token()):
+    if earlier_prefix is not None and earlier_prefix != parse_token(home.kept_token()).prefix:
         click.echo("Warning: TLS has changed, and so has the token. Nodes and users need new ones.", err=True)
     if head:
         _warn_of_missing_queues(address, home, node.queues or {})
@@ -103,7 +104,7 @@ def _welcome(address: str, home: Any) -> str:
     from trialyard.node.settings import is_loopback
     from trialyard.rpc.client import Client
 
-    with Client(address, home.token(), patient=True) as client:
+    with Client(address, home.kept_token(), patient=True) as client:
         dashboard = client.cluster().dashboard_url
     if is_loopback(address):
         join = [
@@ -133,7 +134,7 @@ def _warn_of_missing_queues(address: str, home: Any, queues: dict[str, Any]) -> 
     from trialyard.rpc.records import ACTIVE
     from trialyard.text import printable
 
-    with Client(address, home.token(), patient=True) as client:
+    with Client(address, home.kept_token(), patient=True) as client:
         in_use = {job.spec.options.queue for job in client.status().jobs if job.state in ACTIVE}
     for name in sorted(in_use - {DEFAULT_QUEUE, *queues}):
         click.echo(

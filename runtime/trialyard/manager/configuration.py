@@ -112,7 +112,7 @@ class Configuration:
 
     async def _event_for(self, config: Record) -> events.Configured:
         queues, given = parse_queues(config["queues"]), config["fair_share_half_life"]
-        if not isinstance(config["storage_path"], str | None):
+        if not isinstance(storage := config["storage_path"] or "", str) or "\0" in storage:
             raise InvalidRequestError("storage_path must be a folder of the head.")
         by_default = self._settings.get("default_max_drivers", DEFAULT_MAX_DRIVERS)
         max_drivers = whole_number(config["max_drivers"] or by_default, "max_drivers", 1)

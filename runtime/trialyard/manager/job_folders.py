@@ -2,7 +2,7 @@
 
 import hashlib
 import tempfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from trialyard.storage.receiver import check_room
 from trialyard.trial.scratch import remove_tree
 from trialyard.worker.pieces import size_of, write_pieces
 
+_DRAFTS = ".incoming"
 _NAME_CHARACTERS = 40
 _MOST_PIECES = 10 * limits.SHIPPED_FILES
 
@@ -37,12 +38,11 @@ class JobFolders:
     def store_in(self, storage_path: str | None) -> None:
         """For new jobs. Earlier ones stay where they are."""
         self.root = Path(storage_path or self._home / "jobs")
-        self._drafts = self.root / ".incoming"
 
-    def clear_leftovers(self, in_use: Collection[str]) -> None:
-        remove_tree(self._drafts)
+    def clear_leftovers(self, is_in_use: Callable[[Path], bool]) -> None:
+        remove_tree(self.root / _DRAFTS)
         for note in self._doubts.glob("*"):
-            if (path := str(note.readlink())) not in in_use:
+            if not is_in_use(path := note.readlink()):
                 remove_tree(path)
             note.unlink()
 
@@ -51,10 +51,11 @@ class JobFolders:
             self.root / f"{folder.folder_name(spec.name[:_NAME_CHARACTERS]).lstrip('.')}-{uid_of(spec.key)}"
         )
 
-    def new_draft(self, names: Collection[str]) -> "Draft":
-        with _storing(self.root):
-            self._drafts.mkdir(0o700, parents=True, exist_ok=True)
-            return Draft(Path(tempfile.mkdtemp(dir=self._drafts)), names)
+    def new_draft(self, root: Path, names: Collection[str]) -> "Draft":
+        """`root` holds, or will hold, the folder of its job."""
+        with _storing(root):
+            (root / _DRAFTS).mkdir(0o700, parents=True, exist_ok=True)
+            return Draft(Path(tempfile.mkdtemp(dir=root / _DRAFTS)), names)
 
     def doubt(self, path: Path) -> None:
         """The note is a link to the folder, since a link is made whole or not at all."""

@@ -128,11 +128,24 @@ class Manager:
         """
         user = None if caller.is_admin else caller.user
         try:
-            return self.core.find_job(id_or_name, user)
+            job = self.core.find_job(id_or_name, user)
         except NoSuchJobError:
             if past := self.store.past_jobs.find(id_or_name, user):
                 return past
             raise
+        is_anothers_namesake = user not in (None, job.user) and job.id != id_or_name
+        past = self.store.past_jobs.find(id_or_name, user) if is_anothers_namesake else None
+        return past if past and past.user == user else job
+
+    def sweeps_of(self, script: Job) -> list[Job]:
+        is_in_history = script.is_script and script.number not in self.core.ledger.jobs
+        return (self.store.past_jobs if is_in_history else self.core).sweeps_of(script)
+
+    async def recalled(self, job: Job) -> Job:
+        """The job as the core has it. Only there can it be resumed or deleted."""
+        if job.number not in self.core.ledger.jobs:
+            await self.apply(events.JobsRecalled(self.store.past_jobs.together_with(job)))
+        return self.core.find_job(job.id)
 
     async def read_usage(
         self, summarize: Callable[[Iterable[Span]], Result], on_damage: Callable[[], None] = lambda: None
@@ -216,7 +229,7 @@ class Manager:
         meter_row, spans = self.meter.unstored()
         all_rows = [*rows_for(self.core, decisions, self.now), *rows, meter_row]
         if decisions or rows:
-            self.store.commit(all_rows, spans, decisions.archived)
+            self.store.commit(all_rows, spans, decisions.archived, decisions.recalled)
         elif not self.store.commit_if_possible(all_rows, spans):
             return
         self.meter.note_stored()

@@ -58,6 +58,8 @@ class Caller(NamedTuple):
     is_admin: bool
     job: Job | None = None
     """The job whose own process calls, with the token that the head gave it."""
+    is_removed: bool = False
+    """That job has outlived its user."""
 
     @property
     def user(self) -> str:
@@ -73,8 +75,19 @@ class Caller(NamedTuple):
             raise ForbiddenError(
                 f"Only an admin manages users, nodes and settings, and {self.user} is not one."
             )
+        # Programs let their variables leak, so a job's token must give nothing that outlasts the job.
+        if rule == Rule.ADMIN and self.job:
+            raise ForbiddenError(
+                f"This is the token of {self.job.title}, which cannot manage users, nodes or settings. Use "
+                "an admin's own."
+            )
         if rule == Rule.NODE and (self.job or not self.owner.has_cluster_token):
             raise ForbiddenError(f"A node needs the cluster's own token, and this one is {self.user}'s.")
+
+    def check_not_removed(self) -> None:
+        """Or a script that submits itself would go on for good."""
+        if self.is_removed:
+            raise ForbiddenError(f"{self.user} has been removed, so their jobs can submit no more.")
 
     def check_owns(self, job: Job) -> None:
         if not self.is_admin and job.user != self.user:

@@ -1,9 +1,10 @@
 """The manager's state on disk: a record for each node, job, lease and user, and the history."""
 
 import json
+import logging
 import sqlite3
 from collections.abc import Iterable, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
 
 from trialyard.database import DamagedFileError, DamageError, Format, checked_rows, put_rows
@@ -15,7 +16,9 @@ from trialyard.scheduler.state import Job
 
 STOPPED = "stopped"
 """The kind of the record that `trialyard stop` leaves for the next manager."""
-_SPANS_BETWEEN_MERGES = 1000
+_ROWS_BETWEEN_MERGES = 500
+
+log = logging.getLogger(__name__)
 
 _encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
@@ -42,8 +45,14 @@ def _format_3(db: sqlite3.Connection) -> None:
 
 def _format_4(db: sqlite3.Connection) -> None:
     """Adds the history. Jobs have owners, and there are records of users."""
-    db.execute("CREATE TABLE past_jobs (number INTEGER PRIMARY KEY, name, user, record, checksum)")
-    db.execute("CREATE INDEX past_jobs_by_name ON past_jobs (name)")
+    db.execute(
+        "CREATE TABLE past_jobs (number INTEGER PRIMARY KEY, name, user, script, folder, record, checksum)"
+    )
+    for column in ("name", "script", "folder"):
+        db.execute(f"CREATE INDEX past_jobs_by_{column} ON past_jobs ({column}) WHERE {column} IS NOT NULL")
+    db.execute(
+        "CREATE INDEX past_jobs_without_files ON past_jobs (number) WHERE script IS NULL AND folder IS NULL"
+    )
     db.execute(
         "CREATE TABLE usage (tier, period, job, user, queue, name, start, end, cpu_seconds, gpu_seconds, "
         "gpu_seconds_used, checksum, PRIMARY KEY (tier, period, job, user, queue)) WITHOUT ROWID"
@@ -64,7 +73,7 @@ class Store:
         self._path, self._db = path, _FORMAT.open_for_writing(path)
         self.past_jobs = PastJobs(self._db)
         self._keys: set[tuple[str, str]] = set()
-        self._spans_since_merge = _SPANS_BETWEEN_MERGES
+        self._rows_since_merge = _ROWS_BETWEEN_MERGES
 
     def records(self) -> list[tuple[str, Record]]:
         """Call it before the first commit."""
@@ -81,7 +90,13 @@ class Store:
             rows = checked_rows(self._db, "records", "WHERE kind = ?", [kind])
             return next((json.loads(text) for _, _, text in list(rows)), None)
 
-    def commit(self, rows: Iterable[Row], spans: Sequence[Span] = (), archived: Iterable[Job] = ()) -> None:
+    def commit(
+        self,
+        rows: Iterable[Row],
+        spans: Sequence[Span] = (),
+        archived: Iterable[Job] = (),
+        recalled: Iterable[Job] = (),
+    ) -> None:
         """In one transaction. If it raises, nothing has changed."""
         last = {(kind, key): record for kind, key, record in rows}
         removed = [key for key, record in last.items() if record is None and key in self._keys]
@@ -92,11 +107,10 @@ class Store:
             put_rows(self._db, "records", written, replace=True)
             if len(added) != len(removed):
                 self._db.execute("UPDATE record_count SET count = count + ?", [len(added) - len(removed)])
-            self.past_jobs.add(archived)
-            add_spans(self._db, spans)
-            self._spans_since_merge += len(spans)
-            if spans and self._spans_since_merge >= _SPANS_BETWEEN_MERGES:
-                self._spans_since_merge = 0
+            self.past_jobs.update(archived, recalled)
+            self._rows_since_merge += add_spans(self._db, spans)
+            if spans and self._rows_since_merge >= _ROWS_BETWEEN_MERGES:
+                self._rows_since_merge = 0
                 merge_oldest(self._db)
         self._keys.update(added)
         self._keys.difference_update(removed)
@@ -140,15 +154,31 @@ def note_stopped(path: Path) -> None:
 
     It leaves a copy too, under a name that the `stop` of the first version does not delete with the store.
     """
+    copy = path.with_name(f"last-stop-{path.name}")
     try:
         with closing(Store(path)) as store:
             store.records()
             store.commit([(STOPPED, "", {})])
-            store.copy_to(path.with_name(f"last-stop-{path.name}"))
+            store.copy_to(copy)
     except DamagedFileError:
-        path.replace(path.with_name(f"damaged-{path.name}"))
-        for each in path.parent.glob(f"{path.name}*"):
-            each.unlink(missing_ok=True)
+        _set_aside(path, copy)
     except (InvalidRequestError, sqlite3.Error):
         # It is of a newer format, or its disk is full. The next manager then starts as it does after a crash.
         return
+
+
+def _set_aside(path: Path, copy: Path) -> None:
+    """The copy moves too, since the next stop would overwrite it with the new, empty store."""
+    damaged, sound = path.with_name(f"damaged-{path.name}"), path.with_name(f"before-damage-{path.name}")
+    for ending in ("", "-wal", "-shm"):
+        Path(f"{damaged}{ending}").unlink(missing_ok=True)
+        with suppress(FileNotFoundError):
+            Path(f"{path}{ending}").replace(f"{damaged}{ending}")
+    advice = ""
+    with suppress(FileNotFoundError):
+        copy.replace(sound)
+        advice = f" To have those of the stop before, copy {sound.name} to {path.name} first."
+    log.warning(
+        "%s is damaged, and is now %s. The next head starts with no users, usage or jobs.%s",
+        *(path, damaged.name, advice),
+    )

@@ -31,10 +31,10 @@ class Submissions:
         self._manager, self._core, self._folders = manager, manager.core, folders
         self._storing = asyncio.Lock()
         """A client that retries may have two uploads of one job under way."""
-        jobs = self._core.ledger.jobs.values()
-        folders.clear_leftovers({job.hosting.submission.folder for job in jobs if job.hosting})
+        folders.clear_leftovers(lambda path: self._job_in(path) is not None)
 
     async def Submit(self, uploads: AsyncIterator[pb.Upload], caller: Caller, context: Context) -> pb.Job:
+        caller.check_not_removed()
         first = await anext(uploads, pb.Upload())
         job = await (self._resume if first.header.HasField("resume") else self._submit)(
             first, uploads, caller
@@ -42,10 +42,7 @@ class Submissions:
         return views.full_job_view(self._manager, job)
 
     async def Delete(self, message: pb.JobName, caller: Caller, context: Context) -> pb.Job:
-        job = self._manager.find_job(message.job, caller)
-        if job.number not in self._core.ledger.jobs:
-            self._manager.store.past_jobs.remove(job)
-            return views.job_view(self._manager, job)
+        job = await self._manager.recalled(self._manager.find_job(message.job, caller))
         together = [job, *self._core.sweeps_of(job)]
         if all(each.outcome for each in together):
             await self._manager.until(
@@ -57,7 +54,8 @@ class Submissions:
 
     async def _submit(self, first: pb.Upload, uploads: AsyncIterator[pb.Upload], caller: Caller) -> Job:
         header, spec = first.header, convert.job_spec_from(first.header.spec)
-        if known := self._core.by_key.get(spec.key):
+        path = self._folders.path_for(spec)
+        if known := self._core.by_key.get(spec.key) or self._manager.store.past_jobs.with_folder(str(path)):
             caller.check_owns(known)
             return known
         request = convert.request_from(header.request) if header.HasField("request") else None
@@ -67,13 +65,14 @@ class Submissions:
             )
         checked_dry_run(self._core, caller, request, spec.adaptive, spec.options)
         names = (job_folder.WORK, job_folder.SCRIPT) if header.is_script else (job_folder.EXPERIMENT,)
-        path = self._folders.path_for(spec)
         spec = replace(
             spec, path=str(path / names[0]), pinned=False, is_exec=False, driver_node="", script="", driver=0
         )
         event = events.JobSubmitted(spec, Submission(str(path), header.is_script, request), caller.owner)
         # Shielded, so that a client which goes away now leaves a whole job or none.
-        return await asyncio.shield(self._store(await self._receive(first, uploads, names), event))
+        return await asyncio.shield(
+            self._store(await self._receive(first, uploads, names, path.parent), event)
+        )
 
     async def _store(self, draft: Draft, event: events.JobSubmitted) -> Job:
         path, by_key = Path(event.submission.folder), self._core.by_key
@@ -93,7 +92,10 @@ class Submissions:
         change = convert.change_from(first.header.resume)
         caller.check_owns(job)
         caller.check_may_use(self._core.ledger, change.options.get("queue", job.queue.name))
-        draft = await self._receive(first, uploads, (job_folder.RETRY_FAILED, job_folder.NEW_CODE))
+        job = await self._manager.recalled(job)
+        # `storage_path` may have changed since, and a draft cannot be renamed onto another disk.
+        root = self._folders_to_resume_in(job)[0].parent
+        draft = await self._receive(first, uploads, (job_folder.RETRY_FAILED, job_folder.NEW_CODE), root)
         await asyncio.shield(self._reopen(job, draft, change))
         return job
 
@@ -101,7 +103,7 @@ class Submissions:
         async with self._storing:
             place = None
             try:
-                own = self._folder_to_resume_in(job)
+                _, own = self._folders_to_resume_in(job)
                 # It has the name that an earlier try would have left, if the manager died before its commit.
                 place = own / job_folder.RESUMES / f"{job.controls.revision + 1:010d}"
                 await asyncio.to_thread(remove_tree, place)
@@ -115,23 +117,29 @@ class Submissions:
                     await asyncio.to_thread(remove_tree, place)
                 await asyncio.to_thread(draft.discard)
 
-    def _folder_to_resume_in(self, job: Job) -> Path:
-        """A sweep that a script began gets one inside the script's."""
+    def _job_in(self, path: Path) -> Job | None:
+        jobs = self._core.ledger.jobs.values()
+        here = (job for job in jobs if job.hosting and job.hosting.submission.folder == str(path))
+        return next(here, None) or self._manager.store.past_jobs.with_folder(str(path))
+
+    def _folders_to_resume_in(self, job: Job) -> tuple[Path, Path]:
+        """The folder that was submitted, and the sweep's own. For a script's sweep they differ."""
         self._core.check_resumable(job)
-        owner = job if job.hosting else self._core.find_job(job.spec.script)
-        assert owner.hosting
+        submitted = self._core.find_job(job.spec.script) if job.spec.script else job
+        assert submitted.hosting
         if not job.spec.path:
             raise InvalidRequestError(
                 f"{job.title} is a trainer of Ray Train. To go on, submit its script again."
             )
         if not Path(job.spec.path).is_dir():
             raise TrialyardError(f"The head no longer has {job.spec.path}, where {job.title} was kept.")
-        return Path(owner.hosting.submission.folder, "" if owner is job else job.id)
+        top = Path(submitted.hosting.submission.folder)
+        return top, top if submitted is job else top / job.id
 
     async def _receive(
-        self, first: pb.Upload, rest: AsyncIterator[pb.Upload], names: Collection[str]
+        self, first: pb.Upload, rest: AsyncIterator[pb.Upload], names: Collection[str], root: Path
     ) -> Draft:
-        draft, message = await asyncio.to_thread(self._folders.new_draft, names), first
+        draft, message = await asyncio.to_thread(self._folders.new_draft, root, names), first
         writing = None
         try:
             while True:
@@ -160,4 +168,4 @@ class Submissions:
         try:
             await self._manager.apply(events.JobDeleted(job.number))
         finally:
-            await asyncio.to_thread(self._folders.settle, path, job.spec.key in self._core.by_key)
+            await asyncio.to_thread(self._folders.settle, path, self._job_in(path) is not None)

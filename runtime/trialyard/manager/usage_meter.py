@@ -40,7 +40,7 @@ class _Interval:
     charged_unix: float
     queue: str
     peers: tuple[str, ...]
-    """The id of its job, and the `ray_id` of its nodes and of the head."""
+    """The id of its job, the `ray_id` of the head, and those of its nodes."""
 
 
 class UsageMeter:
@@ -101,8 +101,11 @@ class UsageMeter:
         for lease in chain(decisions.leases, decisions.freed):
             interval = self._open.get(lease)
             if interval and (lease.ending or lease.charged_unix != interval.charged_unix):
-                # A driver that is in touch has vouched for its lease, unless that has lost a node.
-                is_sure = lease.ending != Ending.NODE_LOST and lease.job.id not in self._absent
+                # After a restart, a driver may end a lease before the agents of its nodes are back. If it and
+                # the head's Ray have lived on, then so has the lease, unless that has lost a node.
+                is_sure = lease.ending != Ending.NODE_LOST and self._absent.keys().isdisjoint(
+                    interval.peers[:2]
+                )
                 self._count(lease, now if is_sure or not lease.ending else self._known_until(interval))
                 del self._open[lease]
             if not lease.ending and lease not in self._open:
@@ -133,7 +136,7 @@ class UsageMeter:
     def _interval(self, lease: Lease) -> _Interval:
         ledger, job = self._ledger, lease.job
         nodes = [ledger.nodes[piece.node].spec.ray_id for piece in lease.pieces]
-        peers = (job.id, *nodes, ledger.head.ray_id) if ledger.head else (job.id, *nodes)
+        peers = job.id, ledger.head.ray_id if ledger.head else job.id, *nodes
         return _Interval(
             max(lease.charged_unix, self._counted_until), lease.charged_unix, job.queue.name, peers
         )

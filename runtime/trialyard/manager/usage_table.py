@@ -53,15 +53,18 @@ class Span(NamedTuple):
         )
 
 
-def add_spans(db: sqlite3.Connection, spans: Iterable[Span], tier: int = 0) -> None:
-    seconds, keeps_jobs = _TIERS[tier]
+def add_spans(db: sqlite3.Connection, spans: Iterable[Span], tier: int = 0) -> int:
+    """Returns how many rows that has added."""
+    (seconds, keeps_jobs), added = _TIERS[tier], 0
     merged: dict[tuple[Any, ...], Span] = {}
     for given in spans:
         span = given if keeps_jobs else given._replace(job=0, name="")
         key = (tier, int(span.start // seconds), *span[:3])
         earlier = merged.get(key) or next(read_spans(db, _log_damage, f"WHERE {_KEY}", key), None)
         merged[key] = earlier.merged_with(span) if earlier else span
+        added += not earlier
     put_rows(db, "usage", [(*key[:2], *span) for key, span in merged.items()], replace=True)
+    return added
 
 
 def merge_oldest(db: sqlite3.Connection) -> None:

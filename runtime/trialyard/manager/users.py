@@ -87,8 +87,10 @@ class Users:
             return Caller(Owner(user.name, False), user.is_admin)
         job = self._ledger.jobs.get(Token("", secret).job_number or 0)
         if job and not job.is_over and same_secret(self._token.prefix + secret, self.token_of(job)):
+            if job.owner.has_cluster_token:
+                return Caller(job.owner, True, job)
             user = self._by_name.get(job.user)
-            return Caller(job.owner, job.owner.has_cluster_token or bool(user and user.is_admin), job)
+            return Caller(job.owner, bool(user and user.is_admin), job, is_removed=not user)
         return None
 
     @contextmanager

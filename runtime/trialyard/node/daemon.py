@@ -200,15 +200,17 @@ class Daemon:
 
     def _find_head(self) -> tuple[str, str]:
         assert self._client
-        deadline = time.monotonic() + _HEAD_SECONDS
+        deadline, cause = time.monotonic() + _HEAD_SECONDS, ""
         while self._has_joined or time.monotonic() < deadline:
             try:
                 if (cluster := self._client.cluster()).head_id:
                     return cluster.head_id, cluster.ray_address
-            except UnreachableError:
-                pass
+            except UnreachableError as error:
+                cause = f" {error}"
             time.sleep(0.1)
-        raise TrialyardError(f"The head at {self._client.address} was not ready after {_HEAD_SECONDS} s.")
+        raise TrialyardError(
+            f"The head at {self._client.address} was not ready after {_HEAD_SECONDS} s.{cause}"
+        )
 
     def _check_head(self, head_id: str) -> None:
         """Raises if the head was replaced. Ray would wait for minutes to join the one that has died."""

@@ -96,14 +96,20 @@ class Home:
 
     def token(self) -> str:
         """The cluster's own: from TRIALYARD_TOKEN, else from this home; empty if there is none."""
-        given, kept = checked_token(os.environ.get("TRIALYARD_TOKEN", ""), "TRIALYARD_TOKEN"), ""
-        if not given or os.access(self.token_file, os.R_OK):
-            with suppress(FileNotFoundError):
-                kept = self.token_file.read_text(encoding="utf-8-sig", errors="replace").strip()
+        if not (given := checked_token(os.environ.get("TRIALYARD_TOKEN", ""), "TRIALYARD_TOKEN")):
+            return self.kept_token()
         # A head that is given a bare secret and uses TLS keeps that secret with its authority in front.
-        if given and not (kept.endswith(f"~{given}") and parse_token(kept).secret == given):
-            return given
-        return checked_token(kept, self.token_file)
+        with suppress(OSError, InvalidRequestError):
+            if parse_token(kept := self.kept_token()).secret == given:
+                return kept
+        return given
+
+    def kept_token(self) -> str:
+        if not self.token_file.exists():
+            return ""
+        return checked_token(
+            self.token_file.read_text(encoding="utf-8-sig", errors="replace"), self.token_file
+        )
 
     def token_for(self, address: str) -> str:
         """As `token`, but a login to that address comes before the token that a node here has kept."""

@@ -72,7 +72,8 @@ def stop_nodes(home: Home, name: str | None = None) -> list[str]:
     if name in elsewhere:
         place = place_of(elsewhere[name])
         raise InvalidRequestError(
-            f"Node {name} was started on {place}, which shares {home.path}. Stop it there."
+            f"Node {name} was started on {place}, which shares {home.path}. Stop it there. If that host is "
+            f"gone for good, remove nodes/{name}.* in that folder."
         )
     if name is not None:
         names = [record.name for record in records]

@@ -48,7 +48,7 @@ def worker_name(address: str, home: Home) -> Iterator[str]:
     with Client(address, _joining_token(address, home)) as client:
         taken = {node.spec.name for node in client.snapshot().nodes if node.state != "dead"}
     home.create()
-    claim = None if name in taken or home.is_running(name) else home.claim(".default-name")
+    claim = None if name in taken or home.is_running(name) else home.claim(f".default-{name}")
     with claim or nullcontext():
         yield name if claim else f"{name}-{secrets.token_hex(2)}"
 
@@ -91,13 +91,14 @@ def start_node(node: NodeSettings, home: Home, tied: bool) -> tuple[StartingNode
             from trialyard.manager.configuration import check_storage  # It loads all of the manager.
 
             check_storage(vars(node))
-        earlier = parse_token(home.token() or new_secret())
+        # TRIALYARD_TOKEN may bring a new secret, and that must not turn TLS off.
+        given, kept = parse_token(home.token() or new_secret()), parse_token(home.kept_token())
         home.create()
-        home.keep_token(token := str(head_token(node, home, earlier)))
+        token = str(head_token(node, home, given._replace(prefix=kept.prefix or given.prefix)))
     starting = StartingNode(node, home, token, tied)
     address = starting.ready()
-    # Only a token that the head has accepted replaces the kept one, and never that of a running cluster.
-    if not running:
+    # Only a token that the head has accepted replaces the kept one, and never that of a running head.
+    if not (running and node.address):
         home.keep_token(token)
     return starting, address
 

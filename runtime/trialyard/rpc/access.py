@@ -91,8 +91,9 @@ def error_of(failure: grpc.RpcError, address: str, has_tls: bool) -> TrialyardEr
             f"What answers at {address} is not the head that this token is for, so the token was not sent. "
             "Check the address. If the head has a new authority or no longer uses TLS, you need a new token."
         )
-    hint = "" if has_tls else " A head that uses TLS answers only to tokens that start with `tls~`."
+    is_mute = code == grpc.StatusCode.UNAVAILABLE and "refused" not in details
+    hint = " A head that uses TLS answers only to tokens that start with `tls~`."
     return UnreachableError(
         f"No trialyard head answers at {address} ({code.name}). Check the address, or start one with "
-        f"`trialyard start --head`.{hint * ('refused' not in details)}"
+        f"`trialyard start --head`.{hint * (is_mute and not has_tls)}"
     )

@@ -8,8 +8,8 @@ with `tls~`, only the part after the last `~` is sent. With the cluster's own to
 the Unix user who calls. docs/users.md says who may make which call.
 Refusals use these status codes, with a message that is meant for people:
   UNAUTHENTICATED      a missing, wrong or revoked token
-  PERMISSION_DENIED    a call, a job or a queue that is not for this token's user
-  INVALID_ARGUMENT     bad amounts, names, options, queues or priorities, or a limit passed
+  PERMISSION_DENIED    a call or a job that is not for this token's user
+  INVALID_ARGUMENT     bad amounts, names, options, queues or priorities, another user's queue, or a limit passed
   FAILED_PRECONDITION  a request that this cluster could never grant
   ABORTED              the stream was replaced, or its node is no longer a part of the cluster
 
@@ -1548,7 +1548,7 @@ class GetStatusRequest(google.protobuf.message.Message):
     KNOWS_PAUSED_FIELD_NUMBER: builtins.int
     without_jobs: builtins.bool
     all_jobs: builtins.bool
-    """Also the ended jobs before the last 200 that the head keeps files for. ListPastJobs has the others."""
+    """Also those ended jobs before the last 200 that ListPastJobs does not have yet."""
     knows_paused: builtins.bool
     """As in JobName."""
     def __init__(

@@ -97,6 +97,8 @@ class Core:
                     self._hosted.note(job)
             case events.JobReopened(number, folder, add_samples, options):
                 self._reopen(self._existing(number), folder, Change(False, options, add_samples=add_samples))
+            case events.JobsRecalled(jobs):
+                self._job_table.recall(jobs)
             case events.JobDeleted(number):
                 self._job_table.delete(self._existing(number))
             case events.DriverExited(number, driver):

@@ -11,6 +11,7 @@ from trialyard.model.request import Request
 from trialyard.model.slots import SlotActivity
 from trialyard.model.specs import JobSpec, NodeSpec, Owner, Submission
 from trialyard.scheduler.past_use import Averages
+from trialyard.scheduler.state import Job
 
 
 @dataclass(frozen=True)
@@ -204,6 +205,13 @@ class JobReopened:
 
 
 @dataclass(frozen=True)
+class JobsRecalled:
+    """An ended job, or a script and then its sweeps, come back from the history to be resumed or deleted."""
+
+    jobs: Sequence[Job]
+
+
+@dataclass(frozen=True)
 class JobDeleted:
     job: int
 
@@ -241,6 +249,7 @@ Event = (
     | JobSubmitted
     | JobSteered
     | JobReopened
+    | JobsRecalled
     | JobDeleted
     | DriverExited
 )

@@ -35,8 +35,8 @@ class JobTable:
         self._absent: dict[Job, float] = {}
         self._awaiting_nodes: dict[Ask, float] = {}
         self._ended: dict[Job, None] = {}
-        self._forgettable: dict[Job, None] = {}
-        """Those of the ended jobs that are not kept until they are deleted."""
+        self._archivable: dict[Job, None] = {}
+        """The ended jobs, but for the sweeps of scripts."""
 
     def active(self, number: int) -> Job | None:
         job = self._ledger.jobs.get(number)
@@ -121,7 +121,7 @@ class JobTable:
         job.outcome, job.outcome_reason, job.abandoned = "", "", False
         job.ended_unix, job.is_past = 0.0, False
         del self._ended[job]
-        self._forgettable.pop(job, None)
+        self._archivable.pop(job, None)
 
     def delete(self, job: Job) -> None:
         """A script's sweeps go with it, since their experiments are in its folder."""
@@ -204,31 +204,44 @@ class JobTable:
             self.demand_changed(ask.job)
             self._end_if_refused(ask, now)
 
-    def forget_old(self) -> None:
-        while len(self._forgettable) > HISTORY and not (job := next(iter(self._forgettable))).leases:
-            self._archive(job)
+    def forget_old(self, most: int | None = None) -> None:
+        """Moves the jobs that ended first into the history. A script goes together with its sweeps."""
+        while len(self._archivable) > (HISTORY if most is None else most):
+            together = [job := next(iter(self._archivable)), *self.sweeps_of(job)]
+            if not all(each.outcome for each in together):
+                del self._archivable[job]  # Until that sweep, which has been resumed, ends again.
+                continue
+            if any(each.leases or not each.is_over for each in together):
+                return
+            for each in together:
+                self._forget(each)
+            self._ledger.decisions.archived += together
 
     def archive_ended(self) -> None:
         """For a cluster that starts afresh, and holds no lease."""
-        for job in list(self._forgettable):
-            self._archive(job)
+        self.forget_old(most=0)
         for job in self._ended:
-            if not job.is_past:
-                job.is_past, self._ledger.decisions.jobs[job] = True, None
+            job.is_past, self._ledger.decisions.jobs[job] = True, None
 
-    def _archive(self, job: Job) -> None:
-        self._forget(job)
-        self._ledger.decisions.archived.append(job)
+    def recall(self, jobs: Sequence[Job]) -> None:
+        ledger = self._ledger
+        for job in (job for job in jobs if job.number not in ledger.jobs):
+            job.queue, job.is_past = ledger.queues.setdefault(job.queue.name, job.queue), True
+            ledger.jobs[job.number] = self.by_key[job.spec.key] = job
+            self._note_ended(job)
+            ledger.decisions.jobs[job] = None
+            ledger.decisions.recalled.append(job)
+        ledger.jobs = dict(sorted(ledger.jobs.items()))
 
     def _note_ended(self, job: Job) -> None:
         self._ended[job] = None
-        if not job.is_kept:
-            self._forgettable[job] = None
+        if (first := self.with_id(job.spec.script) or job).outcome:
+            self._archivable[first] = None
 
     def _forget(self, job: Job) -> None:
         ledger = self._ledger
         del self._ended[job], ledger.jobs[job.number], self.by_key[job.spec.key]
-        self._forgettable.pop(job, None)
+        self._archivable.pop(job, None)
         ledger.decisions.jobs.pop(job, None)
         ledger.decisions.forgotten.append(job)
 

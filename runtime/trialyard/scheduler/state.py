@@ -115,7 +115,7 @@ class Job:
     """Like every Unix time here it is only a record, and 0 if it is not known. No decision depends on it."""
     ended_unix: float = 0.0
     is_past: bool = False
-    """It had ended when the cluster was last stopped, so only a list of all jobs shows it."""
+    """It ended before the last stop, or is back from the history. Only a list of all jobs shows it."""
     outcome: str = ""
     """`finished`, `failed` or `cancelled`; empty while it is active."""
     outcome_reason: str = ""

@@ -60,6 +60,56 @@ def test_after_a_stop_status_has_no_ended_job_and_the_history_has_them_all(tmp_p
         assert "There is no job" in live.cli("why", "finished", status=2)
 
 
+def script_with_sweep(live, name):
+    """Both have ended. The sweep has the script's name."""
+    script = submit(live, name)
+    (experiment := Path(script.spec.path, "experiment")).mkdir(parents=True)
+    spec = JobSpec(
+        f"{name}'s", name, path=str(experiment), script=script.id, num_samples=1, grid_size=1, trials=1
+    )
+    sweep = next(iter(live.client.run_job(pb.JobReport(spec=convert.job_spec_to(spec))))).job_id
+    live.client.cancel(script.id)
+    return script, sweep
+
+
+def test_a_submitted_job_in_the_history_is_read_resumed_and_deleted_with_its_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(past_jobs, "KEPT", 1)
+    with LiveManager(tmp_path) as live:
+        (deleted, its_sweep), (script, sweep) = (script_with_sweep(live, name) for name in "ab")
+        Path(script.spec.path).with_name("terminal.log").write_text("printed")
+    note_stopped(tmp_path / "manager.db")
+
+    with LiveManager(tmp_path, storage_path=str(tmp_path / "elsewhere")) as live:
+        assert not live.manager.core.ledger.jobs
+        assert (live.client.job("b").id, live.client.job("b").sweeps) == (script.id, [sweep])
+        assert "printed" in live.cli("logs", "b")
+        assert "belongs to the script" in live.cli("delete", its_sweep, status=2)
+        live.cli("delete", "a")
+        live.cli("resume", sweep)
+        assert not Path(deleted.spec.path).parent.exists()
+    note_stopped(tmp_path / "manager.db")
+
+    with LiveManager(tmp_path) as live:
+        assert listed(live) == [("b", "waiting")]
+        assert listed(live, "--all") == [("b", "cancelled"), ("b", "waiting")]
+        live.client.cancel(sweep)
+    note_stopped(tmp_path / "manager.db")
+    with LiveManager(tmp_path) as live:
+        assert submit(live, "b").id == script.id and Path(script.spec.path).is_dir()
+        assert not live.manager.core.ledger.jobs and len(listed(live, "--all")) == 2
+
+
+def test_a_name_means_the_users_own_job_even_if_that_is_in_the_history(live, monkeypatch):
+    monkeypatch.setattr(job_table, "HISTORY", 0)
+    ada = Client(live.address, live.client.add_user("ada"))
+    run(live, "train", ada)
+    theirs = submit(live, "train")
+    assert (ada.job("train").user, ada.job(theirs.id).id, live.client.job("train").id) == (
+        "ada",
+        *[theirs.id] * 2,
+    )
+
+
 def test_a_stop_leaves_a_copy_that_brings_a_deleted_store_back(tmp_path):
     for name in ("ada", "ben"):
         with LiveManager(tmp_path) as live:

@@ -127,7 +127,7 @@ def test_a_folder_whose_job_was_never_stored_is_removed_at_the_next_start(tmp_pa
         (folders.root / name).mkdir(parents=True)
     for name in ("stored", "orphan"):
         folders.doubt(folders.root / name)
-    folders.clear_leftovers({str(folders.root / "stored")})
+    folders.clear_leftovers(lambda path: path == folders.root / "stored")
     assert sorted(os.listdir(folders.root)) == ["stored", "the admin's"]
 
 
@@ -164,10 +164,17 @@ def test_variables_are_private_on_the_head_and_in_no_pulled_copy_and_only_submit
         assert [each.spec.name for each in head.client.status().jobs] == [job.name]
 
 
-def test_a_damaged_store_is_set_aside_by_stop(tmp_path):
+def test_a_damaged_store_is_set_aside_by_stop(tmp_path, caplog):
     (path := tmp_path / "manager.db").write_bytes(b"not a database" * 100)
+    for name in ("manager.db.bak", "last-stop-manager.db"):
+        (tmp_path / name).touch()
     note_stopped(path)
-    assert os.listdir(tmp_path) == ["damaged-manager.db"]
+    assert sorted(os.listdir(tmp_path)) == [
+        "before-damage-manager.db",
+        "damaged-manager.db",
+        "manager.db.bak",
+    ]
+    assert "no users, usage or jobs" in caplog.text
 
 
 def test_links_that_lead_out_of_a_job_are_neither_followed_nor_made(head, tmp_path):

@@ -17,7 +17,7 @@ from trialyard.rpc.client import Client
 
 SERVICE = pb.DESCRIPTOR.services_by_name["ResourceManager"]
 WAITS = Options(node_wait_timeout=1000)
-ROLES = ["other", "job of other", "owner", "job of owner", "admin", "job of cluster", "cluster"]
+ROLES = ["other", "job of other", "owner", "job of owner", "job of cluster", "admin", "cluster"]
 """Each may do all that those before it may."""
 NUMBERS = itertools.count()
 

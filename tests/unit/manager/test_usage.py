@@ -115,6 +115,17 @@ def test_a_killed_head_counts_no_time_after_its_end_even_if_the_worker_comes_bac
     assert head.seconds() == {"job": before}
 
 
+@pytest.mark.parametrize(("back", "seconds"), [(["head", "job"], 60), (["job"], 20)])
+def test_a_driver_that_ends_its_lease_before_the_agents_are_back_vouches_for_it_if_the_head_is(
+    head, back, seconds
+):
+    head.wait(20)
+    head.kill_manager(40)
+    head.connect(back)
+    head.finish()
+    assert head.seconds() == {"job": seconds}
+
+
 @pytest.mark.parametrize("before", [20, 55])
 def test_a_lease_ends_when_its_driver_went_away_or_its_node_fell_silent(head, before):
     head.wait(before)

@@ -16,7 +16,7 @@ from trialyard.model.specs import JobSpec
 from trialyard.node.home import Home
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.rpc.access import AccessError, unix_user
+from trialyard.rpc.access import AccessError, ForbiddenError, unix_user
 from trialyard.rpc.client import Client
 from trialyard.rpc.records import job_record
 
@@ -72,6 +72,10 @@ def test_removing_a_user_breaks_off_their_streams_and_their_link_and_spares_thei
         next(log)
     assert isinstance(wait_until(lambda: drivers[0].error, "her stream to end"), AccessError)
     assert (fetch(link)[0], drivers[1].error, live.client.job(job.id).state) == (401, None, "waiting")
+    with Client(live.address, live.manager.users.token_of(live.manager.core.find_job(job.id))) as script:
+        assert script.job(job.id).user == "ada"
+        with pytest.raises(ForbiddenError, match="can submit no more"):
+            submit(script, "again")
     assert user(live, "ada").cancel(job.id).state == "cancelled"
     with pytest.raises(AccessError, match="revoked"):
         ada.status()

@@ -238,16 +238,18 @@ def test_a_waiting_job_whose_nodes_never_come_fails_as_its_driver_would_have():
     assert "no node has any 'GPU'" in job.outcome_reason
 
 
-def test_a_submitted_job_stays_until_it_is_deleted():
+def test_a_submitted_job_goes_into_the_history_and_comes_back_to_be_deleted():
     cluster = FakeCluster(head())
     finish(cluster, job := submit(cluster, "kept"))
     for number in range(HISTORY + 1):
         cluster.core.handle(events.JobConnected(JobSpec(f"{number}", "other")), 0)
         cluster.core.handle(events.JobEnded(cluster.core.by_key[f"{number}"].number, "finished"), 0)
-    cluster.tick()
-    assert cluster.core.find_job("kept") is job
+    assert job in cluster.tick().archived and ("job", str(job.number)) not in cluster.store
+    assert cluster.send(events.JobsRecalled([job])).recalled == [job]
+    assert not cluster.send(events.JobsRecalled([job]))
+    assert cluster.core.find_job("kept") is job and list(cluster.ledger.jobs) == sorted(cluster.ledger.jobs)
     assert job not in cluster.core.recent_jobs()
-    cluster.send(events.JobDeleted(job.number))
+    assert not cluster.send(events.JobDeleted(job.number)).archived
     assert ("job", str(job.number)) not in cluster.store
 
 
@@ -347,26 +349,20 @@ def test_after_a_stop_only_unfinished_submitted_jobs_go_on():
     submit(cluster, "waiting", {"cpu": 4})
     cluster.restart(reconnect=False)
     decisions = cluster.send(events.ClusterStopped())
-    assert [(job.spec.name, job.outcome) for job in decisions.archived] == [
-        ("ended", "finished"),
-        ("attached", "failed"),
-    ]
+    outcomes = {"kept": "finished", "ended": "finished", "attached": "failed", "script": "failed"}
+    assert {job.spec.name: job.outcome for job in decisions.archived} == outcomes
     for _ in range(2):
         ledger = cluster.ledger
         assert not (ledger.nodes or ledger.leases or ledger.with_driver or ledger.head)
-        assert {job.spec.name: (job.outcome, job.is_past) for job in ledger.jobs.values()} == {
-            "kept": ("finished", True),
-            "running": ("", False),
-            "script": ("failed", True),
-            "waiting": ("", False),
-        }
-        assert [job.spec.name for job in cluster.core.recent_jobs()] == ["running", "waiting"]
+        assert [job.spec.name for job in ledger.jobs.values()] == ["running", "waiting"]
         cluster.restart(reconnect=False)
     cluster.wait(10 * REBOOT_SECONDS)
     cluster.send(events.NodeJoined(head(cpu=5, ray_id="ray-new")))
     assert driven(cluster) == ["running", "waiting"]
-    cluster.send(events.JobReopened((kept := cluster.core.by_key["kept"]).number, "", 1))
-    assert not kept.is_past
+    cluster.send(events.JobsRecalled([kept := decisions.archived[0]]))
+    assert kept not in cluster.core.recent_jobs()
+    cluster.send(events.JobReopened(kept.number, "", 1))
+    assert kept in cluster.core.recent_jobs()
 
 
 def test_a_job_whose_driver_dies_before_it_hears_of_a_refusal_fails_and_does_not_wait_for_ever():

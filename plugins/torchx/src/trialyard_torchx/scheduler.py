@@ -125,7 +125,7 @@ class TrialyardScheduler(WorkspaceMixin, Scheduler):  # type: ignore[misc]
 
     def list(self, cfg: Mapping[str, Any] | None = None) -> builtins.list[ListAppResponse]:
         """Every app that the head keeps, whatever its queue."""
-        jobs = filter(stored.is_app, _client().status(all_jobs=True).jobs)
+        jobs = filter(stored.is_app, _client().all_jobs())
         listed = [ListAppResponse(job.spec.name, _state_of(job)) for job in jobs]
         for each in listed:
             each.name = stored.name_in(each.app_id)  # TorchX 0.7.0 has no such argument.
