@@ -8,7 +8,6 @@ A lease is known to be held while its driver, its nodes and the head's node are 
 as after a restart of the manager, the gap counts. If the lease is given up, it ends where the gap began.
 """
 
-from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
@@ -76,25 +75,20 @@ class UsageMeter:
 
     def note_gpus(self, node: Node, gpus: Iterable[pb.GpuUsage], seconds: float) -> None:
         """A device's use since its last reading goes to the leases on it, in proportion to their parts."""
-        if not (
-            node.leases and (busy := {gpu.id: gpu.percent / 100 for gpu in gpus if gpu.HasField("percent")})
-        ):
+        ids, holders = node.spec.gpu_ids, dict[str, list[tuple[Lease, int]]]()
+        for lease in (each for each in node.leases.values() if not each.ending):
+            for name, bundle, devices in lease.pieces:
+                for device in (each for each in devices if name == node.spec.name and each < len(ids)):
+                    holders.setdefault(ids[device], []).append((lease, min(STEP, dict(bundle)[GPU])))
+        if not holders:
             return
-        now, ids, booked = self._ledger.unix_time, node.spec.gpu_ids, Counter[int]()
-        parts = [
-            (lease, device, min(STEP, dict(piece.bundle)[GPU]))
-            for lease in node.leases.values()
-            for piece in lease.pieces
-            if piece.node == node.spec.name and lease in self._open
-            for device in piece.devices
-            if device < len(ids) and ids[device] in busy
-        ]
-        for _, device, units in parts:
-            booked[device] += units
-        for lease, device, units in parts:
-            start = min(now, max(now - min(seconds, _LONGEST_SAMPLE_SECONDS), lease.charged_unix))
-            used = (now - start) * busy[ids[device]] * units / booked[device]
-            self._spans.append(_span(lease.job, lease.job.queue.name, start, now, 0, 0, used))
+        now = self._ledger.unix_time
+        for gpu in (each for each in gpus if each.id in holders and each.HasField("percent")):
+            busy_per_unit = gpu.percent / 100 / sum(units for _, units in holders[gpu.id])
+            for lease, units in holders[gpu.id]:
+                start = min(now, max(now - min(seconds, _LONGEST_SAMPLE_SECONDS), lease.charged_unix))
+                used = (now - start) * busy_per_unit * units
+                self._spans.append(_span(lease.job, lease.job.queue.name, start, now, 0, 0, used))
 
     def note_tick(self, decisions: Decisions) -> None:
         now = self._ledger.unix_time

@@ -11,16 +11,23 @@ from typing import Any, NamedTuple
 
 from trialyard.database import intact_rows, put_rows
 
-ROWS_PER_TIER = 40_000
 _DAY = 86400
 
 
 class _Tier(NamedTuple):
     seconds: int
     keeps_jobs: bool
+    most_rows: int = 0
 
 
-_TIERS = (_Tier(60, True), _Tier(3600, True), _Tier(_DAY, True), _Tier(_DAY, False), _Tier(30 * _DAY, False))
+_TIERS = (
+    _Tier(60, True, 10_000),
+    _Tier(3600, True, 20_000),
+    _Tier(_DAY, True, 30_000),
+    _Tier(_DAY, False, 20_000),
+    _Tier(30 * _DAY, False),
+)
+"""Each answer reads all rows, so these numbers also bound how long that takes."""
 _KEY = "tier = ? AND period = ? AND job = ? AND user = ? AND queue = ?"
 
 log = logging.getLogger(__name__)
@@ -55,7 +62,7 @@ class Span(NamedTuple):
 
 def add_spans(db: sqlite3.Connection, spans: Iterable[Span], tier: int = 0) -> int:
     """Returns how many rows that has added."""
-    (seconds, keeps_jobs), added = _TIERS[tier], 0
+    (seconds, keeps_jobs, _), added = _TIERS[tier], 0
     merged: dict[tuple[Any, ...], Span] = {}
     for given in spans:
         span = given if keeps_jobs else given._replace(job=0, name="")
@@ -68,11 +75,11 @@ def add_spans(db: sqlite3.Connection, spans: Iterable[Span], tier: int = 0) -> i
 
 
 def merge_oldest(db: sqlite3.Connection) -> None:
-    for tier in range(len(_TIERS) - 1):
+    for tier, (_, _, most_rows) in enumerate(_TIERS[:-1]):
         (count,) = db.execute("SELECT count(*) FROM usage WHERE tier = ?", [tier]).fetchone()
-        if count > ROWS_PER_TIER:
+        if count > most_rows:
             oldest = "FROM usage WHERE tier = ? ORDER BY period, job, user, queue LIMIT ?"
-            limit = tier, count - ROWS_PER_TIER
+            limit = tier, count - most_rows
             spans = list(read_spans(db, _log_damage, oldest.removeprefix("FROM usage"), limit))
             keys = db.execute(f"SELECT tier, period, job, user, queue {oldest}", limit).fetchall()
             db.executemany(f"DELETE FROM usage WHERE {_KEY}", keys)

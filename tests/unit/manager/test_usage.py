@@ -184,7 +184,7 @@ def stored_spans(store):
 
 
 def test_old_records_are_merged_within_their_bound_and_totals_stay(tmp_path, monkeypatch):
-    monkeypatch.setattr(usage_table, "ROWS_PER_TIER", 20)
+    monkeypatch.setattr(usage_table, "_TIERS", [each._replace(most_rows=20) for each in usage_table._TIERS])
     random = Random(0)
     spans = [
         span(n // 7 + 1, START + n * 4000, random.uniform(1, 60), random.choice("ab")) for n in range(3000)
