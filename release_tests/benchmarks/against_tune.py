@@ -13,6 +13,7 @@ import time
 
 import trialyard as ty
 
+SETTLE_SECONDS = 3
 CPUS = 2
 
 
@@ -117,7 +118,7 @@ def cases(scale):
     }
 
 
-def settle(seconds):
+def settle(seconds=SETTLE_SECONDS):
     """Waits until the side before has left, and Ray has replaced the workers that it used."""
     while ty.available_resources().get("CPU") != CPUS:
         time.sleep(0.1)
@@ -138,7 +139,7 @@ def main():
             for repeat in range(1 if arguments.smoke else arguments.repeats):
                 for side, timed in chosen[name].items():
                     if side != "tune" or repeat < arguments.tune_repeats:
-                        settle(0 if arguments.smoke else 3)
+                        settle(0 if arguments.smoke else SETTLE_SECONDS)
                         times.setdefault(side, []).append(timed())
             medians = {side: statistics.median(seconds) for side, seconds in times.items()}
             ratios = {side: medians[side] / medians["trialyard"] for side in medians if side != "trialyard"}
