@@ -16,7 +16,7 @@ from trialyard.manager.administration import Administration
 from trialyard.manager.configuration import Configuration
 from trialyard.manager.downloads import Downloads
 from trialyard.manager.exec_service import ExecService
-from trialyard.manager.history import History
+from trialyard.manager.history import HistoryService
 from trialyard.manager.job_folders import JobFolders
 from trialyard.manager.loop import Manager
 from trialyard.manager.server import bound_server
@@ -83,7 +83,7 @@ class LiveManager:
         folders = JobFolders(self._path.parent)
         configuration = Configuration(manager, folders, self._config)
         parts = [Service(manager), Submissions(manager, folders), Downloads(manager), configuration]
-        parts += [History(manager), Administration(manager), ExecService(manager)]
+        parts += [HistoryService(manager), Administration(manager), ExecService(manager)]
         server, port = await bound_server(parts, manager, "127.0.0.1", 0, self._tls)
         manager.dashboard.listen("127.0.0.1", 0, "127.0.0.1", manager.users.dashboard_key_for, self._tls)
         await configuration.start()
@@ -253,7 +253,7 @@ class SteppedManager:
         return self._runner.run(self.service.GetJob(pb.JobName(job=name), self._caller, None))
 
     def usage(self, request):
-        return self._runner.run(History(self.manager).GetUsage(request, self._caller, None))
+        return self._runner.run(HistoryService(self.manager).GetUsage(request, self._caller, None))
 
     def node(self, name):
         return self.manager.core.ledger.nodes[name]

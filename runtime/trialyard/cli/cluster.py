@@ -1,4 +1,4 @@
-"""Commands for the cluster and its nodes: `start`, `stop`, `status`, `drain` and `reload`."""
+"""Commands for the cluster and its nodes: `start`, `stop`, `status` and `drain`."""
 
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -272,47 +272,4 @@ def drain(address: str | None, node: str, undo: bool) -> None:
     click.echo(f"Node {node} takes work again." if undo else f"Node {node} is draining. {held}")
 
 
-@click.command()
-@address_option
-@click.option(
-    "--config",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="A file of this machine.  [default: the head reads its own again]",
-)
-def reload(address: str | None, config: Path | None) -> None:
-    """Have the head take its configuration afresh. No job is harmed, and a bad file changes nothing.
-
-    \b
-    Examples:
-      trialyard reload
-      trialyard reload --config cluster.yaml
-    """
-    import json
-
-    from trialyard.client.finding import require_client
-    from trialyard.text import printable
-    from trialyard.userfiles.cluster_file import read_config
-
-    path = str(config.absolute()) if config else ""
-    sent = json.dumps(read_config(config)) if config else None
-    with require_client(address) as client:
-        answer = client.reload(sent, path)
-    click.echo(
-        "\n".join(
-            map(
-                printable, [f"Reloaded {path or answer.path}.", *(answer.changes or ["Nothing has changed."])]
-            )
-        )
-    )
-    warnings = list(answer.warnings)
-    if path and answer.path != path:
-        place = answer.path or "the head"
-        warnings.append(
-            f"The head does not have this file, so its next start forgets it. Copy it to {place}."
-        )
-    for warning in warnings:
-        click.echo(printable(f"Warning: {warning}"), err=True)
-
-
-COMMANDS = (start, stop, status, drain, reload)
+COMMANDS = (start, stop, status, drain)

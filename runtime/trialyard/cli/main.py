@@ -10,6 +10,7 @@ import click
 from trialyard.cli import cluster, experiments, jobs, steering, users
 from trialyard.cli.exec import exec_command
 from trialyard.cli.release import release
+from trialyard.cli.reload import reload
 from trialyard.cli.run import run
 from trialyard.cli.simulate import simulate
 from trialyard.cli.submit import submit
@@ -45,6 +46,7 @@ def main() -> None:
 
 for _command in (
     *cluster.COMMANDS,
+    reload,
     *jobs.COMMANDS,
     *steering.COMMANDS,
     *users.COMMANDS,

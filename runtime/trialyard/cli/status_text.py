@@ -10,6 +10,7 @@ from trialyard.rpc.records import ACTIVE, Record
 from trialyard.text import brief, local_time, printable_lines, table_lines
 
 _ENDED_JOBS, _REASONS = 5, 20
+_JOB_COLUMNS = "JOB NAME STATE QUEUE PRIO RUNNING PENDING KIND OUTSIDE USER SUBMITTED"
 _QUEUE_EXTRAS = ("USER LIMIT", "MAX TRIAL TIME", "USERS")
 
 
@@ -48,21 +49,7 @@ def status_text(status: Record) -> str:
 
 def job_lines(jobs: list[Record], with_all: bool = False) -> list[str]:
     ended = [job for job in jobs if job["state"] not in ACTIVE]
-    rows = [
-        [
-            "JOB",
-            "NAME",
-            "STATE",
-            "QUEUE",
-            "PRIO",
-            "RUNNING",
-            "PENDING",
-            "KIND",
-            "OUTSIDE",
-            "USER",
-            "SUBMITTED",
-        ]
-    ]
+    rows = [_JOB_COLUMNS.split()]
     for job in [
         *(job for job in jobs if job["state"] in ACTIVE),
         *(ended if with_all else ended[-_ENDED_JOBS:]),

@@ -126,7 +126,7 @@ def show_until_over(client: Client, job: pb.Job, offset: int = 0) -> pb.Job:
     return until_over(client, client.job(job.id))
 
 
-def stop(client: Client, job: pb.Job) -> pb.Job:
+def cancel_gracefully(client: Client, job: pb.Job) -> pb.Job:
     """Adaptive trials get their grace period to checkpoint first, unless Ctrl-C comes again."""
     with suppress(KeyboardInterrupt, InvalidRequestError):
         if job.spec.adaptive and client.steer(job.id, Change(paused=True)).job.running:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trialyard.client import variables
-from trialyard.client.following import error_of_job, show_until_over, stop, title_of
+from trialyard.client.following import cancel_gracefully, error_of_job, show_until_over, title_of
 from trialyard.client.pulling import pull
 from trialyard.client.uploading import files_under, upload
 from trialyard.executor.code import Code
@@ -93,7 +93,7 @@ def follow(client: Client, job: pb.Job, target: Path | None, offset: int = 0) ->
     try:
         job = show_until_over(client, job, offset)
     except KeyboardInterrupt:
-        job = stop(client, job)
+        job = cancel_gracefully(client, job)
         _bring_back(client, job, target)
         raise
     _bring_back(client, job, target)

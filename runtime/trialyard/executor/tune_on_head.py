@@ -11,7 +11,7 @@ from typing import Any
 from trialyard.client.connection import Connection
 from trialyard.client.downloading import download
 from trialyard.client.finding import find_client
-from trialyard.client.following import error_of_job, show_until_over, stop, title_of
+from trialyard.client.following import cancel_gracefully, error_of_job, show_until_over, title_of
 from trialyard.client.scripts import submit_script
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.storage.job_folder import JOB_VARIABLE
@@ -35,7 +35,7 @@ def run_on_head_if_needed(
             job = show_until_over(client, job)
             status = job.exit_status
         except KeyboardInterrupt:
-            job, status = stop(client, job), 128 + signal.SIGINT
+            job, status = cancel_gracefully(client, job), 128 + signal.SIGINT
         download(client, pb.DownloadRequest(job=job.id, script_folder=True), script.absolute().parent)
     if error := error_of_job(job):
         print(error, file=sys.stderr)

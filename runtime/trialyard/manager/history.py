@@ -11,7 +11,7 @@ from trialyard.model.errors import InvalidRequestError
 from trialyard.rpc import manager_pb2 as pb
 
 
-class History:
+class HistoryService:
     def __init__(self, manager: Manager) -> None:
         self._manager = manager
 

@@ -16,7 +16,7 @@ from trialyard.manager.configuration import Configuration, present_config, stora
 from trialyard.manager.downloads import Downloads
 from trialyard.manager.drivers import Drivers
 from trialyard.manager.exec_service import ExecService
-from trialyard.manager.history import History
+from trialyard.manager.history import HistoryService
 from trialyard.manager.job_folders import JobFolders
 from trialyard.manager.loop import Manager
 from trialyard.manager.server import bound_server
@@ -38,7 +38,7 @@ async def serve(parent: Parent) -> None:
         Service(manager),
         Submissions(manager, folders),
         Downloads(manager),
-        History(manager),
+        HistoryService(manager),
         Administration(manager, settings.get("authority")),
         configuration,
         execs,

@@ -98,11 +98,8 @@ class Service:
         return views.full_job_view(self._manager, job, self._reasons.of(job))
 
     async def Steer(self, message: pb.SteerRequest, caller: Caller, context: Context) -> pb.Steered:
-        manager, job, change = (
-            self._manager,
-            self._manager.find_job(message.job, caller),
-            convert.change_from(message),
-        )
+        manager = self._manager
+        job, change = manager.find_job(message.job, caller), convert.change_from(message)
         check_active(job, change)
         if (queue := change.options.get("queue", job.queue.name)) != job.queue.name:
             caller.check_may_use(self._core.ledger, queue)

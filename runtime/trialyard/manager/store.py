@@ -180,5 +180,7 @@ def _set_aside(path: Path, copy: Path) -> None:
         advice = f" To have those of the stop before, copy {sound.name} to {path.name} first."
     log.warning(
         "%s is damaged, and is now %s. The next head starts with no users, usage or jobs.%s",
-        *(path, damaged.name, advice),
+        path,
+        damaged.name,
+        advice,
     )

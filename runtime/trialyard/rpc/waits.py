@@ -82,9 +82,9 @@ def _shares_text(queue: str, shares: Sequence[waits.UserShare]) -> str:
 
 
 def _percent(share: float) -> str:
-    return (
-        f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%" if not 0 < share < 1e-6 else "under 0.0001%"
-    )
+    if 0 < share < 1e-6:
+        return "under 0.0001%"
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
 
 
 def wait_causes(wait: waits.Wait | None) -> list[pb.WaitCause]:
