@@ -104,7 +104,7 @@ def test_work_without_room_runs_outside_as_the_jobs_and_shared_actors_outlive_it
 
             wait_until(lambda: job(cluster, "reader")["outside"] == {"CPU": 1}, "the job's outside use")
             (row,) = [line for line in cli(cluster.env, "status").stdout.splitlines() if " running " in line]
-            assert "reader" in row and row.endswith("1 CPU")
+            assert "reader" in row and " attached  1 CPU " in row
 
             late = threads.submit(ty.run, lambda c: {}, resources={"cpu": 2} | WEST, name="late")
             wait_until(
