@@ -8,7 +8,7 @@ import socket
 import stat
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import psutil
@@ -18,6 +18,7 @@ from support.cluster import wait_until
 from support.hosts import SMALL, Host
 from support.stepping import Stepping
 from trialyard import processes
+from trialyard.manager.store import STOPPED, Store
 
 pytestmark = pytest.mark.slow
 
@@ -159,6 +160,11 @@ def await_gone(pids, folders):
     assert not any(map(os.path.exists, folders))
 
 
+def is_noted_as_stopped(host):
+    with closing(Store(host.home.manager_store)) as store:
+        return store.record(STOPPED) is not None
+
+
 def test_clusters_that_start_at_once_do_not_clash_and_stop_ends_one_whole_and_no_other(tmp_path):
     with Host(tmp_path / "one") as one, Host(tmp_path / "two") as two, ThreadPoolExecutor() as pool:
         list(pool.map(lambda host: host.start_head("--port", 0, "--num-cpus", 1), (one, two)))
@@ -173,7 +179,8 @@ def test_clusters_that_start_at_once_do_not_clash_and_stop_ends_one_whole_and_no
 
             assert trial in pids
             assert not any(map(processes.is_running, pids))
-            assert not any(map(os.path.exists, [*folders, one.home.manager_store]))
+            assert not any(map(os.path.exists, folders))
+            assert is_noted_as_stopped(one)
         assert "No cluster is running" in one.cli("status", status=1)
         assert two.nodes()["head"]["state"] == "alive"
 
@@ -181,7 +188,7 @@ def test_clusters_that_start_at_once_do_not_clash_and_stop_ends_one_whole_and_no
         os.kill(pids[0], signal.SIGTERM)
         await_gone(pids, [])
         two.cli("stop")
-        assert not two.home.manager_store.exists()
+        assert is_noted_as_stopped(two)
 
 
 @pytest.mark.parametrize("ending", ["returns", "is killed"])
