@@ -22,6 +22,13 @@ class WaitNotice:
         if not job_id or time.monotonic() < self._due_at:
             return
         self._due_at = time.monotonic() + _REMINDER_SECONDS
+        if reason := self._reason(job_id):
+            print(printable_lines(reason), file=sys.stderr, flush=True)
+
+    def _reason(self, job_id: str) -> str:
+        """The connection is freed on return, before the notice can prompt anyone to interrupt the wait.
+
+        Python drops an exception that a signal raises inside a destructor, and gRPC's channels have one.
+        """
         with closing(Snapshots(self._client)) as snapshots:
-            if reason := snapshots.wait_of(job_id).text:
-                print(printable_lines(reason), file=sys.stderr, flush=True)
+            return snapshots.wait_of(job_id).text
