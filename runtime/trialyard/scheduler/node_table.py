@@ -141,8 +141,8 @@ class NodeTable:
 
     def set_outside_use(self, by_node: Mapping[str, Mapping[str, int]]) -> None:
         for ray_id in sorted(self._with_outside_use | by_node.keys()):
-            node, outside = self.by_ray_id.get(ray_id), by_node.get(ray_id, {})
-            if node and node.state != NodeState.DEAD:
+            if node := self.living(ray_id):
+                outside = by_node.get(ray_id, {})
                 known = {
                     name: units for name, units in outside.items() if units > 0 and name in node.spec.total
                 }
