@@ -82,6 +82,12 @@ class Configuration:
     async def _reload(self, message: pb.ReloadRequest, caller: Caller) -> pb.Reloaded:
         async with self._reloading:
             config = await asyncio.to_thread(self._read, message)
+            if _is_empty(config) and not _is_empty(self._config):
+                # An editor, or a copy to a full disk, may have cut the file short.
+                raise InvalidRequestError(
+                    f"{message.path or config['config_path']} has no settings, so nothing was changed. To "
+                    "drop all those that the head has now, write `queues: {}` in it."
+                )
             event = await self._event_for(config)
             await asyncio.to_thread(check_storage, config)
             record = {"family": self._settings["family"], "config": config}
@@ -127,6 +133,10 @@ class Configuration:
         for name, queue in event.queues.items():
             if unknown := [user for user in queue.users or () if user not in known][:10]:
                 yield f"Queue {name} names {', '.join(unknown)}, whom `trialyard user list` does not have."
+
+
+def _is_empty(config: Record) -> bool:
+    return all(config[key] is None for key in _KEYS)
 
 
 def _changes(old: Record, new: Record) -> Iterator[str]:

@@ -65,6 +65,8 @@ def test_a_raised_limit_lets_waiting_work_start_and_each_change_is_named(live, f
         ("fair_share_half_life: 0d\nqueues: {lab: }", "longer than"),
         ("storage_path: /proc/none\nqueues: {lab: }", "storage_path"),
         ("max_drivers: 3\nqueues: {other: }", "'lab' still has active jobs (job-1)"),
+        ("", "cluster.yaml has no settings"),
+        ("# Our queues\nqueues:\n", "cluster.yaml has no settings"),
         (None, "cluster.yaml"),
     ],
 )
@@ -79,7 +81,7 @@ def test_a_bad_file_changes_nothing(live, file, flags, text, words):
 
 def test_a_queue_goes_once_its_jobs_have_ended(live, file):
     live.client.cancel(live.job("sweep", queue="lab", node_wait_timeout=99) and "sweep")
-    file.write_text("")
+    file.write_text("queues: {}")
     assert "Queue lab is removed" in live.cli("reload")
     assert list(queues(live)) == ["default"]
 
