@@ -146,8 +146,10 @@ def stored_until(host):
 
 @pytest.mark.slow
 def test_usage_is_the_attempts_own_time_across_a_killed_manager_and_a_killed_head(tmp_path):
+    (config := tmp_path / "cluster.yaml").write_text("queues: {lab: }")
     with Host(tmp_path / "host") as host:
-        host.start_head("--port", 0, "--num-cpus", 1)
+        host.start_head("--port", 0, "--num-cpus", 1, "--config", config)
+        assert "Warning" not in host.last_stderr
 
         def measure(name):
             """Seconds of usage, and the job."""
@@ -173,6 +175,7 @@ def test_usage_is_the_attempts_own_time_across_a_killed_manager_and_a_killed_hea
             host.kill("head")
             killed_at = time.time()
         host.start_head("--port", 0, "--num-cpus", 1)
+        assert f"the last start had --config {config}" in host.last_stderr
         seconds, record = measure("head")
         started = ty.load(sweep.path).trials[0].attempts[0].started
         assert record.state == "failed" and held_at + 2 - started <= seconds <= killed_at - record.submitted

@@ -29,7 +29,7 @@ class Host:
         folder.mkdir(exist_ok=True)
         self.folder, self.home = folder, Home(folder / "home")
         self.env = {"TRIALYARD_HOME": str(self.home.path)}
-        self.prefix, self.address = [], None
+        self.prefix, self.address, self.last_stderr = [], None, ""
 
     def __enter__(self):
         return self
@@ -52,6 +52,7 @@ class Host:
             finally:
                 process.kill()
         assert process.returncode == status, out + err
+        self.last_stderr = err
         return err if status else out
 
     def cli(self, *arguments, status=0):

@@ -93,6 +93,12 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
     if earlier_prefix is not None and earlier_prefix != parse_token(home.kept_token()).prefix:
         click.echo("Warning: TLS has changed, and so has the token. Nodes and users need new ones.", err=True)
     if head:
+        if (earlier_config := home.replace_config_path(node.config_path)) and not config:
+            click.echo(
+                f"Warning: the last start had --config {earlier_config}, and this one has none, so those "
+                "queues and limits do not hold. `trialyard reload --config FILE` brings them back.",
+                err=True,
+            )
         _warn_of_missing_queues(address, home, node.queues or {})
     if block:
         _stay(started, home, node.name, message)

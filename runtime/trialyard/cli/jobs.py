@@ -53,7 +53,10 @@ def why(address: str | None, job: str) -> None:
     for each in running or [found]:
         title = f"{each.spec.name} ({each.id})"
         if each.state in ACTIVE:
-            click.echo(wrapped(each.waiting_reason or f"{title} waits for nothing: {each.running} running."))
+            text = f"{title} waits for nothing: {each.running} running."
+            if each.pending and not each.running:
+                text += " Its driver or its slots may still be starting."
+            click.echo(wrapped(each.waiting_reason or text))
             if limit := limits.get(queue := each.spec.options.queue):
                 click.echo(f"  max_trial_time in queue {queue} ends an attempt or a command after {limit}")
         else:

@@ -133,6 +133,15 @@ class Home:
         self.create()
         write_private(self.login_file, json.dumps(login._asdict()).encode())
 
+    def replace_config_path(self, path: str | None) -> str | None:
+        """Notes which file a head was started with. Returns that of the head before, if it had one."""
+        link = self.path / "last-config"
+        earlier = os.readlink(link) if link.is_symlink() else None
+        link.unlink(missing_ok=True)
+        if path:
+            link.symlink_to(path)
+        return earlier
+
     def address(self) -> str | None:
         """The manager's address: of the head that runs here, else of the cluster that a node here joined."""
         living = [record for record in self.records() if record.address and self.is_running(record.name)]
