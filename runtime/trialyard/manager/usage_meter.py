@@ -53,8 +53,11 @@ class UsageMeter:
         self._count_at = now + _COUNT_SECONDS
         self._spans: list[Span] = []
         self._open = {lease: self._interval(lease) for lease in ledger.leases.values() if not lease.ending}
+        # If the clock was set back, a lease may have begun after the last commit. An absence from before a
+        # lease is ignored, so that lease would then count all the time for which the manager was down.
+        known_at = max([stored["known_at"], *(each.charged_unix for each in self._open.values())])
         self._absent: dict[str, float] = {
-            peer: stored["absent"].get(peer, stored["known_at"])
+            peer: stored["absent"].get(peer, known_at)
             for interval in self._open.values()
             for peer in interval.peers
         }
