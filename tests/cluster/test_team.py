@@ -168,12 +168,16 @@ def test_usage_is_the_attempts_own_time_across_a_killed_manager_and_a_killed_hea
         (attempt,), (seconds, record) = trials[0].attempts, measure("manager")
         assert attempt.ended - attempt.started <= seconds <= record.ended - record.submitted + 1e-3
 
+        adas, own = host.cli("user", "add", "ada").strip(), host.home.kept_token()
         with Stepping(host, tmp_path / "head") as sweep:
             sweep.await_stored()
             held_at = time.time()
             wait_until(lambda: stored_until(host) > held_at + 2, "the store to follow a lease that just runs")
             host.kill("head")
             killed_at = time.time()
+        host.env["TRIALYARD_TOKEN"] = adas
+        assert "the token of the user ada" in host.cli("start", "--head", "--port", 0, "--tls", status=2)
+        assert host.env.pop("TRIALYARD_TOKEN") != host.home.kept_token() == own
         host.start_head("--port", 0, "--num-cpus", 1)
         assert f"the last start had --config {config}" in host.last_stderr
         seconds, record = measure("head")

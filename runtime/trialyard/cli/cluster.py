@@ -62,7 +62,6 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
     from trialyard.node import starting
     from trialyard.node.home import Home
     from trialyard.node.settings import DEFAULT_PORT, NodeSettings, parse_address
-    from trialyard.rpc.tokens import parse_token
 
     given = {name: value for name, value in flags.items() if value is not None}
     if head == ("address" in given):
@@ -83,16 +82,15 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
         **given,
     )
     home = Home()
-    earlier_prefix = parse_token(home.kept_token()).prefix if head and home.token_file.exists() else None
+    earlier_token = home.kept_token() if head else ""
     with ExitStack() as stack:
         if not head:
             node.address = parse_address(node.address)
             node.name = given.get("name") or stack.enter_context(starting.worker_name(node.address, home))
         started, address = starting.start_node(node, home, tied=block)
     message = _welcome(address, home) if head else f"Node {node.name} has joined the cluster at {address}."
-    if earlier_prefix is not None and earlier_prefix != parse_token(home.kept_token()).prefix:
-        click.echo("Warning: TLS has changed, and so has the token. Nodes and users need new ones.", err=True)
     if head:
+        _warn_of_new_token(earlier_token, home.kept_token())
         if (earlier_config := home.replace_config_path(node.config_path)) and not config:
             click.echo(
                 f"Warning: the last start had --config {earlier_config}, and this one has none, so those "
@@ -132,6 +130,17 @@ def _welcome(address: str, home: Any) -> str:
             "  Look, end:   trialyard status, trialyard stop",
         ]
     )
+
+
+def _warn_of_new_token(earlier: str, present: str) -> None:
+    from trialyard.rpc.tokens import parse_token
+
+    if earlier and parse_token(earlier).prefix != parse_token(present).prefix:
+        click.echo("Warning: TLS has changed, and so has the token. Nodes and users need new ones.", err=True)
+    elif earlier and earlier != present:
+        click.echo(
+            "Warning: TRIALYARD_TOKEN has replaced the cluster's token. Nodes need that one.", err=True
+        )
 
 
 def _warn_of_missing_queues(address: str, home: Any, queues: dict[str, Any]) -> None:

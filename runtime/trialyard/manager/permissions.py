@@ -75,7 +75,7 @@ class Caller(NamedTuple):
             raise ForbiddenError(
                 f"Only an admin manages users, nodes and settings, and {self.user} is not one."
             )
-        # Programs let their variables leak, so a job's token must give nothing that outlasts the job.
+        # Programs let their variables leak, and a user who was added with one would outlast the job.
         if rule == Rule.ADMIN and self.job:
             raise ForbiddenError(
                 f"This is the token of {self.job.title}, which cannot manage users, nodes or settings. Use "

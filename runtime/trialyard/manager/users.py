@@ -44,6 +44,11 @@ class Users:
         self._revoked: set[asyncio.Task[Any]] = set()
         for record in stored:
             self._enter(User(**record))
+        if user := self._by_hash.get(_hash(self._token.secret)):
+            raise InvalidRequestError(
+                f"The head was given the token of the user {user.name}, which would become the cluster's "
+                "own. Unset TRIALYARD_TOKEN, and start it again."
+            )
 
     def listed(self) -> list[User]:
         return sorted(self._by_name.values())

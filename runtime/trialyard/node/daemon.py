@@ -195,6 +195,9 @@ class Daemon:
     def _joined(self) -> None:
         if not self._has_joined:
             self._has_joined = True
+            # Only a token that the head has accepted replaces the kept one, and never that of a running head.
+            if self._record.head or not self._home.address():
+                self._home.keep_token(self._token)
             self._home.write(self._record)
             self._parent.send({"address": self._record.address})
 

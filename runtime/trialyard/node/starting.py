@@ -16,7 +16,7 @@ from trialyard.node.settings import NodeSettings, check_own_ip, is_local, is_loo
 from trialyard.node.tls import head_token
 from trialyard.rpc.access import ForbiddenError, UnreachableError
 from trialyard.rpc.client import Client
-from trialyard.rpc.tokens import new_secret, parse_token
+from trialyard.rpc.tokens import Token, new_secret, parse_token
 
 _ASK_SECONDS = 5
 
@@ -75,14 +75,13 @@ def start_node(node: NodeSettings, home: Home, tied: bool) -> tuple[StartingNode
             f"The head at {node.address} cannot reach this node on {node.ip}. Add --node-ip-address with "
             "this machine's address on their network."
         )
-    running = home.address()
     if node.address:
         token = _joining_token(node.address, home)
         _check_may_join(node, node.address, token)
         home.create()
     else:
         # Running nodes alone are no obstacle: they may have outlived their head, and wait for a new one.
-        if running and home.is_running(HEAD_CLAIM):
+        if (running := home.address()) and home.is_running(HEAD_CLAIM):
             raise InvalidRequestError(
                 f"A cluster is running here already, at {running}. End it with `trialyard stop`."
             )
@@ -91,16 +90,28 @@ def start_node(node: NodeSettings, home: Home, tied: bool) -> tuple[StartingNode
             from trialyard.manager.configuration import check_storage  # It loads all of the manager.
 
             check_storage(vars(node))
-        # TRIALYARD_TOKEN may bring a new secret, and that must not turn TLS off.
-        given, kept = parse_token(home.token() or new_secret()), parse_token(home.kept_token())
+        earlier = _token_for_head(node, home)
         home.create()
-        token = str(head_token(node, home, given._replace(prefix=kept.prefix or given.prefix)))
+        token = str(head_token(node, home, earlier))
     starting = StartingNode(node, home, token, tied)
-    address = starting.ready()
-    # Only a token that the head has accepted replaces the kept one, and never that of a running head.
-    if not (running and node.address):
-        home.keep_token(token)
-    return starting, address
+    return starting, starting.ready()
+
+
+def _token_for_head(node: NodeSettings, home: Home) -> Token:
+    """Its prefix says whether the head last used TLS."""
+    given, kept = parse_token(home.token() or new_secret()), parse_token(home.kept_token())
+    if given.job_number:
+        raise InvalidRequestError(
+            f"TRIALYARD_TOKEN is that of job-{given.job_number}, and cannot be a head's. Unset it."
+        )
+    has_flag = node.tls is not None or node.brought_certificate
+    if home.authority.exists() and not (has_flag or kept.secret or given.prefix):
+        raise InvalidRequestError(
+            f"This head has used TLS, and {home.token_file}, which says whether it still does, is gone. Give "
+            "--tls or --no-tls."
+        )
+    # TRIALYARD_TOKEN may bring a new secret, and that must not turn TLS off.
+    return given._replace(prefix=kept.prefix or given.prefix)
 
 
 def _joining_token(address: str, home: Home) -> str:

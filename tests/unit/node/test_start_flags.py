@@ -48,6 +48,11 @@ def test_a_bad_flag_is_refused_with_its_cause_and_nothing_is_made(home, flags, c
     assert not home.path.exists()
 
 
+def test_a_jobs_token_cannot_be_a_heads(home, monkeypatch):
+    monkeypatch.setenv("TRIALYARD_TOKEN", "job-7." + "0" * 64)
+    assert "that of job-7" in str(CliRunner().invoke(commands.start, ["--head", "--port", "0"]).exception)
+
+
 @pytest.mark.parametrize("flags", [[], ["--head", "--address", "a:1"], ["--address", "a:1", "--port", "1"]])
 def test_a_node_is_a_head_or_joins_one(home, flags):
     assert CliRunner().invoke(commands.start, flags).exit_code == 2

@@ -140,23 +140,20 @@ def test_a_certificate_that_ray_would_hang_on_is_refused_with_the_cause(tmp_path
         start(tmp_path / "home", **flags)
 
 
-def test_neither_a_new_secret_nor_a_start_that_fails_turns_tls_off(tmp_path, monkeypatch):
+def test_neither_a_new_secret_nor_a_deleted_token_turns_tls_off(tmp_path, monkeypatch):
     class Started:
-        def __init__(self, node, *_):
-            self._fails = node.tls is False
-
-        def ready(self):
-            if self._fails:
-                raise InvalidRequestError("Ray did not start.")
+        def __init__(self, node, home, token, tied):
+            self.ready = lambda: home.keep_token(token)
 
     monkeypatch.setattr(starting, "StartingNode", Started)
     starting.start_node(NodeSettings(tls=True), home := Home(tmp_path), tied=False)
     prefix = parse_token(home.token()).prefix
-    with pytest.raises(InvalidRequestError):
-        starting.start_node(NodeSettings(tls=False), home, tied=False)
     monkeypatch.setenv("TRIALYARD_TOKEN", "a-new-secret")
     starting.start_node(NodeSettings(), home, tied=False)
     assert prefix and home.token() == f"{prefix}a-new-secret"
+    home.token_file.unlink()
+    with pytest.raises(InvalidRequestError, match="Give --tls or --no-tls"):
+        starting.start_node(NodeSettings(), home, tied=False)
 
 
 def test_a_node_must_bring_the_same_authority_as_its_head_however_the_file_was_saved(tmp_path):
