@@ -126,7 +126,7 @@ class Manager:
             each()
 
     def _start_afresh(self) -> None:
-        self.apply(events.ClusterStopped())
+        self.apply(events.ClusterStopped(self.core.ledger.unix_time))
         self.seen["cluster stops"] += 1
         ledger = self.core.ledger
         require(not (ledger.nodes or ledger.leases or ledger.with_driver), "something outlasts a stop")
@@ -137,9 +137,9 @@ class Manager:
         return key in self.history or any(job.spec.key == key for job in self.core.ledger.decisions.archived)
 
     def stored(self, key: str) -> Job | None:
-        """The job, if the manager is up and has stored all that it knows. One in the history is recalled."""
+        """The job, if the manager is up and has stored all that it knows. It may come from the history."""
         if self.up and not self._tick_due and key in self.history:
-            self.apply(events.JobsRecalled([job_from_record(json.loads(self.history[key]), {})]))
+            self.apply(events.JobsUnarchived([job_from_record(json.loads(self.history[key]), {})]))
         return self.core.by_key.get(key) if self.up and not self._tick_due else None
 
     def silence(self, key: str, seconds: float) -> None:
@@ -243,7 +243,7 @@ class Manager:
                 self._store.pop((kind, key), None)
             else:
                 self._store[kind, key] = json.dumps(record)
-        for job in decisions.recalled:
+        for job in decisions.unarchived:
             del self.history[job.spec.key]
         self.history |= {job.spec.key: json.dumps(job_to_record(job)) for job in decisions.archived}
         self._auditor.check(self.core, decisions)

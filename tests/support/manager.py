@@ -93,11 +93,13 @@ class LiveManager:
         await server.start()
         self._running = asyncio.create_task(self.manager.run())
         self._ready.set()
-        with suppress(asyncio.CancelledError):
-            await self._running
-        await server.stop(None)
-        self.manager.dashboard.close()
-        store.close()
+        try:
+            with suppress(asyncio.CancelledError):
+                await self._running
+        finally:
+            await server.stop(None)
+            self.manager.dashboard.close()
+            store.close()
 
     def cli(self, *arguments, status=0):
         """Runs a command in this process, with the cluster's token, and returns all that it printed."""

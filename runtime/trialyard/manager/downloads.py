@@ -32,7 +32,7 @@ class Downloads:
         self._turns = asyncio.Semaphore(_DOWNLOADS)
 
     async def ReadLog(self, message: pb.LogRequest, caller: Caller, context: Context) -> None:
-        job = self._manager.find_job(message.job, caller)
+        job = self._manager.jobs.find(message.job, caller)
         top, path = await self._log_of(job, message)
         offset, pause, is_last = message.offset, _FIRST_PAUSE_SECONDS, False
         while not is_last:
@@ -47,7 +47,7 @@ class Downloads:
             pause = min(pause * 1.2, _LONGEST_PAUSE_SECONDS)
 
     async def Download(self, message: pb.DownloadRequest, caller: Caller, context: Context) -> None:
-        job = self._manager.find_job(message.job, caller)
+        job = self._manager.jobs.find(message.job, caller)
         if message.script_folder != job.is_script:
             what = "a script, and has no experiment of its own" if job.is_script else "not a script"
             raise InvalidRequestError(f"{job.title} is {what}.")

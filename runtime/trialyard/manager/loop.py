@@ -13,8 +13,8 @@ from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from trialyard.manager import usage_meter, users
+from trialyard.manager.job_lookup import JobLookup
 from trialyard.manager.peers import AgentPeer, JobPeer
-from trialyard.manager.permissions import Caller
 from trialyard.manager.store import STOPPED, Store
 from trialyard.manager.usage_table import Span, read_spans
 from trialyard.model.errors import TrialyardError
@@ -23,7 +23,6 @@ from trialyard.model.slots import Ending
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import SupersededError
 from trialyard.scheduler import events
-from trialyard.scheduler.job_table import NoSuchJobError
 from trialyard.scheduler.ledger import Decisions
 from trialyard.scheduler.records import Row, restore, rows_for
 from trialyard.scheduler.state import Job, NodeState
@@ -96,8 +95,9 @@ class Manager:
             store, ledger, token, (each for kind, each in records if kind == users.RECORD)
         )
         self.meter = usage_meter.UsageMeter(ledger, store.record(usage_meter.RECORD))
-        if store.record(STOPPED) is not None:
-            self.core.handle(events.ClusterStopped(), self.now)
+        self.jobs = JobLookup(self.core, store.past_jobs)
+        if (stop := store.record(STOPPED)) is not None:
+            self.core.handle(events.ClusterStopped(stop.get("at", ledger.unix_time)), self.now)
             self._commit(self.core.tick(self.now), [(STOPPED, "", None)])
         self.agents: dict[str, AgentPeer] = {}
         """By `ray_id`."""
@@ -122,30 +122,11 @@ class Manager:
     def head_agent(self) -> AgentPeer | None:
         return self.agents.get(self.core.head.ray_id) if self.core.head else None
 
-    def find_job(self, id_or_name: str, caller: Caller) -> Job:
-        """It may be from the history, and so unknown to the core. A name means one of the caller's own jobs
-        if there is one, except to an admin, who could mean anyone's.
-        """
-        user = None if caller.is_admin else caller.user
-        try:
-            job = self.core.find_job(id_or_name, user)
-        except NoSuchJobError:
-            if past := self.store.past_jobs.find(id_or_name, user):
-                return past
-            raise
-        is_anothers_namesake = user not in (None, job.user) and job.id != id_or_name
-        past = self.store.past_jobs.find(id_or_name, user) if is_anothers_namesake else None
-        return past if past and past.user == user else job
-
-    def sweeps_of(self, script: Job) -> list[Job]:
-        is_in_history = script.is_script and script.number not in self.core.ledger.jobs
-        return (self.store.past_jobs if is_in_history else self.core).sweeps_of(script)
-
-    async def recalled(self, job: Job) -> Job:
+    async def unarchive(self, job: Job) -> Job:
         """The job as the core has it. Only there can it be resumed or deleted."""
         if job.number not in self.core.ledger.jobs:
-            await self.apply(events.JobsRecalled(self.store.past_jobs.together_with(job)))
-        return self.core.find_job(job.id)
+            await self.apply(events.JobsUnarchived(self.store.past_jobs.together_with(job)))
+        return self.core.existing_job(job.number)
 
     async def read_usage(
         self, summarize: Callable[[Iterable[Span]], Result], on_damage: Callable[[], None] = lambda: None
@@ -229,7 +210,7 @@ class Manager:
         meter_row, spans = self.meter.unstored()
         all_rows = [*rows_for(self.core, decisions, self.now), *rows, meter_row]
         if decisions or rows:
-            self.store.commit(all_rows, spans, decisions.archived, decisions.recalled)
+            self.store.commit(all_rows, spans, decisions.archived, decisions.unarchived)
         elif not self.store.commit_if_possible(all_rows, spans):
             return
         self.meter.note_stored()

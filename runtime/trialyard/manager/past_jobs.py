@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from trialyard.database import intact_rows, put_rows
+from trialyard.model.specs import job_number
 from trialyard.scheduler.records import job_from_record, job_to_record
 from trialyard.scheduler.state import Job
 
@@ -21,9 +22,9 @@ class PastJobs:
     def __init__(self, db: sqlite3.Connection) -> None:
         self._db = db
 
-    def update(self, archived: Iterable[Job], recalled: Iterable[Job]) -> None:
-        """Inside the transaction that removes the records of the former, and writes those of the latter."""
-        self._db.executemany("DELETE FROM past_jobs WHERE number = ?", [(job.number,) for job in recalled])
+    def update(self, archived: Iterable[Job], unarchived: Iterable[Job]) -> None:
+        """Call it in the transaction that changes the jobs' records, so that each job is in one place."""
+        self._db.executemany("DELETE FROM past_jobs WHERE number = ?", [(job.number,) for job in unarchived])
         if rows := list(map(_row, archived)):
             put_rows(self._db, "past_jobs", rows, replace=True)
             self._db.execute(
@@ -35,31 +36,27 @@ class PastJobs:
     def page(self, before: int) -> list[Job]:
         return self._read("WHERE number < ? ORDER BY number DESC LIMIT ?", min(before, 2**62) or 2**62, _PAGE)
 
-    def find(self, id_or_name: str, user: str | None) -> Job | None:
-        """By name, the newest of those of `user`, or else of all."""
-        if job := self._with_id(id_or_name):
-            return job
-        newest = "WHERE name = ? ORDER BY user IS ? DESC, number DESC LIMIT 1"
-        job = next(iter(self._read(newest, id_or_name, user)), None)
-        # A script may well give its sweep the name that it has itself.
-        script = job and self._with_id(job.spec.script)
-        return script if script and script.spec.name == id_or_name else job
+    def with_id(self, job_id: str) -> Job | None:
+        return self._first("WHERE number = ?", job_number(job_id))
+
+    def newest_named(self, name: str, user: str | None) -> Job | None:
+        """A `user` of None means anyone."""
+        newest = "WHERE name = ? AND (? IS NULL OR user = ?) ORDER BY number DESC LIMIT 1"
+        return self._first(newest, name, user, user)
 
     def with_folder(self, folder: str) -> Job | None:
-        return next(iter(self._read("WHERE folder = ?", folder)), None)
+        return self._first("WHERE folder = ?", folder)
 
     def sweeps_of(self, script: Job) -> list[Job]:
         return self._read("WHERE script = ? ORDER BY number", script.id)
 
     def together_with(self, job: Job) -> list[Job]:
         """A script and its sweeps come into the history together, and leave it together."""
-        first = self._with_id(job.spec.script) or job
+        first = self.with_id(job.spec.script) or job
         return [first, *self.sweeps_of(first)]
 
-    def _with_id(self, job_id: str) -> Job | None:
-        digits = job_id.removeprefix("job-")
-        found = self._read("WHERE number = ?", int(digits)) if digits.isdecimal() and len(digits) < 18 else []
-        return next((job for job in found if job.id == job_id), None)
+    def _first(self, clause: str, *values: Any) -> Job | None:
+        return next(iter(self._read(clause, *values)), None)
 
     def _read(self, clause: str, *values: Any) -> list[Job]:
         rows = intact_rows(self._db, "past_jobs", lambda: log.error("a past job is damaged"), clause, values)

@@ -127,7 +127,7 @@ def _handler(method: Handler, declared: Any, manager: Manager) -> Any:
                 (parse(data) async for data in given) if declared.client_streaming else parse(given)
             )
             if rule == Rule.OWNER:
-                caller.check_owns(manager.find_job(message.job, caller))
+                caller.check_owns(manager.jobs.find(message.job, caller))
             with manager.users.until_revoked(caller):
                 return await method(message, caller, context)
         except TrialyardError as refusal:

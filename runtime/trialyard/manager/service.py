@@ -86,12 +86,12 @@ class Service:
         )
 
     async def GetJob(self, message: pb.JobName, caller: Caller, context: Context) -> pb.Job:
-        job = self._manager.find_job(message.job, caller)
+        job = self._manager.jobs.find(message.job, caller)
         view = views.full_job_view(self._manager, job, self._reasons.of(job))
         return view if message.knows_paused else views.without_pause(view)
 
     async def Wait(self, message: pb.JobName, caller: Caller, context: Context) -> pb.Job:
-        job = self._manager.find_job(message.job, caller)
+        job = self._manager.jobs.find(message.job, caller)
         await self._manager.until(
             lambda: job.is_over and all(each.is_over for each in self._core.sweeps_of(job)), _WAIT_SECONDS
         )
@@ -99,7 +99,7 @@ class Service:
 
     async def Steer(self, message: pb.SteerRequest, caller: Caller, context: Context) -> pb.Steered:
         manager = self._manager
-        job, change = manager.find_job(message.job, caller), convert.change_from(message)
+        job, change = manager.jobs.find(message.job, caller), convert.change_from(message)
         check_active(job, change)
         if (queue := change.options.get("queue", job.queue.name)) != job.queue.name:
             caller.check_may_use(self._core.ledger, queue)
@@ -129,7 +129,7 @@ class Service:
         )
 
     async def Cancel(self, message: pb.JobName, caller: Caller, context: Context) -> pb.Job:
-        job = self._manager.find_job(message.job, caller)
+        job = self._manager.jobs.find(message.job, caller)
         # The cluster's token is shared, so it tells nobody apart from the job's own Unix user.
         is_anonymous = caller.owner.has_cluster_token and caller.user == job.user
         reason = f"{'Someone' if is_anonymous else caller.user} ran `trialyard cancel`."
@@ -177,7 +177,7 @@ class Service:
         else:
             caller.check_may_use(self._core.ledger, spec.options.queue)
             if spec.script:
-                caller.check_owns(self._manager.find_job(spec.script, caller))
+                caller.check_owns(self._manager.jobs.find(spec.script, caller))
         peer = JobPeer(spec, first.heartbeats, caller.owner)
 
         def next_update() -> pb.JobNews:

@@ -1,24 +1,21 @@
 """The manager's state on disk: a record for each node, job, lease and user, and the history."""
 
 import json
-import logging
 import sqlite3
 from collections.abc import Iterable, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
-from trialyard.database import DamagedFileError, DamageError, Format, checked_rows, put_rows
+from trialyard.database import DamageError, Format, checked_rows, put_rows
 from trialyard.manager.past_jobs import PastJobs
 from trialyard.manager.usage_table import Span, add_spans, merge_oldest
-from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.model.errors import TrialyardError
 from trialyard.scheduler.records import Record, Row
 from trialyard.scheduler.state import Job
 
 STOPPED = "stopped"
 """The kind of the record that `trialyard stop` leaves for the next manager."""
 _ROWS_BETWEEN_MERGES = 500
-
-log = logging.getLogger(__name__)
 
 _encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 
@@ -95,7 +92,7 @@ class Store:
         rows: Iterable[Row],
         spans: Sequence[Span] = (),
         archived: Iterable[Job] = (),
-        recalled: Iterable[Job] = (),
+        unarchived: Iterable[Job] = (),
     ) -> None:
         """In one transaction. If it raises, nothing has changed."""
         last = {(kind, key): record for kind, key, record in rows}
@@ -107,7 +104,7 @@ class Store:
             put_rows(self._db, "records", written, replace=True)
             if len(added) != len(removed):
                 self._db.execute("UPDATE record_count SET count = count + ?", [len(added) - len(removed)])
-            self.past_jobs.update(archived, recalled)
+            self.past_jobs.update(archived, unarchived)
             self._rows_since_merge += add_spans(self._db, spans)
             if spans and self._rows_since_merge >= _ROWS_BETWEEN_MERGES:
                 self._rows_since_merge = 0
@@ -142,45 +139,11 @@ class Store:
         return _FORMAT.open_for_reading(self._path)
 
     def copy_to(self, path: Path) -> None:
-        with closing(sqlite3.connect(path)) as copy:
+        """Whole or not at all. It replaces what is there, even if that is no database."""
+        (draft := path.with_suffix(".draft")).unlink(missing_ok=True)
+        with closing(sqlite3.connect(draft)) as copy:
             self._db.backup(copy)
+        draft.replace(path)
 
     def close(self) -> None:
         self._db.close()
-
-
-def note_stopped(path: Path) -> None:
-    """For a cluster that was stopped on purpose. Its next manager starts with no nodes or ended jobs.
-
-    It leaves a copy too, under a name that the `stop` of the first version does not delete with the store.
-    """
-    copy = path.with_name(f"last-stop-{path.name}")
-    try:
-        with closing(Store(path)) as store:
-            store.records()
-            store.commit([(STOPPED, "", {})])
-            store.copy_to(copy)
-    except DamagedFileError:
-        _set_aside(path, copy)
-    except (InvalidRequestError, sqlite3.Error):
-        # It is of a newer format, or its disk is full. The next manager then starts as it does after a crash.
-        return
-
-
-def _set_aside(path: Path, copy: Path) -> None:
-    """The copy moves too, since the next stop would overwrite it with the new, empty store."""
-    damaged, sound = path.with_name(f"damaged-{path.name}"), path.with_name(f"before-damage-{path.name}")
-    for ending in ("", "-wal", "-shm"):
-        Path(f"{damaged}{ending}").unlink(missing_ok=True)
-        with suppress(FileNotFoundError):
-            Path(f"{path}{ending}").replace(f"{damaged}{ending}")
-    advice = ""
-    with suppress(FileNotFoundError):
-        copy.replace(sound)
-        advice = f" To have those of the stop before, copy {sound.name} to {path.name} first."
-    log.warning(
-        "%s is damaged, and is now %s. The next head starts with no users, usage or jobs.%s",
-        path,
-        damaged.name,
-        advice,
-    )

@@ -13,7 +13,7 @@ from trialyard.manager.permissions import Caller
 from trialyard.manager.service import Context, checked_dry_run
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.job_updates import Change
-from trialyard.model.specs import Submission
+from trialyard.model.specs import Submission, job_number
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler import events
@@ -42,7 +42,7 @@ class Submissions:
         return views.full_job_view(self._manager, job)
 
     async def Delete(self, message: pb.JobName, caller: Caller, context: Context) -> pb.Job:
-        job = await self._manager.recalled(self._manager.find_job(message.job, caller))
+        job = await self._manager.unarchive(self._manager.jobs.find(message.job, caller))
         together = [job, *self._core.sweeps_of(job)]
         if all(each.outcome for each in together):
             await self._manager.until(
@@ -75,24 +75,30 @@ class Submissions:
         )
 
     async def _store(self, draft: Draft, event: events.JobSubmitted) -> Job:
-        path, by_key = Path(event.submission.folder), self._core.by_key
+        path, by_key, is_ending = Path(event.submission.folder), self._core.by_key, False
         async with self._storing:
             try:
                 if event.spec.key not in by_key:
                     await asyncio.to_thread(self._folders.doubt, path)
                     await asyncio.to_thread(draft.move_to, path)
                     await self._manager.apply(event)
+            except asyncio.CancelledError:
+                # The manager is ending, perhaps because it could not store this job. What it holds in memory
+                # proves nothing then, so the folder stays in doubt for the next manager.
+                is_ending = True
+                raise
             finally:
                 await asyncio.to_thread(draft.discard)
-                await asyncio.to_thread(self._folders.settle, path, event.spec.key in by_key)
+                if not is_ending:
+                    await asyncio.to_thread(self._folders.settle, path, event.spec.key in by_key)
         return by_key[event.spec.key]
 
     async def _resume(self, first: pb.Upload, uploads: AsyncIterator[pb.Upload], caller: Caller) -> Job:
-        job = self._manager.find_job(first.header.resume.job, caller)
+        job = self._manager.jobs.find(first.header.resume.job, caller)
         change = convert.change_from(first.header.resume)
         caller.check_owns(job)
         caller.check_may_use(self._core.ledger, change.options.get("queue", job.queue.name))
-        job = await self._manager.recalled(job)
+        job = await self._manager.unarchive(job)
         # `storage_path` may have changed since, and a draft cannot be renamed onto another disk.
         root = self._folders_to_resume_in(job)[0].parent
         draft = await self._receive(first, uploads, (job_folder.RETRY_FAILED, job_folder.NEW_CODE), root)
@@ -125,7 +131,7 @@ class Submissions:
     def _folders_to_resume_in(self, job: Job) -> tuple[Path, Path]:
         """The folder that was submitted, and the sweep's own. For a script's sweep they differ."""
         self._core.check_resumable(job)
-        submitted = self._core.find_job(job.spec.script) if job.spec.script else job
+        submitted = self._core.existing_job(job_number(job.spec.script) or job.number)
         assert submitted.hosting
         if not job.spec.path:
             raise InvalidRequestError(

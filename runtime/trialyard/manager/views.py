@@ -84,7 +84,7 @@ def job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -> pb.
 
 def full_job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -> pb.Job:
     view = job_view(manager, job, reason)
-    sweeps = manager.sweeps_of(job)
+    sweeps = manager.jobs.sweeps_of(job)
     view.sweeps.extend(each.id for each in sweeps if each.spec.path)  # A trainer has no experiment.
     view.over = all(each.is_over for each in (job, *sweeps))
     return view

@@ -1,5 +1,6 @@
 """What a node and a job say about themselves when they meet the manager."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -30,6 +31,11 @@ class NodeSpec:
     @property
     def is_head(self) -> bool:
         return self.ray_id == self.head_id
+
+
+def job_number(job_id: str) -> int:
+    """0, which no job has, if the text is not an id."""
+    return int(match[1]) if (match := re.fullmatch(r"job-([1-9][0-9]{0,16})", job_id)) else 0
 
 
 @dataclass(frozen=True)

@@ -205,9 +205,9 @@ class Home:
         return not self.is_running(record.name)
 
     def note_stopped(self) -> None:
-        """Unless a head runs. The next cluster then starts with no nodes, and no jobs but submitted ones."""
+        """Unless a head runs. The next cluster then starts with no nodes, and only active submitted jobs."""
         if self.manager_store.exists() and self._nodes.exists() and (claim := self.claim(HEAD_CLAIM)):
-            from trialyard.manager.store import note_stopped  # Only `stop` should pay for loading it.
+            from trialyard.manager.after_stop import note_stopped  # Only `stop` should load it.
 
             with claim:
                 note_stopped(self.manager_store)

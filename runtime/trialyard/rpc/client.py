@@ -12,6 +12,7 @@ from trialyard.model.errors import TrialyardError
 from trialyard.model.job_updates import Change
 from trialyard.model.options import Options
 from trialyard.model.request import Request
+from trialyard.model.specs import job_number
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import HEADER, USER_HEADER, bearer, error_of, unix_user
@@ -174,12 +175,12 @@ class Client:
 
     def all_jobs(self) -> list[pb.Job]:
         """Oldest first. A job that moves into the history meanwhile is listed once."""
-        jobs, before = {_number_of(job): job for job in self.status(all_jobs=True).jobs}, 0
+        jobs, before = {job_number(job.id): job for job in self.status(all_jobs=True).jobs}, 0
         while page := self._call(
             self._stub.ListPastJobs, pb.PastJobsRequest(before=before), pb.PastJobs
         ).jobs:
-            jobs |= {_number_of(job): job for job in page}
-            before = _number_of(page[-1])
+            jobs |= {job_number(job.id): job for job in page}
+            before = job_number(page[-1].id)
         return [jobs[number] for number in sorted(jobs)]
 
     def submit(self, uploads: Iterator[pb.Upload]) -> pb.Job:
@@ -243,7 +244,3 @@ class Client:
             yield
         except grpc.RpcError as failure:
             raise self.error_of(failure) from None
-
-
-def _number_of(job: pb.Job) -> int:
-    return int(job.id.removeprefix("job-"))

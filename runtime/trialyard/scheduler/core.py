@@ -43,7 +43,7 @@ class Core:
         self._leases = LeaseTable(self.ledger)
         self._nodes = NodeTable(self.ledger, self._job_table, self._hosted, self._leases, self._health)
         self._past_use, self._time_limits = PastUse(self.ledger), TimeLimits(self.ledger, self._job_table)
-        self.by_key = self._job_table.by_key
+        self.by_key, self.job_with_id = self._job_table.by_key, self._job_table.with_id
         self.check_resumable = self._hosted.check_resumable
         self.sweeps_of, self.recent_jobs = self._job_table.sweeps_of, self._job_table.recent
         self.by_ray_id = self._nodes.by_ray_id
@@ -61,8 +61,8 @@ class Core:
         match event:
             case events.Configured():
                 self._configure(event)
-            case events.ClusterStopped():
-                self._start_afresh()
+            case events.ClusterStopped(at_unix):
+                self._start_afresh(at_unix)
             case events.NodeJoined(spec):
                 self._nodes.join(spec, now)
             case events.NodeLeft(name, agent_pid):
@@ -93,14 +93,16 @@ class Core:
             case events.JobSubmitted(spec, submission, owner):
                 self._hosted.submit(spec, submission, owner, now)
             case events.JobSteered(number, change):
-                for job in steering.steer(self.ledger, self._job_table, self._existing(number), change):
+                for job in steering.steer(self.ledger, self._job_table, self.existing_job(number), change):
                     self._hosted.note(job)
             case events.JobReopened(number, folder, add_samples, options):
-                self._reopen(self._existing(number), folder, Change(False, options, add_samples=add_samples))
-            case events.JobsRecalled(jobs):
-                self._job_table.recall(jobs)
+                self._reopen(
+                    self.existing_job(number), folder, Change(False, options, add_samples=add_samples)
+                )
+            case events.JobsUnarchived(jobs):
+                self._job_table.unarchive(jobs)
             case events.JobDeleted(number):
-                self._job_table.delete(self._existing(number))
+                self._job_table.delete(self.existing_job(number))
             case events.DriverExited(number, driver):
                 if (job := self.ledger.jobs.get(number)) and job.has_driver(driver):
                     self._hosted.exited(job, event, now)
@@ -145,9 +147,10 @@ class Core:
     def explainer(self) -> Explainer:
         return Explainer(self.ledger, self._carryover.reservations)
 
-    def find_job(self, id_or_name: str, user: str | None = None) -> Job:
-        """By name, the jobs of `user` come first, then an active job, and then the newest."""
-        return self._job_table.find(limits.check_name(id_or_name, "A job's name"), user)
+    def existing_job(self, number: int) -> Job:
+        if number not in self.ledger.jobs:
+            raise InvalidRequestError(f"Job job-{number} has just been deleted, or moved into the history.")
+        return self.ledger.jobs[number]
 
     def resume(self, now: float) -> None:
         """Starts from a ledger that was loaded from the store. Agents and drivers get time to reconnect."""
@@ -175,9 +178,10 @@ class Core:
         self._time_limits.note_reload()
         self._needs_pass = True
 
-    def _start_afresh(self) -> None:
+    def _start_afresh(self, stopped_unix: float) -> None:
         """Only the submitted jobs that have yet to end go on."""
         ledger, now = self.ledger, self._now
+        active = [job for job in ledger.jobs.values() if not job.outcome]
         for job in list(ledger.with_driver):
             assert job.hosting
             exited = events.DriverExited(job.number, job.hosting.drivers, "ended with the head.", True)
@@ -185,16 +189,13 @@ class Core:
         for job in ledger.jobs.values():
             if not (job.outcome or job.hosting):
                 self._job_table.end(job, "failed", "the cluster was stopped", now)
+        for job in (job for job in active if job.outcome):
+            job.ended_unix = stopped_unix
         for node in list(ledger.nodes.values()):
             self._nodes.remove(node, now)
         self._job_table.archive_ended()
 
     # Jobs
-
-    def _existing(self, number: int) -> Job:
-        if number not in self.ledger.jobs:
-            raise InvalidRequestError(f"Job job-{number} has just been deleted.")
-        return self.ledger.jobs[number]
 
     def _driven_by(self, number: int, driver: int) -> Job | None:
         """The job, if it is active and what this driver says of it still counts."""

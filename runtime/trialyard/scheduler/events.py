@@ -28,6 +28,8 @@ class Configured:
 class ClusterStopped:
     """The head was stopped on purpose, which has ended every node and driver. It has now started again."""
 
+    at_unix: float
+
 
 @dataclass(frozen=True)
 class NodeJoined:
@@ -205,7 +207,7 @@ class JobReopened:
 
 
 @dataclass(frozen=True)
-class JobsRecalled:
+class JobsUnarchived:
     """An ended job, or a script and then its sweeps, come back from the history to be resumed or deleted."""
 
     jobs: Sequence[Job]
@@ -249,7 +251,7 @@ Event = (
     | JobSubmitted
     | JobSteered
     | JobReopened
-    | JobsRecalled
+    | JobsUnarchived
     | JobDeleted
     | DriverExited
 )

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import islice
 
 from trialyard.model import limits
-from trialyard.model.errors import BAD_INPUT_STATUS, InvalidRequestError, TrialyardError, did_you_mean
+from trialyard.model.errors import BAD_INPUT_STATUS, InvalidRequestError, TrialyardError
 from trialyard.model.job_updates import Controls
 from trialyard.model.slots import Ending
-from trialyard.model.specs import JobSpec, Owner
+from trialyard.model.specs import JobSpec, Owner, job_number
 from trialyard.scheduler.events import Demand
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.state import Ask, Job
@@ -21,10 +21,6 @@ REJOIN_SECONDS = 60
 """A resumed sweep waits at least this long for its nodes, which may be starting again as its driver is."""
 
 
-class NoSuchJobError(InvalidRequestError):
-    pass
-
-
 class JobTable:
     def __init__(self, ledger: Ledger) -> None:
         self.by_key: dict[str, Job] = {}
@@ -36,16 +32,14 @@ class JobTable:
         self._awaiting_nodes: dict[Ask, float] = {}
         self._ended: dict[Job, None] = {}
         self._archivable: dict[Job, None] = {}
-        """The ended jobs, but for the sweeps of scripts."""
+        """The ended jobs that are next for the history. A script stands for its sweeps, which go with it."""
 
     def active(self, number: int) -> Job | None:
         job = self._ledger.jobs.get(number)
         return job if job and not job.outcome else None
 
     def with_id(self, job_id: str) -> Job | None:
-        digits = job_id.removeprefix("job-")
-        job = self._ledger.jobs.get(int(digits)) if digits.isdecimal() else None
-        return job if job and job.id == job_id else None
+        return self._ledger.jobs.get(job_number(job_id))
 
     def sweeps_of(self, script: Job) -> list[Job]:
         jobs = self._ledger.jobs.values() if script.is_script else ()
@@ -55,22 +49,6 @@ class JobTable:
         """The active jobs, and those that ended last."""
         latest = set(islice((job for job in reversed(self._ended) if not job.is_past), HISTORY))
         return [job for job in self._ledger.jobs.values() if not job.outcome or job in latest]
-
-    def find(self, id_or_name: str, user: str | None) -> Job:
-        if job := self.with_id(id_or_name):
-            return job
-        jobs = self._ledger.jobs.values()
-        found = [job for job in jobs if job.spec.name == id_or_name]
-        # A script may well give its sweep the name that it has itself.
-        found = [job for job in found if not (job.spec.script and self.with_id(job.spec.script) in found)]
-        found = [job for job in found if job.user == user] or found
-        if not found:
-            hint = did_you_mean(id_or_name, {job.spec.name for job in list(jobs)[-HISTORY:]})
-            raise NoSuchJobError(f"There is no job {id_or_name!r}.{hint} `trialyard jobs --all` lists them.")
-        if len(active := [job for job in found if not job.outcome]) > 1:
-            ids = ", ".join(job.id for job in active[:10])
-            raise InvalidRequestError(f"Several jobs are named {id_or_name!r}. Give an id: {ids}.")
-        return (active or found)[-1]
 
     def resume(self, now: float) -> None:
         for job in self._ledger.jobs.values():
@@ -223,14 +201,16 @@ class JobTable:
         for job in self._ended:
             job.is_past, self._ledger.decisions.jobs[job] = True, None
 
-    def recall(self, jobs: Sequence[Job]) -> None:
+    def unarchive(self, jobs: Sequence[Job]) -> None:
         ledger = self._ledger
         for job in (job for job in jobs if job.number not in ledger.jobs):
             job.queue, job.is_past = ledger.queues.setdefault(job.queue.name, job.queue), True
-            ledger.jobs[job.number] = self.by_key[job.spec.key] = job
+            ledger.jobs[job.number] = job
+            # A driver that came back after its job had gone into the history has a new job with the same key.
+            self.by_key.setdefault(job.spec.key, job)
             self._note_ended(job)
             ledger.decisions.jobs[job] = None
-            ledger.decisions.recalled.append(job)
+            ledger.decisions.unarchived.append(job)
         ledger.jobs = dict(sorted(ledger.jobs.items()))
 
     def _note_ended(self, job: Job) -> None:
@@ -240,7 +220,9 @@ class JobTable:
 
     def _forget(self, job: Job) -> None:
         ledger = self._ledger
-        del self._ended[job], ledger.jobs[job.number], self.by_key[job.spec.key]
+        del self._ended[job], ledger.jobs[job.number]
+        if self.by_key.get(job.spec.key) is job:
+            del self.by_key[job.spec.key]
         self._archivable.pop(job, None)
         ledger.decisions.jobs.pop(job, None)
         ledger.decisions.forgotten.append(job)

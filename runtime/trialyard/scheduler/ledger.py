@@ -32,7 +32,7 @@ class Decisions:
     forgotten: list[Job | Node] = field(default_factory=list)
     archived: list[Job] = field(default_factory=list)
     """Those of the forgotten jobs that go into the history: all that nobody has deleted."""
-    recalled: list[Job] = field(default_factory=list)
+    unarchived: list[Job] = field(default_factory=list)
     """The jobs that have come back from the history. They are among `jobs` too."""
 
     def __bool__(self) -> bool:

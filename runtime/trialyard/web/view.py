@@ -133,7 +133,7 @@ def _jobs(source: Source, history: History, by_state: dict[str, list[Job]]) -> l
     running = sorted(by_state.get("running", []), key=lambda job: -job.share)[:RUNNING_JOBS]
     waiting = sorted(by_state.get("waiting", []), key=lambda job: -job.priority)[:WAITING_JOBS]
     waiting += by_state.get("paused", [])[:WAITING_JOBS]
-    ended = [job for job in ledger.jobs.values() if job.outcome][-ENDED_JOBS:]
+    ended = [job for job in ledger.jobs.values() if job.outcome and not job.is_past][-ENDED_JOBS:]
     reasons, budget = {job: job.outcome_reason for job in ended}, _NODES_WALKED
     for job in waiting + running:
         if reason := wait_text(job.spec, explainer.explain(job, budget > 0)):

@@ -1,19 +1,22 @@
 import json
 import shutil
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from support.cluster import wait_until
-from support.manager import LiveManager
+from support.manager import LiveManager, SteppedManager
 from trialyard.manager import past_jobs
-from trialyard.manager.store import note_stopped
+from trialyard.manager.after_stop import note_stopped
 from trialyard.model.specs import JobSpec
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import ForbiddenError
 from trialyard.rpc.client import Client
-from trialyard.scheduler import job_table
+from trialyard.scheduler import events, job_table
 
 FIXTURES = Path(__file__).parents[2] / "fixtures"
 
@@ -24,8 +27,8 @@ def run(live, name, client=None):
     wait_until(lambda: live.client.job(name).over, "its end")
 
 
-def submit(live, name):
-    spec = convert.job_spec_to(JobSpec(name, name))
+def submit(live, name, key=None):
+    spec = convert.job_spec_to(JobSpec(key or name, name))
     return live.client.submit(iter([pb.Upload(header={"spec": spec, "is_script": True}, last=True)]))
 
 
@@ -42,6 +45,8 @@ def test_after_a_stop_status_has_no_ended_job_and_the_history_has_them_all(tmp_p
         live.client.cancel(submit(live, "cancelled").id)
         submit(live, "waits")
     note_stopped(tmp_path / "manager.db")
+    stopped_by = time.time()
+    note_stopped(tmp_path / "manager.db")
 
     for _ in range(2):
         with LiveManager(tmp_path) as live:
@@ -51,6 +56,7 @@ def test_after_a_stop_status_has_no_ended_job_and_the_history_has_them_all(tmp_p
 
     with LiveManager(tmp_path) as live:
         assert submit(live, "next").id == "job-5"
+        assert live.client.job("job-2").submitted < live.client.job("job-2").ended <= stopped_by
         assert "the cluster was stopped" in live.cli("why", "job-2")
         assert "has ended" in live.cli("pause", "finished", status=2)
         assert "had ended already" in live.cli("cancel", "finished")
@@ -103,11 +109,74 @@ def test_a_name_means_the_users_own_job_even_if_that_is_in_the_history(live, mon
     monkeypatch.setattr(job_table, "HISTORY", 0)
     ada = Client(live.address, live.client.add_user("ada"))
     run(live, "train", ada)
+    submit(live, "train", "another key")
     theirs = submit(live, "train")
+    assert ada.job("train").user == "ada"
+    live.client.cancel("job-2")
     assert (ada.job("train").user, ada.job(theirs.id).id, live.client.job("train").id) == (
         "ada",
         *[theirs.id] * 2,
     )
+
+
+def test_a_name_finds_the_active_job_and_is_refused_where_it_is_ambiguous(live):
+    first, second = submit(live, "twin", "a"), submit(live, "twin", "b")
+    assert "Give an id: job-1, job-2" in live.cli("why", "twin", status=2)
+    live.client.cancel(second.id)
+    assert (live.client.job("twin").id, live.client.job("job-2").id) == (first.id, second.id)
+    assert "Did you mean 'twin'" in live.cli("why", "twine", status=2)
+    script, _ = script_with_sweep(live, "both")
+    assert live.client.job("both").id == script.id
+
+
+def test_an_id_in_the_history_comes_before_a_name(live, monkeypatch):
+    monkeypatch.setattr(job_table, "HISTORY", 0)
+    run(live, "old")
+    submit(live, "job-1")
+    assert live.client.job("job-1").spec.name == "old"
+
+
+def test_a_name_still_means_the_newest_job_after_an_older_one_has_left_the_history(tmp_path):
+    with LiveManager(tmp_path) as live:
+        _, sweep = script_with_sweep(live, "train")
+        newest = live.client.cancel(submit(live, "train", "another key").id)
+    note_stopped(tmp_path / "manager.db")
+    with LiveManager(tmp_path) as live:
+        assert "belongs to the script" in live.cli("delete", sweep, status=2)
+        assert live.client.job("train").id == newest.id
+        assert live.state()["jobs"] == []
+
+
+def test_deleting_an_old_job_spares_the_new_one_that_its_driver_came_back_to(tmp_path, monkeypatch):
+    monkeypatch.setattr(job_table, "HISTORY", 0)
+    with SteppedManager(tmp_path) as stepped:
+        manager, driver = stepped.manager, stepped.driver("x", trials=0)
+        stepped.step()
+        driver.break_off()
+        stepped.step()
+        stepped.step(job_table.DRIVER_RECONNECT_SECONDS + 1)
+        stepped.driver("x", trials=0, revision=2)
+        stepped.step()
+        manager.post(events.JobsUnarchived([manager.store.past_jobs.with_id("job-1")]))
+        manager.post(events.JobDeleted(1))
+        stepped.tick()
+        assert [job.id for job in manager.core.by_key.values()] == ["job-2"]
+
+
+def test_a_stop_keeps_the_copy_of_a_lost_store_and_renews_a_damaged_copy(tmp_path, caplog):
+    path = tmp_path / "manager.db"
+    for name in ("ada", "ben"):
+        path.unlink(missing_ok=True)
+        with LiveManager(tmp_path) as live:
+            live.client.add_user(name)
+        note_stopped(path)
+    assert "copy earlier-manager.db over it" in caplog.text
+    (tmp_path / "last-stop-manager.db").write_bytes(b"x" * 8192)
+    note_stopped(path)
+    for copy, name in (("earlier-manager.db", "ada"), ("last-stop-manager.db", "ben")):
+        shutil.copy(tmp_path / copy, path)
+        with LiveManager(tmp_path) as live:
+            assert [each.name for each in live.client.users()] == [name]
 
 
 def test_a_stop_leaves_a_copy_that_brings_a_deleted_store_back(tmp_path):
@@ -157,3 +226,18 @@ def test_jobs_from_before_owners_are_kept_and_only_admins_may_change_them(fixtur
             ada.cancel("replicas")
         assert live.client.cancel("replicas").state == "cancelled"
         assert sum(each.cpu_hours for each in live.client.usage("user").entries) == 0
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_the_folder_of_a_job_that_could_not_be_stored_is_removed_by_the_next_manager(tmp_path):
+    def full(*_):
+        raise sqlite3.OperationalError("database or disk is full")
+
+    dying = LiveManager(tmp_path).__enter__()
+    dying.manager.store.commit = full
+    with ThreadPoolExecutor() as pool, dying.client:
+        pool.submit(submit, dying, "lost")
+        wait_until(lambda: not dying._thread.is_alive(), "the manager to end")
+    assert list(dying.jobs.glob("lost-*"))
+    with LiveManager(tmp_path) as live:
+        assert not listed(live, "--all") and not list(live.jobs.glob("lost-*"))

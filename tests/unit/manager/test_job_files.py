@@ -21,7 +21,7 @@ from trialyard.client.following import log_of
 from trialyard.client.pulling import pull
 from trialyard.executor import submitting
 from trialyard.manager import job_folders
-from trialyard.manager.store import note_stopped
+from trialyard.manager.after_stop import note_stopped
 from trialyard.model import limits
 from trialyard.model.job_updates import Change
 from trialyard.model.specs import JobSpec
@@ -169,12 +169,8 @@ def test_a_damaged_store_is_set_aside_by_stop(tmp_path, caplog):
     for name in ("manager.db.bak", "last-stop-manager.db"):
         (tmp_path / name).touch()
     note_stopped(path)
-    assert sorted(os.listdir(tmp_path)) == [
-        "before-damage-manager.db",
-        "damaged-manager.db",
-        "manager.db.bak",
-    ]
-    assert "no users, usage or jobs" in caplog.text
+    assert sorted(os.listdir(tmp_path)) == ["damaged-manager.db", "last-stop-manager.db", "manager.db.bak"]
+    assert "no users, usage or jobs" in caplog.text and "copy last-stop-manager.db" in caplog.text
 
 
 def test_links_that_lead_out_of_a_job_are_neither_followed_nor_made(head, tmp_path):

@@ -13,7 +13,8 @@ import pytest
 
 from support.manager import LiveManager, SteppedManager, demand
 from trialyard.manager import loop, usage_table
-from trialyard.manager.store import Store, note_stopped
+from trialyard.manager.after_stop import note_stopped
+from trialyard.manager.store import Store
 from trialyard.manager.usage_reports import past_use, usage_report
 from trialyard.manager.usage_table import Span, read_spans
 from trialyard.model.job_updates import Change
@@ -243,3 +244,11 @@ def test_a_damaged_record_is_left_out_and_that_is_said(with_history):
     with LiveManager(with_history) as live:
         shown = live.cli("usage")
     assert "1 damaged" in shown and "ada" in shown and "ben" not in shown
+
+
+def test_a_clock_that_was_set_back_does_not_make_a_lease_count_while_the_head_is_down(head):
+    head.wait(5)
+    head._clock.now -= 30
+    head.wait(5)
+    head.kill_manager(7 * 86400, is_stopped=True)
+    assert sum(each.expected for each in head.seconds().values()) <= 10

@@ -8,7 +8,7 @@ from support.cluster import wait_until
 from support.manager import TOKEN, LiveManager, fetch
 from trialyard.cli.main import main
 from trialyard.client.finding import require_client
-from trialyard.manager.store import note_stopped
+from trialyard.manager.after_stop import note_stopped
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.job_updates import Change
 from trialyard.model.options import Options
@@ -72,7 +72,7 @@ def test_removing_a_user_breaks_off_their_streams_and_their_link_and_spares_thei
         next(log)
     assert isinstance(wait_until(lambda: drivers[0].error, "her stream to end"), AccessError)
     assert (fetch(link)[0], drivers[1].error, live.client.job(job.id).state) == (401, None, "waiting")
-    with Client(live.address, live.manager.users.token_of(live.manager.core.find_job(job.id))) as script:
+    with Client(live.address, live.manager.users.token_of(live.manager.core.job_with_id(job.id))) as script:
         assert script.job(job.id).user == "ada"
         with pytest.raises(ForbiddenError, match="can submit no more"):
             submit(script, "again")
@@ -123,7 +123,9 @@ def test_a_queue_that_names_its_users_takes_them_and_admins_alone(tmp_path):
 
         live.client.steer(his.id, move)
         ben.steer(his.id, Change(options={"priority": -1}))
-        with Client(live.address, live.manager.users.token_of(live.manager.core.find_job(his.id))) as script:
+        with Client(
+            live.address, live.manager.users.token_of(live.manager.core.job_with_id(his.id))
+        ) as script:
             assert submit(script, "begun inside", "lab").user == "ben"
 
 

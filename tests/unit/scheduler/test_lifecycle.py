@@ -5,7 +5,6 @@ from dataclasses import replace
 import pytest
 
 from support.core import FakeCluster, node
-from trialyard.model.errors import InvalidRequestError
 from trialyard.model.resources import Bundles
 from trialyard.model.slots import Ending, Order
 from trialyard.scheduler.events import JobAbsent, JobUpdated, NodeAbsent, NodeDrained, NodeJoined, NodeLeft
@@ -71,17 +70,6 @@ def test_a_late_report_changes_nothing():
     sweep = cluster.run("sweep")
     assert not cluster.send(JobUpdated(sweep.number, revision=1, returned=(sweep.leases[0].id,)))
     assert sweep.held == 1
-
-
-def test_a_name_finds_the_active_job_and_is_refused_where_it_is_ambiguous():
-    cluster = FakeCluster(node("a"))
-    first, second = cluster.run("twin"), cluster.run("twin")
-    with pytest.raises(InvalidRequestError, match="Give an id: job-1, job-2"):
-        cluster.core.find_job("twin")
-    second.cancel()
-    assert cluster.core.find_job("twin") is first.job and cluster.core.find_job("job-2") is second.job
-    with pytest.raises(InvalidRequestError, match="Did you mean 'twin'"):
-        cluster.core.find_job("twine")
 
 
 def test_only_the_latest_ended_jobs_are_remembered():

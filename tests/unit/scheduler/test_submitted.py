@@ -161,7 +161,6 @@ def test_a_script_that_has_started_is_never_run_again_and_its_sweep_can_be_resum
         events.JobConnected(JobSpec("k", "script", num_samples=1, grid_size=1, trials=1, script=script.id))
     )
     sweep = cluster.core.by_key["k"]
-    assert cluster.core.find_job("script") is script
     exits(cluster, script, with_head=True)
     assert (script.outcome, sweep.outcome, driven(cluster)) == ("failed", "failed", [])
     cluster.send(events.JobReopened(sweep.number, "its-folder"))
@@ -245,9 +244,11 @@ def test_a_submitted_job_goes_into_the_history_and_comes_back_to_be_deleted():
         cluster.core.handle(events.JobConnected(JobSpec(f"{number}", "other")), 0)
         cluster.core.handle(events.JobEnded(cluster.core.by_key[f"{number}"].number, "finished"), 0)
     assert job in cluster.tick().archived and ("job", str(job.number)) not in cluster.store
-    assert cluster.send(events.JobsRecalled([job])).recalled == [job]
-    assert not cluster.send(events.JobsRecalled([job]))
-    assert cluster.core.find_job("kept") is job and list(cluster.ledger.jobs) == sorted(cluster.ledger.jobs)
+    assert cluster.send(events.JobsUnarchived([job])).unarchived == [job]
+    assert not cluster.send(events.JobsUnarchived([job]))
+    assert cluster.core.job_with_id(job.id) is job and list(cluster.ledger.jobs) == sorted(
+        cluster.ledger.jobs
+    )
     assert job not in cluster.core.recent_jobs()
     assert not cluster.send(events.JobDeleted(job.number)).archived
     assert ("job", str(job.number)) not in cluster.store
@@ -348,7 +349,7 @@ def test_after_a_stop_only_unfinished_submitted_jobs_go_on():
         connect(cluster, submit(cluster, name, script=is_script))
     submit(cluster, "waiting", {"cpu": 4})
     cluster.restart(reconnect=False)
-    decisions = cluster.send(events.ClusterStopped())
+    decisions = cluster.send(events.ClusterStopped(1.0))
     outcomes = {"kept": "finished", "ended": "finished", "attached": "failed", "script": "failed"}
     assert {job.spec.name: job.outcome for job in decisions.archived} == outcomes
     for _ in range(2):
@@ -359,7 +360,7 @@ def test_after_a_stop_only_unfinished_submitted_jobs_go_on():
     cluster.wait(10 * REBOOT_SECONDS)
     cluster.send(events.NodeJoined(head(cpu=5, ray_id="ray-new")))
     assert driven(cluster) == ["running", "waiting"]
-    cluster.send(events.JobsRecalled([kept := decisions.archived[0]]))
+    cluster.send(events.JobsUnarchived([kept := decisions.archived[0]]))
     assert kept not in cluster.core.recent_jobs()
     cluster.send(events.JobReopened(kept.number, "", 1))
     assert kept in cluster.core.recent_jobs()
