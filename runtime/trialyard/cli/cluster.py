@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from trialyard.cli.shared import address_option
+from trialyard.cli.shared import address_option, refuse_inside_users_job
 
 _PORT = click.IntRange(0, 65535)
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
@@ -191,6 +191,7 @@ def stop(node_name: str | None) -> None:
     from trialyard.node.home import Home
     from trialyard.node.lifecycle import place_of, stop_nodes
 
+    refuse_inside_users_job("stop")
     home = Home()
     active = _active_jobs(home)
     names = stop_nodes(home, node_name)

@@ -27,6 +27,27 @@ def use_address(address: str | None) -> None:
         os.environ["TRIALYARD_ADDRESS"] = address
 
 
+def refuse_inside_users_job(command: str) -> None:
+    """For a command that acts on TRIALYARD_HOME without asking the head. A job's processes have their node's
+    home, so a slip in one user's shell would otherwise stop the node, or log its admin out.
+    """
+    from contextlib import suppress
+
+    from trialyard.client.finding import require_client
+    from trialyard.model.errors import InvalidRequestError, TrialyardError
+    from trialyard.rpc.tokens import job_number_in
+
+    if not (number := job_number_in(os.environ.get("TRIALYARD_TOKEN", ""))):
+        return
+    with suppress(TrialyardError), require_client() as client:
+        if client.cluster().caller.admin:
+            return
+    raise InvalidRequestError(
+        f"This runs inside job-{number}, where `trialyard {command}` would act on the node itself, which is "
+        f"for an admin. To end the job, exit its shell or run `trialyard cancel job-{number}`."
+    )
+
+
 def cfg_option(meaning: str) -> Callable[[Command], Command]:
     text = f"{meaning} `trialyard options` lists them."
     return click.option("-cfg", "--cfg", "overrides", metavar="K=V,K2=V2", multiple=True, help=text)

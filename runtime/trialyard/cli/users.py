@@ -2,7 +2,7 @@
 
 import click
 
-from trialyard.cli.shared import address_option
+from trialyard.cli.shared import address_option, refuse_inside_users_job
 
 
 @click.group()
@@ -77,12 +77,15 @@ def login(address: str) -> None:
       trialyard login 10.0.0.5:7400
     """
     import os
+    import re
     import sys
 
+    from trialyard.model.errors import TrialyardError
     from trialyard.node.home import Home, Login, checked_token
     from trialyard.node.settings import parse_address
     from trialyard.rpc.client import Client
 
+    refuse_inside_users_job("login")
     address, home = parse_address(address), Home()
     if sys.stdin.isatty():
         text = click.prompt("Token", hide_input=True, err=True)
@@ -91,7 +94,12 @@ def login(address: str) -> None:
     if not (token := checked_token(text, "standard input")):
         raise click.UsageError("No token was given. Paste it at the prompt, or pipe it in.")
     with Client(address, token) as client:
-        caller = client.cluster().caller
+        try:
+            caller = client.cluster().caller
+        except TrialyardError:
+            if re.search(r"""[\s"'`<>]|TOKEN=""", token):
+                click.echo("Note: give the token alone, with no quotes, spaces or other words.", err=True)
+            raise
     home.keep_login(Login(address, token))
     click.echo(
         f"Logged in to {address}"
@@ -115,6 +123,7 @@ def logout() -> None:
     """
     from trialyard.node.home import Home
 
+    refuse_inside_users_job("logout")
     home = Home()
     was_there = home.login_file.exists()
     home.login_file.unlink(missing_ok=True)

@@ -73,7 +73,8 @@ class Caller(NamedTuple):
     def check_role(self, rule: Rule) -> None:
         if rule == Rule.ADMIN and not self.is_admin:
             raise ForbiddenError(
-                f"Only an admin manages users, nodes and settings, and {self.user} is not one."
+                f"Only an admin manages users, nodes and settings, and {self.user} is not one. If this "
+                "machine is logged in under the wrong name, run `trialyard logout`."
             )
         # Programs let their variables leak, and a user who was added with one would outlast the job.
         if rule == Rule.ADMIN and self.job:

@@ -65,7 +65,8 @@ def this_host() -> tuple[str, str]:
 def checked_token(text: str, source: object) -> str:
     token = text.strip()
     if not (token.isascii() and token.isprintable() and len(token) <= limits.TOKEN_LENGTH):
-        raise InvalidRequestError(f"The token, from {source}, must be one short line of ASCII.")
+        hint = " If it was wrapped when it was sent to you, join its lines." * ("\n" in token)
+        raise InvalidRequestError(f"The token, from {source}, must be one short line of ASCII.{hint}")
     return token
 
 

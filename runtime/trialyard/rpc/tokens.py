@@ -50,6 +50,11 @@ class Token(NamedTuple):
         return int(match[1]) if (match := _OF_A_JOB.fullmatch(self.secret)) else None
 
 
+def job_number_in(text: str) -> int | None:
+    """As `Token.job_number`, but it never raises, however damaged the text is."""
+    return Token("", text.strip().rpartition("~")[2]).job_number
+
+
 def parse_token(text: str) -> Token:
     if not text.startswith(_TLS):
         return Token("", text)

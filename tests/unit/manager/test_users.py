@@ -148,10 +148,36 @@ def test_login_keeps_the_address_and_the_token_for_its_owner_alone(live, laptop,
 
 
 @pytest.mark.parametrize(
-    ("text", "words"), [("wrong", "refused"), ("", "No token"), ("a\nb", "one short line")]
+    ("text", "words"),
+    [
+        ("wrong", "refused"),
+        ("", "No token"),
+        ("a\nb", "join its lines"),
+        (f'"{TOKEN}"', "no quotes"),
+        (f"TRIALYARD_TOKEN={TOKEN}", "the token alone"),
+    ],
 )
 def test_a_failed_login_keeps_the_one_before(live, laptop, text, words):
     laptop("login", live.address, text=TOKEN)
     failed = laptop("login", live.address, text=text)
     assert failed.exit_code and words in failed.output
     assert Home().login().token == TOKEN
+
+
+def test_a_users_shell_cannot_stop_its_node_or_change_who_is_logged_in_there(live, laptop, monkeypatch):
+    def enter(job):
+        monkeypatch.setenv(
+            "TRIALYARD_TOKEN", live.manager.users.token_of(live.manager.core.job_with_id(job.id))
+        )
+
+    laptop("login", live.address, text=TOKEN)
+    monkeypatch.setenv("TRIALYARD_ADDRESS", live.address)
+    with Client(live.address, token := live.client.add_user("ada")) as ada:
+        enter(submit(ada, "hers"))
+    for command in (["stop"], ["logout"], ["login", live.address]):
+        refused = laptop(*command, text=token)
+        assert refused.exit_code and "inside job-1" in refused.output
+    assert Home().login().token == TOKEN
+
+    enter(submit(live.client, "of someone who works alone"))
+    assert "No node is running" in laptop("stop").output
