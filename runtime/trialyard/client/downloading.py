@@ -1,11 +1,12 @@
 """Writes the files that the head sends into a folder: all of them or none, and never outside that folder."""
 
 import fcntl
+import filecmp
 import os
 import shutil
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import dropwhile
 from pathlib import Path, PurePosixPath
@@ -24,8 +25,14 @@ DRAFT_PREFIX = ".incoming-"
 _MOST_HELD, _NAMED = 50_000, 3
 
 
-def download(client: Client, request: pb.DownloadRequest, target: Path) -> None:
-    """They are laid over what `target` holds. Its checkpoints are not sent again.
+def download(
+    client: Client,
+    request: pb.DownloadRequest,
+    target: Path,
+    on_arrival: Callable[[Path], None] = lambda _: None,
+) -> None:
+    """They are laid over what `target` holds. Its checkpoints are not sent again. `on_arrival` gets the
+    folder in which they have all arrived, before anything in `target` is replaced.
 
     If the connection breaks, it starts again from the beginning.
     """
@@ -35,10 +42,12 @@ def download(client: Client, request: pb.DownloadRequest, target: Path) -> None:
         f"The connection to {client.address} broke before the files had arrived. They are still on the "
         "head, so try again."
     )
-    retried(lambda: _download_once(client, request, target), failure)
+    retried(lambda: _download_once(client, request, target, on_arrival), failure)
 
 
-def _download_once(client: Client, request: pb.DownloadRequest, target: Path) -> None:
+def _download_once(
+    client: Client, request: pb.DownloadRequest, target: Path, on_arrival: Callable[[Path], None]
+) -> None:
     with _draft_in(target) as draft:
         links: dict[str, str] = {}
         for message in client.download(request):
@@ -49,6 +58,7 @@ def _download_once(client: Client, request: pb.DownloadRequest, target: Path) ->
                 else:
                     write_pieces(draft, [piece])
         _make_links(draft, links)
+        on_arrival(draft)
         folder.sync_tree(draft)
         _lay_over(draft, target)
 
@@ -119,6 +129,20 @@ def _lay_over(source: Path, target: Path) -> None:
             old.unlink(missing_ok=True)
         new.replace(old)
     folder.sync(target)
+
+
+def spare_local_changes(source: Path, target: Path, since: float, mark: str) -> Iterator[tuple[Path, str]]:
+    """Puts `mark` in the name of each entry of `source` that would replace a folder, or a file that has been
+    changed since that time. Yields the path that is spared, and the new name.
+    """
+    for name in sorted(os.listdir(source)):
+        new, old = source / name, target / name
+        if _is_folder(new) and _is_folder(old):
+            yield from spare_local_changes(new, old, since, mark)
+        elif os.path.lexists(old) and (_is_folder(old) or old.lstat().st_ctime > since):
+            is_same = new.is_file() and old.is_file() and filecmp.cmp(new, old, shallow=False)
+            if not is_same:
+                yield old, new.rename(new.with_stem(f"{new.stem}.{mark}")).name
 
 
 def _is_folder(path: Path) -> bool:

@@ -3,18 +3,20 @@
 import os
 import signal
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from trialyard.client.connection import Connection
-from trialyard.client.downloading import download
+from trialyard.client.downloading import download, spare_local_changes
 from trialyard.client.finding import find_client
 from trialyard.client.following import cancel_gracefully, error_of_job, show_until_over, title_of
 from trialyard.client.scripts import submit_script
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.storage.job_folder import JOB_VARIABLE
+from trialyard.text import printable
 
 
 def run_on_head_if_needed(
@@ -29,6 +31,7 @@ def run_on_head_if_needed(
     with closing(Connection(client)) as cluster:
         if cluster.has_node:
             return None
+        sent_at, here = time.time(), script.absolute().parent
         job = submit_script(client, script, arguments, options, None, tune=True, adaptive=adaptive)
         print(f"{title_of(job)} runs on the head, and goes on if this machine goes away.", file=sys.stderr)
         try:
@@ -36,7 +39,13 @@ def run_on_head_if_needed(
             status = job.exit_status
         except KeyboardInterrupt:
             job, status = cancel_gracefully(client, job), 128 + signal.SIGINT
-        download(client, pb.DownloadRequest(job=job.id, script_folder=True), script.absolute().parent)
+
+        def spare_edits(arrived: Path) -> None:
+            for path, name in spare_local_changes(arrived, here, sent_at, job.id):
+                note = f"Warning: {path} was changed here meanwhile, and stays. The script's is {name}."
+                print(printable(note), file=sys.stderr)
+
+        download(client, pb.DownloadRequest(job=job.id, script_folder=True), here, spare_edits)
     if error := error_of_job(job):
         print(error, file=sys.stderr)
     print(f"To fetch its trials: trialyard pull {job.id} FOLDER", file=sys.stderr)

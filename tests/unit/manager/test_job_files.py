@@ -16,7 +16,7 @@ from support.cluster import wait_until
 from support.driving import Driven
 from support.manager import TOKEN, LiveManager
 from trialyard.client import connection, uploading
-from trialyard.client.downloading import download
+from trialyard.client.downloading import download, spare_local_changes
 from trialyard.client.following import log_of
 from trialyard.client.pulling import pull
 from trialyard.executor import submitting
@@ -219,6 +219,32 @@ def test_a_folder_with_other_files_is_not_pulled_into(head, tmp_path):
     (tmp_path / "mine" / "notes").touch()
     with pytest.raises(ty.InvalidRequestError, match="not empty"):
         pull(head.client, job, tmp_path / "mine")
+
+
+def test_a_scripts_files_do_not_replace_what_was_changed_here_after_it_was_sent(tmp_path):
+    def write(name, text):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+        return (tmp_path / name).stat().st_ctime
+
+    def spare(arrived):
+        spared.extend(spare_local_changes(arrived, tmp_path, sent_at, "job-3"))
+
+    sent_at, spared = max(write("old.txt", "mine"), write("folder/notes", "mine")), []
+    wait_until(lambda: write("out/edited.txt", "mine") > sent_at, "the file system's clock")
+    write("same.txt", "theirs")
+    names = ("old.txt", "folder", "out/edited.txt", "same.txt")
+    pieces = [{"path": name.encode(), "data": b"theirs"} for name in names]
+    client = SimpleNamespace(address="head", download=lambda _: [pb.Files(pieces=pieces)])
+
+    download(client, pb.DownloadRequest(), tmp_path, spare)
+
+    assert spared == [(tmp_path / "folder", "folder.job-3"), (tmp_path / names[2], "edited.job-3.txt")]
+    found = {
+        str(each.relative_to(tmp_path)): each.read_text() for each in tmp_path.rglob("*") if each.is_file()
+    }
+    theirs = dict.fromkeys(("old.txt", "same.txt", "folder.job-3", "out/edited.job-3.txt"), "theirs")
+    assert found == theirs | {"folder/notes": "mine", "out/edited.txt": "mine"}
 
 
 def test_a_download_outlasts_a_cut_and_clears_what_a_killed_one_left(tmp_path):
