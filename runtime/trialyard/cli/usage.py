@@ -52,14 +52,13 @@ def usage(
         raise click.UsageError("Give --json or --csv, not both.")
     with require_client(address) as client:
         report = client.usage(by, since, until)
-    columns = ["name", "cpu_hours", "gpu_hours", "gpu_hours_used", *["id"] * (by == "job")]
+    columns = ["name", "cpu_hours", "gpu_hours", "gpu_hours_used", *["id", "user"] * (by == "job")]
     rows = [[record[name] for name in columns] for record in map(usage_record, report.entries)]
     if as_json:
         click.echo(json.dumps([dict(zip(columns, row, strict=True)) for row in rows], indent=2))
     elif as_csv:
-        csv.writer(sys.stdout).writerows(
-            [columns, *([spreadsheet_text(name), *rest] for name, *rest in rows)]
-        )
+        cells = ([spreadsheet_text(each) if isinstance(each, str) else each for each in row] for row in rows)
+        csv.writer(sys.stdout).writerows([columns, *cells])
     else:
         head = [by.upper(), *(name.upper().replace("_", " ") for name in columns[1:])]
         lines = table_lines([head, *([*map(_cell, row)] for row in rows)])

@@ -96,12 +96,12 @@ class Manager:
         )
         self.meter = usage_meter.UsageMeter(ledger, store.record(usage_meter.RECORD))
         self.jobs = JobLookup(self.core, store.past_jobs)
+        self.drivers: dict[Job, JobPeer] = {}
         if (stop := store.record(STOPPED)) is not None:
             self.core.handle(events.ClusterStopped(stop.get("at", ledger.unix_time)), self.now)
             self._commit(self.core.tick(self.now), [(STOPPED, "", None)])
         self.agents: dict[str, AgentPeer] = {}
         """By `ray_id`."""
-        self.drivers: dict[Job, JobPeer] = {}
         self.progress: dict[Job, pb.Progress] = {}
         self.ended_unstopped: dict[Job, frozenset[int]] = {}
         """As in `JobState`."""
@@ -203,7 +203,7 @@ class Manager:
         return decisions
 
     def _commit(self, decisions: Decisions, rows: list[Row]) -> None:
-        self.meter.note_tick(decisions)
+        self.meter.note_tick(decisions, self.drivers)
         if not (decisions or rows or self.meter.is_due):
             return
         # With no decisions this stores only the clocks, which usage and time limits go by after a restart.

@@ -8,7 +8,8 @@ A lease is known to be held while its driver, its nodes and the head's node are 
 as after a restart of the manager, the gap counts. If the lease is given up, it ends where the gap began.
 """
 
-from collections.abc import Iterable
+import math
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 from itertools import chain
 
@@ -40,6 +41,7 @@ class _Interval:
     queue: str
     peers: tuple[str, ...]
     """The id of its job, the `ray_id` of the head, and those of its nodes."""
+    is_attached: bool
 
 
 class UsageMeter:
@@ -93,7 +95,7 @@ class UsageMeter:
                 used = (now - start) * busy_per_unit * units
                 self._spans.append(_span(lease.job, lease.job.queue.name, start, now, 0, 0, used))
 
-    def note_tick(self, decisions: Decisions) -> None:
+    def note_tick(self, decisions: Decisions, with_drivers: Container[Job]) -> None:
         now = self._ledger.unix_time
         for lease in chain(decisions.leases, decisions.freed):
             interval = self._open.get(lease)
@@ -107,6 +109,8 @@ class UsageMeter:
                 del self._open[lease]
             if not lease.ending and lease not in self._open:
                 self._open[lease] = self._interval(lease)
+                if not (lease.job in with_drivers or lease.job.hosting):
+                    self._absent.setdefault(lease.job.id, lease.charged_unix)
         for job in decisions.jobs:
             if job.outcome or job.needs_driver:
                 self.note_present(job.id)
@@ -135,11 +139,19 @@ class UsageMeter:
         nodes = [ledger.nodes[piece.node].spec.ray_id for piece in lease.pieces]
         peers = job.id, ledger.head.ray_id if ledger.head else job.id, *nodes
         return _Interval(
-            max(lease.charged_unix, self._counted_until), lease.charged_unix, job.queue.name, peers
+            max(lease.charged_unix, self._counted_until),
+            lease.charged_unix,
+            job.queue.name,
+            peers,
+            not job.hosting,
         )
 
     def _known_until(self, interval: _Interval) -> float:
-        """An absence from before the lease, such as that of its job's last driver, says nothing about it."""
+        """An absence from before the lease, such as that of a submitted job's last driver, says nothing about
+        it. But an attached job has only one driver, which knows nothing of a lease until it comes back.
+        """
+        if interval.is_attached and self._absent.get(interval.peers[0], math.inf) < interval.charged_unix:
+            return interval.charged_unix
         gaps = (self._absent[peer] for peer in interval.peers if peer in self._absent)
         return min((at for at in gaps if at >= interval.charged_unix), default=self._ledger.unix_time)
 

@@ -11,10 +11,12 @@ from trialyard.scheduler.past_use import Averages
 _NO_OWNER, _EARLIER_JOBS = "(no owner)", "(earlier jobs)"
 _EXACT_SECONDS = 180
 """A span from the finest tier is no longer than this. To cut a longer one in proportion is an estimate."""
-_GROUPS: dict[str, Callable[[Span], tuple[str, int]]] = {
-    "user": lambda span: (span.user or _NO_OWNER, 0),
-    "queue": lambda span: (span.queue, 0),
-    "job": lambda span: (span.name or _EARLIER_JOBS, span.job),
+_Group = tuple[str, int, str]
+"""An entry's name, and if it is a job's, that job's number and owner."""
+_GROUPS: dict[str, Callable[[Span], _Group]] = {
+    "user": lambda span: (span.user or _NO_OWNER, 0, ""),
+    "queue": lambda span: (span.queue, 0, ""),
+    "job": lambda span: (span.name or _EARLIER_JOBS, span.job, span.user),
 }
 
 
@@ -23,8 +25,8 @@ def usage_report(spans: Iterable[Span], by: str, since: float, until: float) -> 
     if not (group_of := _GROUPS.get(by)):
         raise InvalidRequestError(f"Usage is given by {', '.join(_GROUPS)}, not by {by!r:.200}.")
     report = pb.UsageReport()
-    reserved: dict[tuple[str, int], list[float]] = {}
-    used: dict[tuple[str, int], float] = {}
+    reserved: dict[_Group, list[float]] = {}
+    used: dict[_Group, float] = {}
     for span in spans:
         start, end = span.start, span.end
         if end <= since or start >= until:
@@ -38,9 +40,11 @@ def usage_report(spans: Iterable[Span], by: str, since: float, until: float) -> 
         hours[1] += span.cpu_seconds * part
         if span.gpu_seconds_used is not None:
             used[group] = used.get(group, 0) + span.gpu_seconds_used * part
-    for (name, job), (gpu, cpu) in sorted(reserved.items(), key=lambda pair: pair[1], reverse=True):
-        job_id, measured = f"job-{job}" if job else "", used.get((name, job))
-        report.entries.add(name=name, job_id=job_id, cpu_hours=cpu, gpu_hours=gpu, gpu_hours_used=measured)
+    for (name, job, user), (gpu, cpu) in sorted(reserved.items(), key=lambda pair: pair[1], reverse=True):
+        job_id, measured = f"job-{job}" if job else "", used.get((name, job, user))
+        report.entries.add(
+            name=name, job_id=job_id, user=user, cpu_hours=cpu, gpu_hours=gpu, gpu_hours_used=measured
+        )
     return report
 
 

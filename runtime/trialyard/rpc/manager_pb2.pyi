@@ -2124,6 +2124,7 @@ class UsageReport(google.protobuf.message.Message):
         CPU_HOURS_FIELD_NUMBER: builtins.int
         GPU_HOURS_FIELD_NUMBER: builtins.int
         GPU_HOURS_USED_FIELD_NUMBER: builtins.int
+        USER_FIELD_NUMBER: builtins.int
         name: builtins.str
         job_id: builtins.str
         """Only by job."""
@@ -2131,6 +2132,8 @@ class UsageReport(google.protobuf.message.Message):
         gpu_hours: builtins.float
         gpu_hours_used: builtins.float
         """Left out if no agent has measured any of those GPUs."""
+        user: builtins.str
+        """Only by job: its owner, if it has one."""
         def __init__(
             self,
             *,
@@ -2139,9 +2142,10 @@ class UsageReport(google.protobuf.message.Message):
             cpu_hours: builtins.float = ...,
             gpu_hours: builtins.float = ...,
             gpu_hours_used: builtins.float | None = ...,
+            user: builtins.str = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["_gpu_hours_used", b"_gpu_hours_used", "gpu_hours_used", b"gpu_hours_used"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["_gpu_hours_used", b"_gpu_hours_used", "cpu_hours", b"cpu_hours", "gpu_hours", b"gpu_hours", "gpu_hours_used", b"gpu_hours_used", "job_id", b"job_id", "name", b"name"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["_gpu_hours_used", b"_gpu_hours_used", "cpu_hours", b"cpu_hours", "gpu_hours", b"gpu_hours", "gpu_hours_used", b"gpu_hours_used", "job_id", b"job_id", "name", b"name", "user", b"user"]) -> None: ...
         def WhichOneof(self, oneof_group: typing.Literal["_gpu_hours_used", b"_gpu_hours_used"]) -> typing.Literal["gpu_hours_used"] | None: ...
 
     ENTRIES_FIELD_NUMBER: builtins.int

@@ -86,6 +86,7 @@ def usage_record(entry: pb.UsageReport.Entry) -> Record:
         "gpu_hours": entry.gpu_hours,
         "gpu_hours_used": entry.gpu_hours_used if entry.HasField("gpu_hours_used") else None,
         "id": entry.job_id or None,
+        "user": entry.user or None,
     }
 
 

@@ -145,6 +145,31 @@ def test_a_lease_ends_when_its_driver_went_away_or_its_node_fell_silent(head, be
     assert head.seconds()["second"] == before
 
 
+@pytest.mark.parametrize("is_killed", ["driver", "manager and driver"])
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_a_lease_that_is_granted_while_its_driver_is_away_counts_only_if_that_comes_back(
+    head, is_killed, comes_back
+):
+    head.streams["job"].send(pb.JobReport(revision=2, demands=demand(2)))
+    head.wait(20)
+    if is_killed == "driver":
+        head.streams.pop("job").break_off()
+        head.stepped.step()
+    else:
+        head.kill_manager(0)
+        head.connect(["head", "worker"])
+    head.wait(2)
+    head.streams["late"] = head.stepped.agent("late", cpu=1)
+    head.stepped.step()
+    head.wait(3)
+    assert len(head.stepped.manager.core.ledger.leases) == 2
+    if comes_back:
+        head.connect(["job"])
+        head.finish()
+    head.wait(100)
+    assert head.seconds() == {"job": 25 + 3 if comes_back else 20}
+
+
 def test_a_job_that_moves_counts_in_each_queue_for_its_time_there(head):
     head.wait(70)
     head.stepped.manager.post(events.JobSteered(1, Change(options={"queue": "other"})))
@@ -232,7 +257,7 @@ def test_the_command_prints_json_csv_and_a_table(with_history):
         rows = list(
             csv.reader(live.cli("usage", "--by", "job", "--until", "2026-03-02", "--csv").splitlines())
         )
-        assert rows[1:] == [["'=cmd()", "2.0", "1.0", "", "job-1"]]
+        assert rows[1:] == [["'=cmd()", "2.0", "1.0", "", "job-1", "ada"]]
         assert live.cli("usage", "--by", "queue").splitlines()[1].split() == ["default", "6.00", "3.00", "-"]
         assert "year, month and day" in live.cli("usage", "--since", "03/02/2026", status=2)
         assert "later" in live.cli("usage", "--since", "2026-03-02", "--until", "2026-03-01", status=2)
