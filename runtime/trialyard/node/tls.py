@@ -42,8 +42,10 @@ def install_certificate(node: NodeSettings, home: Home, token: Token, head: Clie
 
     if node.brought_certificate:
         certificates.check_brought(*node.brought_certificate, node.ip)
-        certificate, key, authority = (Path(each).read_bytes() for each in node.brought_certificate)
-        if tls_prefix(token.head_name, authority.decode(errors="replace")) != token.prefix:
+        # Windows tools may put a byte order mark first, which OpenSSL skips and gRPC's library does not.
+        texts = (Path(each).read_text("utf-8-sig", "replace") for each in node.brought_certificate)
+        certificate, key, authority = (each.encode() for each in texts)
+        if tls_prefix(token.head_name, authority.decode()) != token.prefix:
             raise InvalidRequestError(f"--tls-ca must be the same as the head's, and {node.tls_ca} is not.")
     else:
         (key, public), authority = certificates.new_node_key(), token.authority.encode()

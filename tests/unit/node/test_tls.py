@@ -4,6 +4,7 @@ import ssl
 import threading
 import urllib.request
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -40,9 +41,12 @@ def brought(folder, hosts=("127.0.0.1",), authority="ca"):
     }
 
 
-@pytest.mark.parametrize("is_brought", [False, True])
-def test_the_manager_and_the_dashboard_answer_to_tokens_at_any_address(tmp_path, is_brought):
-    token, files = start(tmp_path / "home", **brought(tmp_path) if is_brought else {"tls": True})
+@pytest.mark.parametrize("source", ["own", "brought", "saved on Windows"])
+def test_the_manager_and_the_dashboard_answer_to_tokens_at_any_address(tmp_path, source):
+    flags = {"tls": True} if source == "own" else brought(tmp_path)
+    for path in map(Path, flags.values()) if source == "saved on Windows" else ():
+        path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
+    token, files = start(tmp_path / "home", **flags)
     with LiveManager(tmp_path, token=str(token), tls=files) as live:
         users_token = live.client.add_user("ada")
         with Client(live.address.replace("127.0.0.1", "localhost"), users_token) as ada:
