@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -18,7 +19,8 @@ from trialyard.manager.store import Store
 from trialyard.manager.usage_reports import past_use
 from trialyard.model.checks import whole_number
 from trialyard.model.durations import duration_seconds
-from trialyard.model.errors import InvalidRequestError
+from trialyard.model.errors import InvalidRequestError, did_you_mean
+from trialyard.model.quantities import CPU, GPU, MEMORY, describe, to_units
 from trialyard.model.queues import parse_queues
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler import events
@@ -130,9 +132,25 @@ class Configuration:
 
     def _warnings(self, event: events.Configured) -> Iterator[str]:
         known = {user.name for user in self._manager.users.listed()}
+        nodes, capacity = self._manager.core.ledger.nodes.values(), Counter[str]()
+        for node in nodes:
+            capacity.update(node.spec.total)
         for name, queue in event.queues.items():
             if unknown := [user for user in queue.users or () if user not in known][:10]:
-                yield f"Queue {name} names {', '.join(unknown)}, whom `trialyard user list` does not have."
+                named, hint = ", ".join(unknown), did_you_mean(unknown[0].lower(), known)
+                yield f"Queue {name} names {named}, whom `trialyard user list` does not have.{hint}"
+            for key in ("guarantee", "limit", "user_limit"):
+                amounts = getattr(queue, key)
+                if absent := sorted(amounts.keys() - capacity.keys() - {CPU, GPU, MEMORY})[:10]:
+                    yield f"Queue {name}: its {key} names {', '.join(absent)}, a resource that no node has."
+                if 0 < amounts.get(MEMORY, 0) < to_units(MEMORY, 2**20):
+                    yield f"Queue {name}: its {key} of memory is in bytes. Give a unit, as in 64GiB."
+        for resource, there in capacity.items():
+            if (promised := sum(each.guarantee.get(resource, 0) for each in event.queues.values())) > there:
+                yield (
+                    f"The guarantees add up to {describe({resource: promised})}, and the nodes have "
+                    f"{describe({resource: there})}."
+                )
 
 
 def _is_empty(config: Record) -> bool:

@@ -18,6 +18,10 @@ def duration_seconds(value: object, what: str) -> float:
         raise InvalidRequestError(
             f"{what} must be a time with its unit, such as 90s, 30m, 48h or 7d, but is {value!r:.200}."
         )
+    if any(unit == "M" for _, unit in _PART.findall(text)):
+        raise InvalidRequestError(
+            f"{what} is {text}, and M could be months. Write m for minutes, or use days."
+        )
     if not (seconds := sum(float(n) * _SECONDS[unit[0].lower()] for n, unit in _PART.findall(text))):
         raise InvalidRequestError(f"{what} must be longer than {text}. To have none, leave it out.")
     return seconds

@@ -52,12 +52,31 @@ def test_a_raised_limit_lets_waiting_work_start_and_each_change_is_named(live, f
     assert "Nothing has changed" in live.cli("reload")
 
 
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("users: [Ben]", "Did you mean 'ben'?"),
+        ("user_limit: {ben: 1}", "its user_limit names ben, a resource that no node has"),
+        ("limit: {memory: 64}", "memory is in bytes"),
+        ("guarantee: {CPU: 4}", "add up to 4 CPU"),
+        ("guarantee: {CPU: 3}, limit: {memory: 64GiB, GPU: 0}, users: [ben]", None),
+    ],
+)
+def test_a_setting_that_is_likely_a_slip_is_taken_with_a_warning(live, file, settings, words):
+    live.node("a", cpu=3)
+    live.client.add_user("ben")
+    file.write_text(f"queues:\n  lab: {{{settings}}}\n")
+    shown = live.cli("reload")
+    assert words in shown if words else "Warning" not in shown
+
+
 @pytest.mark.parametrize("flags", [[], ["--config"]])
 @pytest.mark.parametrize(
     ("text", "words"),
     [
         ("queues:\n  lab: {wieght: 2}", "cluster.yaml:2"),
         ("queues:\n  lab: {max_trial_time: 48}", "with its unit"),
+        ("fair_share_half_life: 1M\nqueues: {lab: }", "could be months"),
         ("queues:\n  lab: {users: ada}", "a list such as"),
         ("queues:\n  lab:\n    users:\n    # - ada", "cluster.yaml:3: queues.lab.users"),
         ("queues:\n  lab: {users: [1001]}", "in quotes"),
