@@ -58,9 +58,16 @@ class Explainer:
             for ask in asks[:_SHAPES_EXPLAINED]
         ]
         trials = max(job.pending, sum(ask.unmet for ask in asks))
-        return waits.InQueue(
-            trials, self._positions[job], tuple(shapes), self._shares(job) if detailed else ()
-        )
+        shares = self._shares(job) if detailed else ()
+        is_ignored = not self._ledger.half_life and self._would_only_swap(shares, asks[0])
+        return waits.InQueue(trials, self._positions[job], tuple(shapes), shares, is_ignored)
+
+    def _would_only_swap(self, shares: tuple[waits.UserShare, ...], ask: Ask) -> bool:
+        """Whether its user holds less than another, but with one more lease would hold as much as they do."""
+        if not shares:
+            return False
+        own, most = shares[0].held, max(each.held for each in shares[1:])
+        return own < most <= own + self._ledger.pending.share_of(ask.amounts)
 
     def _shares(self, job: Job) -> tuple[waits.UserShare, ...]:
         """Users who wait are named before those who only hold, and the one who goes first before the rest."""

@@ -172,6 +172,8 @@ class InQueue:
     """The first few of the request shapes that wait."""
     shares: tuple[UserShare, ...] = ()
     """If others hold or wait for anything in its queue: its own user's, and then those of a few of them."""
+    is_past_use_ignored: bool = False
+    """If it waits for another user's slots, and only past use could make the two take turns."""
 
 
 @dataclass(frozen=True, slots=True)

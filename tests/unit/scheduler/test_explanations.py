@@ -137,6 +137,14 @@ def test_it_gives_the_shares_of_users_their_past_use_and_the_time_limit():
     ]
 
 
+@pytest.mark.parametrize(("cpus", "half_life", "is_said"), [(1, 0, True), (1, 1000, False), (2, 0, False)])
+def test_it_says_when_only_past_use_would_move_a_slot_between_users(cpus, half_life, is_said):
+    cluster = FakeCluster(node("a", cpus))
+    cluster.configure({}, half_life=half_life)
+    cluster.run("first", trials=5, user="ben")
+    assert ("fair_share_half_life" in cluster.run("second", user="ada").why()) == is_said
+
+
 def test_someone_who_is_alone_reads_nothing_of_users():
     cluster = FakeCluster(node("a"))
     cluster.run("first", user="ada")
