@@ -25,6 +25,8 @@ def jobs(address: str | None, with_all: bool, as_json: bool) -> None:
     with require_client(address) as client:
         records = [job_record(each) for each in (client.all_jobs() if with_all else client.status().jobs)]
     click.echo(json.dumps(records, indent=2) if as_json else "\n".join(job_lines(records, with_all)))
+    if not (records or with_all or as_json):
+        click.echo("If there were any before the head was last stopped, --all lists them.")
 
 
 @click.command()
