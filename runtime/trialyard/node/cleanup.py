@@ -1,5 +1,6 @@
 """Cleans up after leases, away from the thread that reports to the manager."""
 
+import glob
 import queue
 import threading
 import time
@@ -58,7 +59,7 @@ class LeaseCleaner:
             journal.end(was_killed=True)
         remove_tree(folder)
         until = time.monotonic() + _UNCOLLECTED_SECONDS
-        while any(trials.glob("*/*/*")) and time.monotonic() < until and not storage_problem(self._scratch):
+        while _has_files(trials) and time.monotonic() < until and not storage_problem(self._scratch):
             time.sleep(_LOOK_SECONDS)
         remove_tree(trials)
 
@@ -69,3 +70,8 @@ class LeaseCleaner:
             lambda mark: mark.family == self._family and mark.lease in tags, spare_trackers
         )
         return leases - {tags[mark.lease] for mark in left}
+
+
+def _has_files(trials: Path) -> bool:
+    """Folders are removed as their files are collected, and `Path.glob` raises if one goes while it looks."""
+    return any(glob.iglob("*/*/*", root_dir=trials, include_hidden=True))

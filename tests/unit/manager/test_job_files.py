@@ -1,6 +1,7 @@
 """Uploads and downloads through a real manager, whose jobs wait for ever since it has no node."""
 
 import errno
+import glob
 import os
 import shutil
 import threading
@@ -45,8 +46,9 @@ def head(tmp_path, monkeypatch):
 
 
 def stored(head):
+    """Unlike `Path.rglob`, `glob` does not raise if the manager removes a folder while it looks."""
     return sorted(
-        str(each.relative_to(head.jobs)) for each in head.jobs.rglob("*") if each.name != ".incoming"
+        set(glob.glob("**", root_dir=head.jobs, recursive=True, include_hidden=True)) - {".incoming"}
     )
 
 
