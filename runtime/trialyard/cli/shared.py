@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import click
@@ -31,14 +32,15 @@ def refuse_inside_users_job(command: str) -> None:
     """For a command that acts on TRIALYARD_HOME without asking the head. A job's processes have their node's
     home, so a slip in one user's shell would otherwise stop the node, or log its admin out.
     """
-    from contextlib import suppress
-
-    from trialyard.client.finding import require_client
     from trialyard.model.errors import InvalidRequestError, TrialyardError
     from trialyard.rpc.tokens import job_number_in
 
-    if not (number := job_number_in(os.environ.get("TRIALYARD_TOKEN", ""))):
+    # The token is not parsed, since `stop` must work even if it is damaged.
+    secret = os.environ.get("TRIALYARD_TOKEN", "").strip().rpartition("~")[2]
+    if not (number := job_number_in(secret)):
         return
+    from trialyard.client.finding import require_client  # It loads gRPC, which is slow.
+
     with suppress(TrialyardError), require_client() as client:
         if client.cluster().caller.admin:
             return

@@ -131,18 +131,20 @@ def _lay_over(source: Path, target: Path) -> None:
     folder.sync(target)
 
 
-def spare_local_changes(source: Path, target: Path, since: float, mark: str) -> Iterator[tuple[Path, str]]:
-    """Puts `mark` in the name of each entry of `source` that would replace a folder, or a file that has been
-    changed since that time. Yields the path that is spared, and the new name.
+def rename_conflicts(source: Path, target: Path, since: float, mark: str) -> list[tuple[Path, str]]:
+    """Puts `mark` in the name of each entry of `source` that would replace a folder of `target`, or a file
+    there that was changed after the Unix time `since`. Returns each such path in `target`, with the new name.
     """
+    renamed = []
     for name in sorted(os.listdir(source)):
         new, old = source / name, target / name
         if _is_folder(new) and _is_folder(old):
-            yield from spare_local_changes(new, old, since, mark)
+            renamed += rename_conflicts(new, old, since, mark)
         elif os.path.lexists(old) and (_is_folder(old) or old.lstat().st_ctime > since):
             is_same = new.is_file() and old.is_file() and filecmp.cmp(new, old, shallow=False)
             if not is_same:
-                yield old, new.rename(new.with_stem(f"{new.stem}.{mark}")).name
+                renamed.append((old, new.rename(new.with_stem(f"{new.stem}.{mark}")).name))
+    return renamed
 
 
 def _is_folder(path: Path) -> bool:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.client.connection import Connection
-from trialyard.client.downloading import download, spare_local_changes
+from trialyard.client.downloading import download, rename_conflicts
 from trialyard.client.finding import find_client
 from trialyard.client.following import cancel_gracefully, error_of_job, show_until_over, title_of
 from trialyard.client.scripts import submit_script
@@ -41,7 +41,7 @@ def run_on_head_if_needed(
             job, status = cancel_gracefully(client, job), 128 + signal.SIGINT
 
         def spare_edits(arrived: Path) -> None:
-            for path, name in spare_local_changes(arrived, here, sent_at, job.id):
+            for path, name in rename_conflicts(arrived, here, sent_at, job.id):
                 note = f"Warning: {path} was changed here meanwhile, and stays. The script's is {name}."
                 print(printable(note), file=sys.stderr)
 

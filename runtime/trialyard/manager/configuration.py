@@ -5,7 +5,6 @@ import json
 import logging
 import os
 import tempfile
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +19,7 @@ from trialyard.manager.usage_reports import past_use
 from trialyard.model.checks import whole_number
 from trialyard.model.durations import duration_seconds
 from trialyard.model.errors import InvalidRequestError, did_you_mean
-from trialyard.model.quantities import CPU, GPU, MEMORY, describe, to_units
+from trialyard.model.quantities import CPU, GPU, MEMORY, describe, to_units, total_of
 from trialyard.model.queues import parse_queues
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler import events
@@ -132,9 +131,10 @@ class Configuration:
 
     def _warnings(self, event: events.Configured) -> Iterator[str]:
         known = {user.name for user in self._manager.users.listed()}
-        nodes, capacity = self._manager.core.ledger.nodes.values(), Counter[str]()
-        for node in nodes:
-            capacity.update(node.spec.total)
+        # Unlike the scheduler's capacity this includes dead nodes, since settings for those are no mistake.
+        capacity = total_of(
+            tuple(node.spec.total.items()) for node in self._manager.core.ledger.nodes.values()
+        )
         for name, queue in event.queues.items():
             if unknown := [user for user in queue.users or () if user not in known][:10]:
                 named, hint = ", ".join(unknown), did_you_mean(unknown[0].lower(), known)

@@ -41,7 +41,6 @@ class _Interval:
     queue: str
     peers: tuple[str, ...]
     """The id of its job, the `ray_id` of the head, and those of its nodes."""
-    is_attached: bool
 
 
 class UsageMeter:
@@ -105,7 +104,7 @@ class UsageMeter:
                 is_sure = lease.ending != Ending.NODE_LOST and self._absent.keys().isdisjoint(
                     interval.peers[:2]
                 )
-                self._count(lease, now if is_sure or not lease.ending else self._known_until(interval))
+                self._count(lease, now if is_sure or not lease.ending else self._known_until(lease))
                 del self._open[lease]
             if not lease.ending and lease not in self._open:
                 self._open[lease] = self._interval(lease)
@@ -129,9 +128,7 @@ class UsageMeter:
 
     def spans_so_far(self) -> list[Span]:
         """All that the store does not have yet."""
-        ongoing = (
-            self._span_of(lease, self._known_until(interval)) for lease, interval in self._open.items()
-        )
+        ongoing = (self._span_of(lease, self._known_until(lease)) for lease in self._open)
         return [*self._spans, *(span for span in ongoing if span.end > span.start)]
 
     def _interval(self, lease: Lease) -> _Interval:
@@ -139,24 +136,23 @@ class UsageMeter:
         nodes = [ledger.nodes[piece.node].spec.ray_id for piece in lease.pieces]
         peers = job.id, ledger.head.ray_id if ledger.head else job.id, *nodes
         return _Interval(
-            max(lease.charged_unix, self._counted_until),
-            lease.charged_unix,
-            job.queue.name,
-            peers,
-            not job.hosting,
+            max(lease.charged_unix, self._counted_until), lease.charged_unix, job.queue.name, peers
         )
 
-    def _known_until(self, interval: _Interval) -> float:
-        """An absence from before the lease, such as that of a submitted job's last driver, says nothing about
-        it. But an attached job has only one driver, which knows nothing of a lease until it comes back.
+    def _known_until(self, lease: Lease) -> float:
+        """The last moment at which the lease is known to have been held.
+
+        An absence that began before the lease is ignored: a submitted job, say, has had a new driver since.
+        But an attached job has only one driver, which knows nothing of the lease until it comes back.
         """
-        if interval.is_attached and self._absent.get(interval.peers[0], math.inf) < interval.charged_unix:
+        interval, job = self._open[lease], lease.job
+        if not job.hosting and self._absent.get(job.id, math.inf) < interval.charged_unix:
             return interval.charged_unix
         gaps = (self._absent[peer] for peer in interval.peers if peer in self._absent)
         return min((at for at in gaps if at >= interval.charged_unix), default=self._ledger.unix_time)
 
     def _count_open_leases(self, now: float) -> None:
-        until = min([now - _LAG_SECONDS, *map(self._known_until, self._open.values())])
+        until = min([now - _LAG_SECONDS, *map(self._known_until, self._open)])
         for lease in self._open:
             self._count(lease, until)
         self._counted_until = max(self._counted_until, until)

@@ -18,7 +18,7 @@ from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, did_you_mean
 from trialyard.model.specs import Owner
 from trialyard.rpc.access import RevokedError, same_secret, unix_user
-from trialyard.rpc.tokens import Token, new_secret, parse_token
+from trialyard.rpc.tokens import job_number_in, new_secret, parse_token
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.records import Record
 from trialyard.scheduler.state import Job
@@ -90,7 +90,7 @@ class Users:
             return Caller(Owner(claimed_user or unix_user(), True), is_admin=True)
         if user := self._by_hash.get(_hash(secret)):
             return Caller(Owner(user.name, False), user.is_admin)
-        job = self._ledger.jobs.get(Token("", secret).job_number or 0)
+        job = self._ledger.jobs.get(job_number_in(secret) or 0)
         if job and not job.is_over and same_secret(self._token.prefix + secret, self.token_of(job)):
             if job.owner.has_cluster_token:
                 return Caller(job.owner, True, job)

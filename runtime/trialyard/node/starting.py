@@ -16,7 +16,7 @@ from trialyard.node.settings import NodeSettings, check_own_ip, is_local, is_loo
 from trialyard.node.tls import head_token
 from trialyard.rpc.access import ForbiddenError, UnreachableError
 from trialyard.rpc.client import Client
-from trialyard.rpc.tokens import Token, new_secret, parse_token
+from trialyard.rpc.tokens import Token, job_number_in, new_secret, parse_token
 
 _ASK_SECONDS = 5
 
@@ -100,9 +100,9 @@ def start_node(node: NodeSettings, home: Home, tied: bool) -> tuple[StartingNode
 def _token_for_head(node: NodeSettings, home: Home) -> Token:
     """Its prefix says whether the head last used TLS."""
     given, kept = parse_token(home.token() or new_secret()), parse_token(home.kept_token())
-    if given.job_number:
+    if number := job_number_in(given.secret):
         raise InvalidRequestError(
-            f"TRIALYARD_TOKEN is that of job-{given.job_number}, and cannot be a head's. Unset it."
+            f"TRIALYARD_TOKEN is that of job-{number}, and cannot be a head's. Unset it."
         )
     has_flag = node.tls is not None or node.brought_certificate
     if home.authority.exists() and not (has_flag or kept.secret or given.prefix):

@@ -17,7 +17,7 @@ from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import HEADER, USER_HEADER, bearer, error_of, unix_user
 from trialyard.rpc.manager_pb2_grpc import ResourceManagerStub
-from trialyard.rpc.tokens import parse_token
+from trialyard.rpc.tokens import job_number_in, parse_token
 
 Sent = TypeVar("Sent")
 Received = TypeVar("Received")
@@ -99,7 +99,7 @@ class Client:
 
     @property
     def is_of_a_job(self) -> bool:
-        return self._token.job_number is not None
+        return job_number_in(self._token.secret) is not None
 
     @property
     def ray_variables(self) -> dict[str, str]:

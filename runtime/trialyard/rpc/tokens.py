@@ -44,15 +44,10 @@ class Token(NamedTuple):
             raise _damaged() from None
         return pem
 
-    @property
-    def job_number(self) -> int | None:
-        """If it is one that the head gives to a job's own processes."""
-        return int(match[1]) if (match := _OF_A_JOB.fullmatch(self.secret)) else None
 
-
-def job_number_in(text: str) -> int | None:
-    """As `Token.job_number`, but it never raises, however damaged the text is."""
-    return Token("", text.strip().rpartition("~")[2]).job_number
+def job_number_in(secret: str) -> int | None:
+    """The job's number, if the head made this secret for a job's own processes."""
+    return int(match[1]) if (match := _OF_A_JOB.fullmatch(secret)) else None
 
 
 def parse_token(text: str) -> Token:

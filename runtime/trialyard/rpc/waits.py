@@ -69,7 +69,7 @@ def wait_text(job: JobSpec, wait: waits.Wait | None) -> str:
         lines += [f"  {line}" for line in _cause_lines(shape.causes)]
     if wait.shares:
         lines.append(f"  {_shares_text(job.options.queue, wait.shares)}")
-    if wait.is_past_use_ignored:
+    if wait.needs_half_life:
         lines.append(
             "  a slot changes hands only if that evens the shares out; with fair_share_half_life in the "
             "cluster's file, users take turns"

@@ -59,8 +59,8 @@ class Explainer:
         ]
         trials = max(job.pending, sum(ask.unmet for ask in asks))
         shares = self._shares(job) if detailed else ()
-        is_ignored = not self._ledger.half_life and self._would_only_swap(shares, asks[0])
-        return waits.InQueue(trials, self._positions[job], tuple(shapes), shares, is_ignored)
+        needs_half_life = not self._ledger.half_life and self._would_only_swap(shares, asks[0])
+        return waits.InQueue(trials, self._positions[job], tuple(shapes), shares, needs_half_life)
 
     def _would_only_swap(self, shares: tuple[waits.UserShare, ...], ask: Ask) -> bool:
         """Whether its user holds less than another, but with one more lease would hold as much as they do."""

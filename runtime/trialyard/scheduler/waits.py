@@ -172,8 +172,9 @@ class InQueue:
     """The first few of the request shapes that wait."""
     shares: tuple[UserShare, ...] = ()
     """If others hold or wait for anything in its queue: its own user's, and then those of a few of them."""
-    is_past_use_ignored: bool = False
-    """If it waits for another user's slots, and only past use could make the two take turns."""
+    needs_half_life: bool = False
+    """Another user holds more, but to move a slot would not even their shares out. The two would take turns
+    only with `fair_share_half_life`, which is not set."""
 
 
 @dataclass(frozen=True, slots=True)

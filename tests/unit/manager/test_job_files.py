@@ -17,7 +17,7 @@ from support.cluster import wait_until
 from support.driving import Driven
 from support.manager import TOKEN, LiveManager
 from trialyard.client import connection, uploading
-from trialyard.client.downloading import download, spare_local_changes
+from trialyard.client.downloading import download, rename_conflicts
 from trialyard.client.following import log_of
 from trialyard.client.pulling import pull
 from trialyard.executor import submitting
@@ -230,7 +230,7 @@ def test_a_scripts_files_do_not_replace_what_was_changed_here_after_it_was_sent(
         return (tmp_path / name).stat().st_ctime
 
     def spare(arrived):
-        spared.extend(spare_local_changes(arrived, tmp_path, sent_at, "job-3"))
+        spared.extend(rename_conflicts(arrived, tmp_path, sent_at, "job-3"))
 
     sent_at, spared = max(write("old.txt", "mine"), write("folder/notes", "mine")), []
     wait_until(lambda: write("out/edited.txt", "mine") > sent_at, "the file system's clock")

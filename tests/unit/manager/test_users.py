@@ -152,6 +152,7 @@ def test_login_keeps_the_address_and_the_token_for_its_owner_alone(live, laptop,
     [
         ("wrong", "refused"),
         ("", "No token"),
+        ("a\nb", "one short line"),
         ("a\nb", "join its lines"),
         (f'"{TOKEN}"', "no quotes"),
         (f"TRIALYARD_TOKEN={TOKEN}", "the token alone"),
