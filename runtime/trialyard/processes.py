@@ -9,6 +9,8 @@ import os
 import resource
 import secrets
 import signal
+import socket
+import struct
 import threading
 import time
 from collections.abc import Callable
@@ -19,6 +21,9 @@ TRACKER_SECONDS = 3
 """The resource trackers of multiprocessing and joblib remove what dead processes have left in /dev/shm, and
 then exit by themselves. They are spared for this long."""
 
+CGROUPS_VARIABLE = "TRIALYARD_CGROUPS"
+
+_PAGE_BYTES = resource.getpagesize()
 _RLIMIT_LOCKS = 10
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LIBC = ctypes.CDLL(None)
@@ -63,7 +68,17 @@ def join_lease(lease: int, part: int = 0) -> Mark:
     inherited = mark_of()
     mark = Mark(inherited.family if inherited else 0, lease_tag(lease), part)
     set_mark(mark)
+    if part and (cgroup := cgroup_of(lease)):
+        # If that fails, the agent's own watch still holds the trial to its limit.
+        with suppress(OSError), open(f"{cgroup}/cgroup.procs", "w") as members:
+            members.write(str(os.getpid()))
     return mark
+
+
+def cgroup_of(lease: int) -> str:
+    """The folder of the cgroup that limits the lease's trials on this node; empty if there is none."""
+    parent = os.environ.get(CGROUPS_VARIABLE)
+    return folder if parent and os.access(folder := f"{parent}/{lease}", os.F_OK) else ""
 
 
 def marked_processes() -> list[tuple[int, Mark]]:
@@ -100,12 +115,39 @@ def kill_until_gone(matches: Callable[[Mark], bool], timeout: float = 10) -> boo
 
 def is_running(pid: int) -> bool:
     """A zombie counts as gone, unless it still has other threads, which keep its memory and devices."""
-    try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-    except (FileNotFoundError, ProcessLookupError):
-        return False
+    fields = stat_fields(pid)
     return bool(fields) and (fields[0] not in b"ZX" or int(fields[17]) > 1)
+
+
+def stat_fields(pid: int) -> list[bytes]:
+    """Those of /proc/PID/stat from the third, its state, on. Empty if the process is gone."""
+    return _read(pid, "stat").rpartition(b")")[2].split()
+
+
+def anonymous_bytes(pid: int) -> int:
+    """Its resident memory, less mapped files and shared memory. It is quick to read however much that is."""
+    pages = _read(pid, "statm").split()
+    return (int(pages[1]) - int(pages[2])) * _PAGE_BYTES if pages else 0
+
+
+def memory_figures(pid: int, file: str) -> dict[str, int]:
+    """In bytes, those that `status` or `smaps_rollup` gives in kB. Empty if it cannot be read."""
+    rows = (line.split() for line in _read(pid, file).splitlines() if line.endswith(b" kB"))
+    return {row[0][:-1].decode(): int(row[1]) * 1024 for row in rows if len(row) == 3 and row[1].isdigit()}
+
+
+def _read(pid: int, file: str) -> bytes:
+    try:
+        with open(f"/proc/{pid}/{file}", "rb", buffering=0) as opened:
+            return opened.read(8192)
+    except (FileNotFoundError, ProcessLookupError, PermissionError):
+        return b""
+
+
+def peer_of(link: socket.socket) -> tuple[int, int]:
+    """The pid and the user at the other end of a Unix socket."""
+    pid, user, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return pid, user
 
 
 def signal_name(number: int) -> str:

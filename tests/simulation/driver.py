@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import replace
 
 from simulation.invariants import check_controller, require
+from simulation.nodes import OUT_OF_MEMORY
 from simulation.workers import Slots
 from trialyard.client.job_protocol import JobProtocol
 from trialyard.executor import actions as act
@@ -249,13 +250,15 @@ class Driver(_Process):
                 require(not is_fed, "a paused sweep starts a trial", self.key)
                 if isinstance(notice.after, TrialState) and "max_trial_time" in notice.reason:
                     self._check_timed_out(notice.number)
+                if isinstance(notice.after, TrialState) and OUT_OF_MEMORY in notice.reason:
+                    self.sweep.killed[notice.number] += 1
                 self._manager.seen[f"{type(notice.after).__name__} {notice.after}"] += 1
 
     def _check_timed_out(self, trial):
         lease, began = self.sweep.began[trial]
         ended, limit = self._manager.timing.timed_out.get(lease, (0, math.inf))
         require(ended - began >= limit > 0, "a trial is blamed for time that it did not take", trial)
-        self.sweep.timed_out[trial] += 1
+        self.sweep.killed[trial] += 1
         self._manager.seen["trials timed out"] += 1
 
 
@@ -275,15 +278,16 @@ class Reservation(_Process):
         elif isinstance(update, updates.ShapeRefused):
             self._finish("failed", not self.sweep.feasible[0])
         elif isinstance(update, updates.JobEnded):
-            self._finish("failed", update.outcome == "cancelled")
+            is_killed = OUT_OF_MEMORY in update.reason or "idle_gpu_timeout" in update.reason
+            self._finish("failed", update.outcome == "cancelled" or is_killed)
 
     def _take(self, granted):
-        pieces = [(p.ray_id, bundle) for p, bundle in zip(granted.places, self._request.bundles, strict=True)]
+        pieces = list(zip(granted.places, granted.of(self._request).bundles, strict=True))
         if not self._is_alive or self._is_done is not None:
             return
-        if self._ray.start(granted.lease, pieces, lambda: None) is None:
+        if not self._ray.start(granted.lease, pieces, lambda: None):
             return self._world.within(2, 4, self.release, granted.lease)
-        slots = {granted.lease: SlotView(SlotActivity.RUNNING, 1, {})}
+        slots = {granted.lease: SlotView(SlotActivity.RUNNING, 1)}
         self.update(JobState({0: (self._request, 1)}, slots, running=1))
         self._world.within(1, 10, self._finish, "finished", True)
 

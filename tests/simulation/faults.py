@@ -47,6 +47,8 @@ class Simulation:
             world.within(1, _STORM, self._strike)
         for _ in range(world.random.randint(0, 6)):
             world.within(1, _STORM, self._steering.steer, world.random.choice(self._users))
+        for agent in (each for each in self._agents if world.random.random() < 0.5):
+            world.within(0, _STORM / 2, agent.report_quiet_gpus, _STORM / 2)
         world.at(_STORM, self._calm)
 
     def run(self) -> Counter[str]:
@@ -60,7 +62,7 @@ class Simulation:
         random, manager = self._world.random, self._manager
         agent, user = random.choice(self._agents), random.choice(self._users)
         node = manager.core.ledger.nodes.get(agent.spec.name)
-        match random.randrange(24):
+        match random.randrange(28):
             case 0 | 1 | 2:
                 manager.crash()
             case 3:
@@ -99,6 +101,10 @@ class Simulation:
                 manager.stop()
                 for each in (*self._agents, *self._users):
                     each.crash()
+            case 24 | 25:
+                agent.lose_gpu(random.uniform(1, 10))
+            case 26 | 27:
+                agent.kill_for_memory()
 
     def _report_unattended(self) -> None:
         drivers = [user.driver for user in self._users if isinstance(user.driver, Driver)]

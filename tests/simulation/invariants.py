@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from trialyard.executor.states import SlotState, TrialState
 from trialyard.model.labels import mismatch
-from trialyard.model.quantities import GPU, STEP, add_into
+from trialyard.model.quantities import GPU, GPU_MEMORY, STEP, add_into
 from trialyard.model.request import STRICT_PACK, STRICT_SPREAD, Request
 from trialyard.model.slots import Ending, Order
 from trialyard.scheduler.core import Core
@@ -35,7 +35,8 @@ def check_ledger(core: Core) -> None:
         require(lease.job.leases.get(lease.id) is lease, "a job has lost track of its lease", lease)
         require(lease.ending or not lease.job.outcome, "an ended job holds a lease", lease)
         require(lease.job.spec.adaptive or _undisturbed(lease), "non-adaptive work is interrupted", lease)
-        require(not lease.job.spec.pinned or lease.ending or not lease.order, "a reservation is taken", lease)
+        is_left_alone = lease.ending or lease.is_warned or not lease.order
+        require(not lease.job.spec.pinned or is_left_alone, "a reservation is taken", lease)
         for piece in lease.pieces:
             if piece.node not in lease.lost:
                 on_node[piece.node].append((lease, piece))
@@ -105,7 +106,9 @@ class Auditor:
         _check_drivers(core.ledger)
         self._check_new_drivers(core.ledger)
         for lease in core.ledger.leases.values():
-            if lease.order == Order.EVICT and not lease.keep:
+            if lease.is_warned and not lease.ending:
+                _check_warning(core.ledger, lease)
+            elif lease.order == Order.EVICT and not lease.keep:
                 require(_has_cause(core.ledger, lease), "a trial is evicted for nobody", lease)
         _check_lowered_limits(core.ledger)
         self._check_jobs(core.ledger)
@@ -175,6 +178,7 @@ def _check_lowered_limits(ledger: Ledger) -> None:
             require(lease.order >= Order.RETURN, "a slot may start a trial above a lowered limit", lease)
         elif lease.order == Order.RETURN and not (is_wanted or job.controls.paused or ledger.elastic):
             is_cleared = not all(ledger.nodes[name].takes_work for name in lease.nodes)
+            is_cleared |= any(index in ledger.nodes[name].gpu_problems for name, index in lease.gpus)
             require(is_cleared, "a slot is asked back for nobody", lease)
 
 
@@ -193,7 +197,7 @@ def _check_drivers(ledger: Ledger) -> None:
 def _undisturbed(lease: Lease) -> bool:
     return (
         lease.order != Order.EVICT
-        and lease.deadline is None
+        and (lease.deadline is None or lease.is_warned)
         and lease.ending not in (Ending.PREEMPTED, Ending.RESIZED, Ending.KILLED)
     )
 
@@ -265,7 +269,12 @@ def _check_grant(ledger: Ledger, lease: Lease) -> None:
     request, nodes = lease.ask.request, [piece.node for piece in lease.pieces]
     require(len(request.bundles) <= len(nodes) <= request.largest, "a request is half granted", lease)
     request = request.sized(len(nodes))
-    require(tuple(piece.bundle for piece in lease.pieces) == request.bundles, "the bundles differ", lease)
+    for (name, booked, devices), asked in zip(lease.pieces, map(dict, request.bundles), strict=True):
+        node = ledger.nodes[name]
+        if memory := asked.pop(GPU_MEMORY, 0):
+            asked[GPU] = memory // node.spec.gpu_memory_bytes[devices[0]]
+        require(dict(booked) == asked, "the bundles differ", lease)
+        require(node.gpu_problems.keys().isdisjoint(devices), "a GPU that has a problem is granted", lease)
     for name in nodes:
         require(not mismatch(request.selector, ledger.nodes[name].spec.labels), "labels do not match", lease)
     spread, ranks = len(set(nodes)), nodes[len(nodes) - request.gang :]
@@ -273,6 +282,15 @@ def _check_grant(ledger: Ledger, lease: Lease) -> None:
     require(request.strategy != STRICT_SPREAD or spread == len(nodes), "STRICT_SPREAD shares a node", lease)
     require(not request.colocate or len(set(ranks)) <= 1, "a colocated gang spans nodes", lease)
     require(ranks == list(Counter(ranks).elements()), "ranks are not contiguous per node", lease)
+
+
+def _check_warning(ledger: Ledger, lease: Lease) -> None:
+    is_quiet = all(index in ledger.nodes[name].quiet_since for name, index in lease.gpus)
+    require(
+        lease.gpus and is_quiet and lease.job.queue.config.idle_gpu_timeout, "a busy lease is warned", lease
+    )
+    waits = any(ask.job is not lease.job and GPU in ask.amounts for ask in ledger.pending.waiting())
+    require(waits, "a lease is warned although nobody waits", lease)
 
 
 def _has_cause(ledger: Ledger, victim: Lease) -> bool:

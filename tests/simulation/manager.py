@@ -25,6 +25,8 @@ from trialyard.scheduler.state import Job, Node, NodeState
 
 _TICK = 0.25
 _CLOSED_STREAM_PATIENCE = 3.0
+_STATES_OF_NODES = (events.NodeProblem, events.NodeFindings, events.GpusQuiet)
+"""Each replaces the last, so one must never overtake another."""
 
 
 class Manager:
@@ -185,7 +187,7 @@ class Manager:
             self._job_peers[end] = JobPeer(event.spec)
             self._job_peers[end].job = self.core.by_key[event.spec.key]
             self._welcome(end, self._job_peers[end].job)
-        elif not isinstance(event, events.NodeProblem) and self._world.mishap(0.05):
+        elif not isinstance(event, _STATES_OF_NODES) and self._world.mishap(0.05):
             self._world.within(0, 5, self._repeat, self.core, event)
 
     def _repeat(self, core: Core, event: events.Event) -> None:

@@ -6,11 +6,15 @@ from dataclasses import replace
 from simulation.invariants import require
 from simulation.manager import Manager
 from simulation.network import End, World
-from trialyard.model.quantities import GPU, Bundle, total_of
+from trialyard.model.job_updates import Place
+from trialyard.model.quantities import Bundle, total_of
+from trialyard.model.slots import Ending
 from trialyard.model.specs import NodeSpec
 from trialyard.scheduler import events
 from trialyard.scheduler.free_resources import Devices, FreeResources
 from trialyard.scheduler.node_table import StaleNodeError
+
+OUT_OF_MEMORY = "its node ran out of memory"
 
 
 class Ray:
@@ -39,31 +43,26 @@ class Ray:
         if on_death := self._on_death.pop(lease, None):
             on_death()
 
-    def start(
-        self, lease: int, pieces: list[tuple[str, Bundle]], on_death: Callable[[], None]
-    ) -> dict[int, tuple[str, ...]] | None:
-        """The GPU ids by bundle, or None if Ray cannot honour the lease."""
-        if lease in self._removed or any(ray_id not in self.nodes for ray_id, _ in pieces):
-            return None
+    def start(self, lease: int, pieces: list[tuple[Place, Bundle]], on_death: Callable[[], None]) -> bool:
+        """Whether Ray can honour the lease."""
+        if lease in self._removed or any(place.ray_id not in self.nodes for place, _ in pieces):
+            return False
         placed: dict[str, list[tuple[Bundle, Devices]]] = {}
-        ids = {}
-        for index, (ray_id, bundle) in enumerate(pieces):
+        for (_, ray_id, gpu_ids, _), bundle in pieces:
             spec, own = self.nodes[ray_id], placed.setdefault(ray_id, [])
             there = [piece for held in (*self.processes[ray_id].values(), own) for piece in held]
             used = total_of([bundle, *(other for other, _ in there)])
             fits = all(units <= spec.total.get(name, 0) for name, units in used.items())
             require(fits, f"lease {lease} has room that other processes still use", spec.name)
-            free = FreeResources.of(spec.total, {})
-            for piece in there:
+            own.append((bundle, tuple(map(spec.gpu_ids.index, gpu_ids))))
+            free = FreeResources.of(spec)
+            for piece in (*there, own[-1]):
                 free = free.take(*piece)
-            if free.short(bundle) == GPU:
-                return None
-            own.append((bundle, free.pick_devices(bundle)))
-            ids[index] = tuple(spec.gpu_ids[device] for device in own[-1][1])
+            require(min(free.devices, default=0) >= 0, f"lease {lease} has a GPU that others use", spec.name)
         for ray_id, own in placed.items():
             self.processes[ray_id][lease] = own
         self._on_death[lease] = on_death
-        return ids
+        return True
 
 
 class Agent:
@@ -72,7 +71,8 @@ class Agent:
         self.spec = machine
         self._stream: End | None = None
         self._running = False
-        self._cut_off_until = 0.0
+        self._cut_off_until = self._lost_until = self._quiet_until = 0.0
+        self._killed: set[int] = set()
         world.within(0, 0 if is_head else 1, self._start)
 
     def crash(self) -> None:
@@ -101,8 +101,33 @@ class Agent:
         for delay in (1, seconds + 1) if is_noticed else (seconds + 1,):
             self._world.at(self._world.now + delay, self._report_problem)
 
+    def lose_gpu(self, seconds: float) -> None:
+        self._lost_until = self._world.now + seconds
+        for delay in (*range(int(seconds)), seconds + 0.1):
+            self._world.at(self._world.now + delay, self._report_problem)
+
+    def report_quiet_gpus(self, seconds: float) -> None:
+        self._quiet_until = self._world.now + seconds
+        for delay in (0, seconds + 0.1):
+            self._world.at(self._world.now + delay, self._report_problem)
+
+    def kill_for_memory(self) -> None:
+        self._killed.update(list(self._ray.processes.get(self.spec.ray_id, ()))[:1])
+        self._report_problem()
+
+    def _findings(self) -> events.NodeFindings:
+        lost = self.spec.gpu_ids[:1] if self._world.now < self._lost_until else ()
+        to_end = [(lease, Ending.OUT_OF_MEMORY, OUT_OF_MEMORY) for lease in sorted(self._killed)]
+        for lease, pieces in self._ray.processes.get(self.spec.ray_id, {}).items():
+            if lost and any(0 in devices for _, devices in pieces):
+                to_end.append((lease, Ending.GPU_LOST, "its GPU is lost"))
+        return events.NodeFindings(self.spec.ray_id, dict.fromkeys(lost, "is lost"), {}, to_end)
+
     def _report_problem(self) -> None:
         if self._stream:
+            quiet = self.spec.gpu_ids if self._world.now < self._quiet_until else ()
+            self._stream.send(events.GpusQuiet(self.spec.ray_id, tuple(quiet)))
+            self._stream.send(self._findings())
             is_full = self.spec.ray_id in self._ray.full_disks and self._world.stormy
             self._stream.send(events.NodeProblem(self.spec.ray_id, "its disk is full" * is_full))
 

@@ -62,7 +62,8 @@ class Sweep:
     owner: Owner = field(default_factory=Owner)
     began: dict[int, tuple[int, float]] = field(default_factory=dict)
     """By trial, the lease of its latest attempt and when that really started."""
-    timed_out: Counter[int] = field(default_factory=Counter)
+    killed: Counter[int] = field(default_factory=Counter)
+    """By trial, how often for its time or its memory."""
     stopped: set[int] = field(default_factory=set)
     """The trials that its user has asked to stop."""
 
@@ -74,7 +75,10 @@ def draw_machines(random: Random) -> list[NodeSpec]:
         amounts = {CPU: random.choice([2, 3, 4]), GPU: gpus, "license": random.choice([0, 1])}
         total = {key: amount * STEP for key, amount in amounts.items() if amount}
         labels = {"zone": random.choice(["east", "west"])}
-        machines.append(NodeSpec(name, name, total, labels, gpu_ids=tuple(f"GPU-{i}" for i in range(gpus))))
+        ids, sizes = [f"GPU-{i}" for i in range(gpus)], random.choices([16 * 2**30, 40 * 2**30], k=gpus)
+        machines.append(
+            NodeSpec(name, name, total, labels, gpu_ids=tuple(ids), gpu_memory_bytes=tuple(sizes))
+        )
     return machines
 
 
@@ -97,6 +101,8 @@ def draw_configuration(random: Random) -> Configured:
         queues["default"] = QueueConfig(user_limit={CPU: random.randint(2, 3) * STEP})
     for name in (each for each in queues if random.random() < 0.25):
         queues[name] = replace(queues[name], max_trial_time=random.choice(TIME_LIMITS))
+    for name in (each for each in queues if random.random() < 0.6):
+        queues[name] = replace(queues[name], idle_gpu_timeout=1)
     past_use = {("default", random.choice(USERS)): {CPU: random.randint(0, 8) * STEP}}
     return Configured(queues, random.choice(MAX_DRIVERS), random.choice(HALF_LIVES), past_use)
 
@@ -108,7 +114,7 @@ def draw_request(random: Random, adaptive: bool) -> Request:
 def _draw_layout(random: Random, adaptive: bool) -> Layout:
     count = (1, random.randint(2, 4)) if adaptive else 2
     form: ResourceSpec
-    match random.randrange(10):
+    match random.randrange(12):
         case 0 | 1:
             form = Resources(cpu=random.choice([0.5, 1]), gpu=random.choice([0.25, 0.5, 0.75, 1, 2]))
         case 2:
@@ -122,6 +128,10 @@ def _draw_layout(random: Random, adaptive: bool) -> Layout:
         case 6:
             particular: list[ResourceSpec] = [{"license": 1}, {"label_selector": {"zone": "west"}}]
             form = random.choice(particular)
+        case 7:
+            form = Resources(cpu=0.5, gpu_memory=random.choice(["8GiB", "12GiB", "30GiB"]))
+        case 8:
+            form = Replicas(count, cpu=0.5, gpu_memory=random.choice(["8GiB", "20GiB"]))
         case _:
             form = Resources(cpu=random.choice([1, 1, 2, 3]))
     return layout_of(form)

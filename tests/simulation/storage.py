@@ -27,7 +27,7 @@ class Experiment:
 
     def check_finished(self, sweep):
         """A trial's own faults are that its code raised, and that it passed its time limit."""
-        scripts, own_faults, stopped = sweep.scripts, sweep.raised + sweep.timed_out, sweep.stopped
+        scripts, own_faults, stopped = sweep.scripts, sweep.raised + sweep.killed, sweep.stopped
         require(sorted(self.trials) == list(range(self.settings.num_samples)), "a trial was never drawn")
         for number, row in self.trials.items():
             script, outcomes = scripts[number], [each.outcome for each in self.attempts[number]]

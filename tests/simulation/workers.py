@@ -24,7 +24,7 @@ class Slots:
         if earlier:
             earlier.is_alive = False
         worker = self.workers[action.slot] = Worker(self._world, self._ray, self._driver, action)
-        worker.devices = earlier and earlier.devices
+        worker.is_placed = bool(earlier and earlier.is_placed)
         self._world.within(0.05, 0.6, self._start, worker)
 
     def assign(self, action):
@@ -49,10 +49,10 @@ class Slots:
         action, ray = worker.action, self._ray
         if not worker.is_alive:
             return
-        if worker.devices is None:
-            pieces = [(place.ray_id, each) for place, each in zip(action.places, worker.bundles, strict=True)]
-            worker.devices = ray.start(action.slot, pieces, lambda: self._killed(action.slot))
-        if worker.devices is None:
+        if not worker.is_placed:
+            pieces = list(zip(action.places, worker.bundles, strict=True))
+            worker.is_placed = ray.start(action.slot, pieces, lambda: self._killed(action.slot))
+        if not worker.is_placed:
             worker.is_alive = False
             self._world.within(2, 4, worker.broke, Breakage.NOT_PLACED)
         elif worker.has_full_disk():
@@ -60,7 +60,7 @@ class Slots:
         elif self._world.mishap(0.02):
             worker.broke(Breakage.DIED)
         else:
-            ranks = [m.Ready(list(worker.devices[n]), "", "", 0) for n in range(worker.world_size)]
+            ranks = [m.Ready("", 0)] * worker.world_size
             worker.post(events.SlotReady(action.slot, action.generation, ranks))
 
     def _killed(self, slot):
@@ -73,7 +73,7 @@ class Worker:
 
     def __init__(self, world, ray, driver, action):
         self._world, self._ray, self._driver, self.action = world, ray, driver, action
-        self.bundles, self.devices, self.is_alive = action.layout.request.bundles, None, True
+        self.bundles, self.is_placed, self.is_alive = action.layout.request.bundles, False, True
         self.world_size = len(self.bundles) if action.layout.replicated else 1
         self._queue, self._task, self._step = deque(), None, 0
         self._give_way, self._waiting_ranks = set(), None

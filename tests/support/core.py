@@ -28,6 +28,11 @@ def node(name, cpu=1, gpu=0, labels=None, **custom):
     return NodeSpec(name, f"ray-{name}", total, labels or {}, gpu_ids=tuple(f"GPU-{i}" for i in range(gpu)))
 
 
+def gpu_node(name, *gibs, cpu=64):
+    """With a GPU of each of these sizes."""
+    return replace(node(name, cpu, len(gibs)), gpu_memory_bytes=tuple(int(each * 2**30) for each in gibs))
+
+
 def request(resources):
     return resources if isinstance(resources, Request) else layout_of(resources).request
 

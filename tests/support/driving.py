@@ -148,9 +148,7 @@ class DrivenSlot:
         self.tasks, self.commands, self.is_closed = [], [], False
 
     def ready(self):
-        ranks = [m.Ready([], "ip", "lo", 1)] * (
-            len(self.opened.places) if self.opened.layout.replicated else 1
-        )
+        ranks = [m.Ready("ip", 1)] * (len(self.opened.places) if self.opened.layout.replicated else 1)
         self._sweep.handle(events.SlotReady(self.lease, self.opened.generation, ranks))
 
     def say(self, *messages, rank=0):

@@ -89,6 +89,8 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
             node.name = given.get("name") or stack.enter_context(starting.worker_name(node.address, home))
         started, address = starting.start_node(node, home, tied=block)
     message = _welcome(address, home) if head else f"Node {node.name} has joined the cluster at {address}."
+    if started.driver_problem:
+        click.echo(f"Warning: this node gets no GPU work: {started.driver_problem}.", err=True)
     if head:
         _warn_of_new_token(earlier_token, home.kept_token())
         if (earlier_config := home.replace_config_path(node.config_path)) and not config:

@@ -7,11 +7,13 @@ from collections.abc import Collection, Mapping
 from trialyard.model.durations import format_duration
 from trialyard.model.quantities import CPU, GPU, MEMORY, format_amount, format_bytes
 from trialyard.rpc.records import ACTIVE, Record
-from trialyard.text import brief, local_time, printable_lines, table_lines
+from trialyard.text import brief, local_time, printable, printable_lines, table_lines
 
 _ENDED_JOBS, _REASONS = 5, 20
+_ID_LENGTH = len("GPU-12345678")
+"""The start of a UUID, which is enough to tell a node's devices apart."""
 _JOB_COLUMNS = "JOB NAME STATE QUEUE PRIO RUNNING PENDING KIND OUTSIDE USER SUBMITTED"
-_QUEUE_EXTRAS = ("USER LIMIT", "MAX TRIAL TIME", "USERS")
+_QUEUE_EXTRAS = ("USER LIMIT", "MAX TRIAL TIME", "USERS", "IDLE GPU TIMEOUT")
 
 
 def status_text(status: Record) -> str:
@@ -24,27 +26,60 @@ def status_text(status: Record) -> str:
     for queue in status["queues"]:
         amounts = [_amounts(queue[key]) for key in ("used", "guarantee", "limit")]
         top = "-" if queue["max_priority"] is None else str(queue["max_priority"])
-        longest = format_duration(queue["max_trial_time"]) if queue["max_trial_time"] else "-"
+        longest, idle = (
+            format_duration(queue[key]) if queue[key] else "-"
+            for key in ("max_trial_time", "idle_gpu_timeout")
+        )
         users = "-" if queue["users"] is None else brief(", ".join(queue["users"])) or "admins only"
-        extras = _amounts(queue["user_limit"]), longest, users
+        extras = _amounts(queue["user_limit"]), longest, users, idle
         queues.append([queue["name"], f"{queue['weight']:g}", *amounts, top, *extras])
     reasons = [job["waiting_reason"] for job in status["jobs"] if job["waiting_reason"]]
     more = len(reasons) - _REASONS
-    problems = [
-        wrapped(f"Node {node['name']} gets no work: {node['problem']}")
-        for node in status["nodes"]
-        if node["problem"]
-    ]
+    living = [node for node in status["nodes"] if node["state"] != "dead"]
+    problems = [wrapped(line) for node in living for line in problem_lines(node)]
     sections = [
         [f"Cluster at {status['address']}", f"Dashboard: {status['dashboard_url'] or 'none'}"],
         table_lines(nodes),
-        *([problems] if problems else []),
+        *filter(None, [_gpu_lines(living), _enforcement_lines(living), problems]),
         table_lines(_without_empty(queues, _QUEUE_EXTRAS)),
         job_lines(status["jobs"]),
         *([wrapped(reason)] for reason in reasons[:_REASONS]),
         *[[f"{more:,} more wait. `trialyard why JOB` says for what."]] * (more > 0),
     ]
     return "\n\n".join("\n".join(section) for section in sections)
+
+
+def problem_lines(node: Record) -> list[str]:
+    name, lines = node["name"], []
+    if node["problem"] != node["driver_problem"]:
+        lines.append(f"Node {name} gets no work: {node['problem']}")
+    if node["driver_problem"]:
+        return [*lines, f"Node {name} gets no GPU work: {node['driver_problem']}"]
+    unwell = (gpu for gpu in node["gpus"] if gpu["problem"])
+    return lines + [f"GPU {gpu['id']} of node {name} gets no work: it {gpu['problem']}" for gpu in unwell]
+
+
+def _gpu_lines(nodes: list[Record]) -> list[str]:
+    """A row for the devices of a node that are alike. Those of which nothing is known have none."""
+    rows = [["NODE", "MODEL", "MEMORY", "GPUS"]]
+    for node in nodes:
+        alike: dict[tuple[str, int | None], list[str]] = {}
+        for gpu in (each for each in node["gpus"] if each["model"]):
+            alike.setdefault((gpu["model"], gpu["memory_bytes"]), []).append(gpu["id"][:_ID_LENGTH])
+        for (model, size), ids in alike.items():
+            rows.append([node["name"], printable(model), format_bytes(size) if size else "-", " ".join(ids)])
+    return table_lines(rows) if len(rows) > 1 else []
+
+
+def _enforcement_lines(nodes: list[Record]) -> list[str]:
+    lines = []
+    for way, words in (
+        ("cgroup", "a cgroup for each slot"),
+        ("watch", "the agent's watch, since it may make no cgroup"),
+    ):
+        if names := [node["name"] for node in nodes if node["memory_enforcement"] == way]:
+            lines.append(wrapped(f"Memory is enforced on {brief(', '.join(names), 200)} by {words}."))
+    return lines
 
 
 def job_lines(jobs: list[Record], with_all: bool = False) -> list[str]:

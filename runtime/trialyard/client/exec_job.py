@@ -93,7 +93,7 @@ class _ExecJob:
             slow = Client(self._client.address, self._client.token, 2 * limits.EXEC_START_SECONDS)
             with slow, suppress(UnreachableError):
                 answer = slow.start_exec(lease)
-                if answer.started and self._job.hold(granted.lease, answer.devices, self._lose):
+                if answer.started and self._job.hold(granted.lease, self._lose):
                     return lease
 
     def _finish(self, ended: pb.ExecExit) -> None:

@@ -33,6 +33,7 @@ class JobProtocol:
         self._job_id = self._outcome = self._reason = ""
         self._orders: dict[int, Order] = {}
         """Of the leases that the job holds."""
+        self._warned: set[int] = set()
         self._released: set[int] = set()
         """Named in every message until the manager has confirmed their end."""
         self._newest_lease = self._newest_controls = 0
@@ -97,16 +98,23 @@ class JobProtocol:
         order, found = Order(lease.order), list[JobUpdate]()
         # Lease numbers only rise, so a lower one is a lease that this job has seen before.
         is_new, self._newest_lease = lease.id > self._newest_lease, max(self._newest_lease, lease.id)
+        was_warned = lease.id in self._warned
+        self._warned.discard(lease.id)
         if order == Order.ENDED:
             self._released.discard(lease.id)
             was_held = self._orders.pop(lease.id, None) is not None
             ending = _ENDINGS.get(lease.ending)
             overrun = updates.Overrun(lease.runs, lease.time_limit) if ending == Ending.TIMED_OUT else None
-            return [updates.LeaseEnded(lease.id, ending, overrun)] if was_held else []
+            return [updates.LeaseEnded(lease.id, ending, overrun, lease.reason)] if was_held else []
         if is_new:
             self._orders[lease.id] = Order.KEEP
-            places = tuple(Place(each.node, each.ray_id) for each in lease.places)
+            places = tuple(
+                Place(each.node, each.ray_id, tuple(each.gpu_ids), each.gpu_amount) for each in lease.places
+            )
             found.append(updates.LeaseGranted(lease.id, lease.shape, places))
+        if lease.reason and lease.id in self._orders:
+            self._warned.add(lease.id)
+            found += [updates.LeaseWarned(lease.id, lease.reason)] * (not was_warned)
         if self._orders.get(lease.id, order) != order:
             self._orders[lease.id] = order
             found.append(updates.LeaseOrdered(lease.id, order))
@@ -138,9 +146,7 @@ class JobProtocol:
 
 
 def _slot(lease: int, view: SlotView) -> pb.SlotReport:
-    devices = {bundle: pb.Devices(ids=ids) for bundle, ids in view.devices.items()}
-    state = pb.SlotState.ValueType(view.activity)
-    return pb.SlotReport(lease=lease, state=state, runs=view.runs, devices=devices)
+    return pb.SlotReport(lease=lease, state=pb.SlotState.ValueType(view.activity), runs=view.runs)
 
 
 def _bounded(text: str) -> str:

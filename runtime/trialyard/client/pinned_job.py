@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from trialyard.client.job_stream import JobStream
-from trialyard.client.wait_notice import WaitNotice
+from trialyard.client.wait_notice import WaitNotice, show_warning
 from trialyard.model.errors import InfeasibleError, TrialyardError
 from trialyard.model.job_updates import (
     JobAccepted,
@@ -14,6 +14,7 @@ from trialyard.model.job_updates import (
     JobUpdate,
     LeaseEnded,
     LeaseGranted,
+    LeaseWarned,
     ShapeRefused,
     SlotView,
 )
@@ -58,10 +59,8 @@ class PinnedJob:
                 case None:
                     notice.print_if_due(self.id)
 
-    def hold(
-        self, lease: int, devices: Sequence[str] = (), on_loss: Callable[[Loss], None] | None = None
-    ) -> bool:
-        """Makes this lease the job's last, and tells the manager which GPUs Ray gave its first bundle.
+    def hold(self, lease: int, on_loss: Callable[[Loss], None]) -> bool:
+        """Makes this lease the job's last.
 
         Returns False if it has been lost since it was granted. `on_loss` is called on another thread.
         """
@@ -69,7 +68,7 @@ class PinnedJob:
             if any(_is_loss(update, lease) for update in self._inbox):
                 return False
             self._held, self._on_loss = lease, on_loss
-            slot = SlotView(SlotActivity.RUNNING, 1, {0: list(devices)} if devices else {})
+            slot = SlotView(SlotActivity.RUNNING, 1)
             self._stream.update(JobState({0: (self._request, 1)}, {lease: slot}, running=1))
         return True
 
@@ -95,6 +94,8 @@ class PinnedJob:
                     self._stream.update(JobState())
                     if self._on_loss:
                         self._on_loss(update)
+                elif isinstance(update, LeaseWarned):
+                    show_warning(update.text)
                 elif isinstance(update, LeaseGranted):
                     # The manager replaces a lost lease at once, before it can hear that none is wanted.
                     self._stream.update(JobState())

@@ -69,7 +69,7 @@ def reserve(
     group, outcome = None, "failed"
     try:
         for granted in job.grants():
-            group = Group(granted.lease, [plain(bundle) for bundle in request.bundles])
+            group = Group(granted.lease, [plain(bundle) for bundle in granted.of(request).bundles])
             group.create([place.ray_id for place in granted.places])
             if group.is_honoured() and job.hold(granted.lease, on_loss=_say_why_ended):
                 break

@@ -2,12 +2,12 @@
 
 import queue
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
 from trialyard.client.job_stream import JobStream
-from trialyard.client.wait_notice import WaitNotice
+from trialyard.client.wait_notice import WaitNotice, show_warning
 from trialyard.model import job_updates as updates
 from trialyard.model.errors import InfeasibleError, TrialyardError
 from trialyard.model.job_updates import JobState, JobUpdate, LeaseGranted, Progress, SlotView
@@ -31,7 +31,7 @@ class TrainerJob:
         """Why the last lease was lost, if the manager has said so."""
         self._client, self._spec, self._request = client, spec, request
         self._give_way_by: float | None = None
-        self._slot = SlotView(SlotActivity.STARTING, 0, {})
+        self._slot = SlotView(SlotActivity.STARTING, 0)
         self._applied = 0
         self._inbox: queue.SimpleQueue[list[JobUpdate] | TrialyardError] = queue.SimpleQueue()
         # With a count of trials, the manager lets users pause the job.
@@ -62,9 +62,9 @@ class TrainerJob:
             self.follow(_LOOK_SECONDS)
         return self.lease
 
-    def note_running(self, devices: Mapping[int, list[str]]) -> None:
-        """Until then the manager takes the lease to be idle. `devices` are Ray's GPUs, by bundle."""
-        self._slot = SlotView(SlotActivity.RUNNING, 1, devices)
+    def note_running(self) -> None:
+        """Until then the manager takes the lease to be idle."""
+        self._slot = SlotView(SlotActivity.RUNNING, 1)
         self._send_state()
 
     def release(self) -> None:
@@ -87,13 +87,19 @@ class TrainerJob:
                 self.id = job_id
             case LeaseGranted():
                 self.lease, self.order, self._give_way_by = update, Order.KEEP, None
-                self._slot = SlotView(SlotActivity.STARTING, 0, {})
+                self._slot = SlotView(SlotActivity.STARTING, 0)
             case updates.LeaseOrdered(lease, order) if lease == held:
                 self.order = order
                 if order == Order.EVICT and not self._give_way_by:
                     self._give_way_by = time.time() + self._spec.options.grace_period
             case updates.LeaseEnded(lease, _, overrun) if lease == held and overrun:
                 raise TrialyardError(f"Job {self.id} ({self._spec.name}) timed out: {overrun}.")
+            case updates.LeaseEnded(lease, Ending.OUT_OF_MEMORY, _, reason) if lease == held:
+                raise TrialyardError(
+                    f"The workers of job {self.id} ({self._spec.name}) were killed, since {reason}."
+                )
+            case updates.LeaseWarned(lease, text) if lease == held:
+                show_warning(text)
             case updates.LeaseEnded(lease, ending) if lease == held:
                 self.lease, self.ending = None, ending
             case updates.Steered():

@@ -19,8 +19,10 @@ _SET_BY_LIBRARIES = re.compile("KMP_|TORCHINDUCTOR_|TF2_|PYTEST_|PYDEVD_")
 """A trial that imports the library gets these again."""
 _WORTH_A_WARNING = {
     "CUDA_VISIBLE_DEVICES": "Each gets the GPUs that {request} asks for.",
-    "PATH": "To set it for them, use {option}={{'env_vars': {{...}}}}.",
-    "TMPDIR": "To set it for them, use {option}={{'env_vars': {{...}}}}.",
+    **dict.fromkeys(
+        ["PATH", "TMPDIR", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"],
+        "To set it for them, use {option}={{'env_vars': {{...}}}}.",
+    ),
 }
 
 

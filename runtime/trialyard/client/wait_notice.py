@@ -6,7 +6,7 @@ from contextlib import closing
 
 from trialyard.client.snapshots import Snapshots
 from trialyard.rpc.client import Client
-from trialyard.text import printable_lines
+from trialyard.text import printable, printable_lines
 
 _EXPLAIN_SECONDS = 2
 _REMINDER_SECONDS = 60
@@ -32,3 +32,9 @@ class WaitNotice:
         """
         with closing(Snapshots(self._client)) as snapshots:
             return snapshots.wait_of(job_id).text
+
+
+def show_warning(text: str) -> None:
+    """The terminal of a `trialyard exec` is raw, and there a line feed alone does not return the cursor."""
+    end = "\r\n" if sys.stderr.isatty() else "\n"
+    print(f"trialyard: {printable(text)}", end=end, file=sys.stderr, flush=True)

@@ -11,7 +11,6 @@ import ray
 from trialyard.engine import ray_private
 from trialyard.engine.worker_setup import PACKAGE_VARIABLE
 
-OutOfMemoryError: type[Exception] = ray.exceptions.OutOfMemoryError
 RuntimeEnvError: type[Exception] = ray.exceptions.RuntimeEnvSetupError
 _INLINE_BYTES = 2**20
 

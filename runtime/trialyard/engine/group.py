@@ -11,9 +11,9 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from trialyard.engine import ray_private, worker_setup
-from trialyard.engine.ray_usage import GROUP_PREFIX
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.quantities import BUILT_IN, CPU, GPU, MEMORY
+from trialyard.model.slots import GROUP_PREFIX
 
 SETUP_HOOK = {ray_private.SETUP_HOOK_VARIABLE: f"{worker_setup.__name__}.join"}
 """The variable that has an actor, and all the Ray work that it starts, call `worker_setup.join`."""

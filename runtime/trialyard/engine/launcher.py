@@ -50,7 +50,7 @@ def main() -> None:
     try:
         with parent.reporting_errors():
             try:
-                started, vital = ray_private.start_node(head, **parameters)
+                started, vital = ray_private.start_node(head, parent.settings["gpu_models"], **parameters)
             except Exception as error:
                 traceback.print_exc()
                 raise TrialyardError(f"Ray did not start: {error}") from None

@@ -1,4 +1,4 @@
-"""Every use of a name that Ray does not promise to keep, but for those in package_cache.py.
+"""Every use of a name that Ray does not promise to keep, but for those in package_cache.py and preload/.
 
 tests/cluster/test_ray_private.py covers each, test_hosts.py those that keep Ray from calling out and
 the one for TLS, test_ray_data.py those for Ray Data, and test_packages.py the one about pyarrow.
@@ -8,12 +8,21 @@ import atexit
 import functools
 import importlib
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
 import ray
-from ray._private import auto_init_hook, client_mode_hook, ray_constants, services, state, worker
+from ray._private import (
+    accelerators,
+    auto_init_hook,
+    client_mode_hook,
+    ray_constants,
+    services,
+    state,
+    worker,
+)
+from ray._private.accelerators import tpu
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 from ray._private.runtime_env import packaging
@@ -21,6 +30,7 @@ from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-d
 from ray.experimental import internal_kv
 
 from trialyard.engine import worker_launch
+from trialyard.model.labels import ACCELERATOR_LABEL
 
 SETUP_HOOK_VARIABLE: str = ray_constants.WORKER_PROCESS_SETUP_HOOK_ENV_VAR
 """Names a function that each worker runs as it starts. Unlike the public setting, one actor can set it."""
@@ -42,6 +52,11 @@ SYSTEM_CONFIG = {
     # Ray keeps as many idle workers as a node has CPUs outside placement groups, and ends the rest after 1 s.
     # On a full node, Ray Data would then pay for a new process at nearly every step of a shuffle.
     "idle_worker_killing_time_threshold_ms": 15_000,
+    # Ray then only counts GPUs, and the agent says which device a worker uses. Ray itself would hand out a
+    # device that is lost, and could not be made to follow the manager's choice.
+    "predefined_unit_instance_resources": "",
+    # The agent watches memory. Ray does not count a worker's children, and so kills the wrong workers.
+    "memory_monitor_refresh_ms": 0,
     # Only Ray's dashboard reads these, and it does not run.
     "task_events_report_interval_ms": 0,
     "enable_metrics_collection": False,
@@ -75,13 +90,46 @@ def _wrap_runtime_env_agent() -> None:
     services._build_python_executable_command_memory_profileable = command
 
 
-def start_node(head: bool, **parameters: Any) -> tuple[dict[str, str], set[int]]:
+def _leave_nvidia_to_us(models: Sequence[str]) -> None:
+    """Ray's own reading of NVML knows no MIG slice, and raises if the first device is lost. And it labels a
+    node by its first device, which would send a request for that model to a node's other cards too.
+    """
+    nvidia = accelerators.NvidiaGPUAcceleratorManager
+    types = {nvidia._gpu_name_to_accelerator_type(each) for each in models if each}
+    nvidia.get_current_node_num_accelerators = lambda: 0
+    nvidia.get_current_node_accelerator_type = lambda: next(iter(types)) if len(types) == 1 else None
+
+
+def _accelerators_of(node: Any) -> dict[str, Any]:
+    """Those that Ray has found or was told of. `gpu_ids` is None if the GPUs are NVIDIA's."""
+    spec, names = node.get_resource_and_label_spec(), accelerators.get_all_accelerator_resource_names()
+    vendor, gpu_ids = accelerators.get_accelerator_manager_for_resource("GPU"), None
+    if vendor is not accelerators.NvidiaGPUAcceleratorManager:
+        visible = vendor.get_current_process_visible_accelerator_ids() or map(str, range(spec.num_gpus))
+        gpu_ids = list(visible)[: spec.num_gpus]
+    return {
+        "gpu_ids": gpu_ids,
+        "resources": {name: int(amount) for name, amount in spec.resources.items() if name in names},
+        "accelerator_type": spec.labels.get(ACCELERATOR_LABEL),
+    }
+
+
+def gpu_variable() -> str:
+    """The one that names a process's GPUs, for this node's vendor."""
+    vendor = accelerators.get_accelerator_manager_for_resource("GPU")
+    return str(vendor.get_visible_accelerator_ids_env_var() or "CUDA_VISIBLE_DEVICES")
+
+
+def start_node(head: bool, gpu_models: Sequence[str], **parameters: Any) -> tuple[dict[str, Any], set[int]]:
     """Returns what the agent needs to know of the node, and the pids without which the node is dead.
 
     Call it in the main thread: Ray's processes die with the thread that started them.
     """
     _stop_address_probes(parameters["node_ip_address"])
     _wrap_runtime_env_agent()
+    _leave_nvidia_to_us(gpu_models)
+    # On a node with TPUs, Ray would ask Google's metadata server for their type.
+    tpu._get_tpu_metadata = lambda key: None
     params = RayParams(
         no_monitor=True,
         setup_worker_path=worker_launch.__file__,
@@ -100,7 +148,7 @@ def start_node(head: bool, **parameters: Any) -> tuple[dict[str, str], set[int]]
         "ping_method": PING_METHOD,
         "session_folder": node.get_session_dir_path(),
     }
-    return started, pids
+    return started | _accelerators_of(node), pids
 
 
 def connect(

@@ -9,8 +9,8 @@ from ray.util.placement_group import PlacementGroup, placement_group_table, remo
 
 from trialyard.engine import outside_work, ray_private, undelivered, variables
 from trialyard.model.quantities import STEP
+from trialyard.model.slots import lease_of_group
 
-GROUP_PREFIX = "trialyard-lease-"
 _TIDY_SECONDS = 30
 _SHARE = re.compile(r"(.+)_group_([0-9a-f]{36})")
 
@@ -63,9 +63,7 @@ class RayUsage:
     def _lease_of(self, group: str) -> int | None:
         if group in self._leases:
             return self._leases[group]
-        name = (placement_group_table(_group(group)) or {}).get("name", "")
-        number = name.removeprefix(GROUP_PREFIX)
-        return int(number) if number != name and number.isdecimal() else None
+        return lease_of_group((placement_group_table(_group(group)) or {}).get("name", ""))
 
 
 def left_by_groups() -> list[dict[str, float]]:

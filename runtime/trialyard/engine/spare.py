@@ -8,10 +8,10 @@ from typing import Any
 import ray
 
 from trialyard.engine import ray_private
-from trialyard.engine.ray_usage import GROUP_PREFIX
 from trialyard.engine.worker_setup import SPARE_VARIABLE
 from trialyard.model.messages import Setup
 from trialyard.model.quantities import STEP, add_into
+from trialyard.model.slots import GROUP_PREFIX
 
 Units = dict[str, int]
 

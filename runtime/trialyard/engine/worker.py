@@ -11,7 +11,6 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import psutil
 import ray
 
 from trialyard import processes
@@ -63,6 +62,8 @@ class Worker:
         os.environ["RAY_ADDRESS"] = ray.get_runtime_context().gcs_address
         if setup.folders.falls_back_to_trial_dir and not os.path.isdir(setup.cwd):
             setup = replace(setup, folders=replace(setup.folders, start_in_trial_dir=True))
+        if setup.gpus:
+            setup = replace(setup, env=setup.env | {ray_private.gpu_variable(): ",".join(setup.gpus)})
         try:
             scratch = ScratchFolder.create(setup, trainable, space)
         except OSError as error:
@@ -71,7 +72,7 @@ class Worker:
         forker = Forker("trialyard.engine.fork_server_main", scratch, setup, python)
         self._supervisor = Supervisor(scratch, forker if forked else _ActorLauncher(scratch, setup))
         try:
-            devices = self._supervisor.start()
+            self._supervisor.start()
         except NeedsActorError:
             return None
         except RunnerDiedError:
@@ -90,10 +91,7 @@ class Worker:
         self._port = socket.socket()
         self._port.bind((ip, 0))
         self._port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        interfaces = [
-            name for name, its in psutil.net_if_addrs().items() if any(a.address == ip for a in its)
-        ]
-        return Ready(devices, ip, next(iter(interfaces), "lo"), self._port.getsockname()[1])
+        return Ready(ip, self._port.getsockname()[1])
 
     def obey(self, commands: list[Command]) -> None:
         self._supervisor.obey(commands)
@@ -164,15 +162,12 @@ class _ActorLauncher:
             kill_trial_processes(self._rank)
 
     def finish(self, pid: int | None) -> Exit:
-        out_of_memory = False
-        try:
+        with suppress(ray.exceptions.RayError):
             ray.get(self._serving, timeout=_EXIT_SECONDS)
-        except ray.exceptions.RayError as error:
-            out_of_memory = isinstance(error, ray.exceptions.OutOfMemoryError)
         self._group.kill_actors()
         self._await_exit(pid)
         kill_trial_processes(self._rank)
-        return Exit(None, out_of_memory=out_of_memory)
+        return Exit(None)
 
     def _await_exit(self, pid: int | None) -> None:
         deadline = time.monotonic() + _EXIT_SECONDS

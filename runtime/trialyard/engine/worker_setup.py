@@ -3,6 +3,7 @@ included.
 """
 
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from trialyard.worker.overlay import CACHE_VARIABLE, Overlay, hold_overlay
 from trialyard.worker.package import Package
 
 MARK_VARIABLE, PACKAGE_VARIABLE = "TRIALYARD_MARK", "TRIALYARD_PACKAGE"
+INTERFACE_VARIABLE = "TRIALYARD_INTERFACE"
 SPARE_VARIABLE = "TRIALYARD_SPARE_LEASE"
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 
@@ -25,6 +27,7 @@ def join() -> None:
         lease, part = map(int, mark.split("/"))
         processes.join_lease(lease, part)
     variables.adopt(THREAD_VARIABLES)
+    _default_to_nodes_interface()
     if package := Package.named(os.environ.get(PACKAGE_VARIABLE, "")):
         if part and (package.path / JOB_PACKAGES).is_dir():
             _enter_overlay(lease, package)
@@ -32,6 +35,23 @@ def join() -> None:
         package.put_on_path()
     if part:
         after_import("ray.data", lambda: _place_ray_data(lease))
+
+
+def _default_to_nodes_interface() -> None:
+    """NCCL and Gloo would each pick an interface of their own, which the other nodes may not reach."""
+    if not (interface := os.environ.get(INTERFACE_VARIABLE)):
+        return
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    # A variable would beat these files. Without the `=`, NCCL takes the name for a prefix.
+    files = map(
+        Path, [os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), "/etc/nccl.conf"]
+    )
+    if not any(
+        re.search(rb"(?m)^\s*NCCL_SOCKET_IFNAME=", each.read_bytes())
+        for each in files
+        if os.access(each, os.R_OK)
+    ):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
 
 
 def _place_ray_data(lease: int) -> None:

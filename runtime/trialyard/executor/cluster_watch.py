@@ -9,7 +9,7 @@ from trialyard.client.snapshots import Snapshots, Wait
 from trialyard.executor.controller import Controller
 from trialyard.executor.events import ClusterChanged
 from trialyard.model.errors import TrialyardError
-from trialyard.model.quantities import CPU, GPU
+from trialyard.model.quantities import CPU, GPU, GPU_MEMORY, STEP
 from trialyard.rpc.records import summed
 
 _LOOK_SECONDS = 0.25
@@ -25,6 +25,8 @@ class ClusterWatch:
         """Why the job waits, as the manager last said."""
         self.living: dict[str, str] = {}
         """Ray's id of each living node, by its name."""
+        self.largest_gpu = 0
+        """Its memory in bytes, or 0."""
         self._snapshots, self._controller, self._post = snapshots, controller, post
         self._stopped = threading.Event()
 
@@ -32,7 +34,9 @@ class ClusterWatch:
         nodes = self._snapshots.living()
         self.living = {node.spec.name: node.spec.ray_id for node in nodes}
         working = sum(CPU in node.spec.total or GPU in node.spec.total for node in nodes)
-        return ClusterChanged(summed(node.spec.total for node in nodes), working)
+        sizes = [size for node in nodes for size in node.spec.gpu_memory_bytes]
+        self.largest_gpu, gpu_memory = max(sizes, default=0), {GPU_MEMORY: STEP * sum(sizes)}
+        return ClusterChanged(summed([*(node.spec.total for node in nodes), gpu_memory]), working)
 
     def start(self, job: JobStream) -> None:
         threading.Thread(target=self._watch, args=[job], name="trialyard-watch", daemon=True).start()

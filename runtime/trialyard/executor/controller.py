@@ -26,6 +26,7 @@ from trialyard.model.settings import Settings
 from trialyard.model.slots import Order
 from trialyard.search.questions import DiscardCheckpoints, Suggest
 from trialyard.storage.records import FAILED, AttemptOutcome, SweepRow, TrialRow
+from trialyard.text import printable
 
 LOOKAHEAD = 1000
 """The most trials that are drawn before a slot is free for them."""
@@ -127,8 +128,10 @@ class Controller:
             # After an interrupt every slot has the harshest order, and no milder one may replace it.
             case updates.LeaseOrdered(lease, order) if lease in slots.open and not slots.is_interrupted:
                 slots.follow(slots.open[lease], order, f"the manager's order is {order.name}")
-            case updates.LeaseEnded(lease, ending, overrun) if lease in slots.open:
-                slots.lease_ended(slots.open[lease], ending, overrun)
+            case updates.LeaseWarned(_, text):
+                self._actions.append(act.ShowWarning(printable(text)))
+            case updates.LeaseEnded(lease) if lease in slots.open:
+                slots.lease_ended(slots.open[lease], event)
             case updates.ShapeRefused(number, reason):
                 self._refused(number, reason)
             case updates.Steered():

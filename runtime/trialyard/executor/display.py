@@ -45,6 +45,8 @@ class Display:
     """
 
     def __init__(self, settings: Settings, path: Path) -> None:
+        self.advice: list[str] = []
+        """For the end of the summary."""
         self._settings, self._path = settings, path
         self._name, self._job_id = printable(settings.name), ""
         self._began = self._line_at = time.monotonic()
@@ -155,6 +157,8 @@ class Display:
                     )
             elif self._settings.metric and trials.ended[FAILED] < trials.total:
                 self._say(f"No trial has a score for {self._settings.metric!r}, so none is best.")
+            for line in self.advice:
+                self._say(printable(line))
         self._decisions.close()
         with suppress(OSError):
             self._log.close()

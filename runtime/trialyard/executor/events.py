@@ -136,7 +136,6 @@ class Breakage(StrEnum):
     """A plain Ray job took the resources first, or the node has just died."""
     ENVIRONMENT = "its runtime environment could not be set up"
     SCRATCH = "its node's scratch folder is full or gone"
-    OUT_OF_MEMORY = "Ray killed it for memory"
     UNREADABLE_CHECKPOINT = "a stored checkpoint could not be read"
     DIED = "its worker died"
 

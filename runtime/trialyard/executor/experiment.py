@@ -158,6 +158,7 @@ class Experiment:
         display, trials, spec = executor.display, executor.controller.trials, executor.spec
         try:
             executor.run(steered, serves_policy=not self._is_tunes)
+            executor.advise()
         except BaseException:
             if not (spec.driver or self._is_tunes):
                 display.show_unfinished(trials, is_kept_on_head=bool(spec.script))

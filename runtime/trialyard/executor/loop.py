@@ -14,18 +14,21 @@ from trialyard.executor.code import Code
 from trialyard.executor.controller import Controller
 from trialyard.executor.display import Display
 from trialyard.executor.interrupts import catching_interrupts
+from trialyard.executor.needs import advice
 from trialyard.executor.policy_calls import PolicyCalls
 from trialyard.executor.ray_slots import RaySlots
 from trialyard.executor.shell import Shell
 from trialyard.model.errors import TrialyardError, exit_status_of
 from trialyard.model.job_updates import JobAccepted, JobUpdate, Steered
 from trialyard.model.messages import Rules
+from trialyard.model.request import Request
 from trialyard.model.specs import JobSpec
 from trialyard.search.questions import Question
 from trialyard.storage.store import Store
 
 _TICK_SECONDS = 0.25
 """The longest pause between two ticks."""
+_REQUESTS_ADVISED = 3
 
 
 class Executor:
@@ -95,6 +98,25 @@ class Executor:
         answering.join()
         if self._policy_error:
             raise self._policy_error
+
+    def advise(self) -> None:
+        """After `run`: shows and stores what a smaller request would have gained, if anything."""
+        trials, client = self.controller.trials, self._cluster.client
+        settings = trials.settings
+
+        def at_once(request: Request) -> int:
+            return client.validate(request, settings.adaptive, settings.options).max_concurrent
+
+        commonest = sorted(trials.needs.items(), key=lambda pair: -pair[1].finished)[:_REQUESTS_ADVISED]
+        most, largest = settings.max_concurrent_trials or trials.total, self._watch.largest_gpu
+        # The sweep has ended well, and must not fail now because the manager is away or its nodes have left.
+        with suppress(TrialyardError):
+            lines = [
+                line for layout, needs in commonest if (line := advice(layout, needs, largest, at_once, most))
+            ]
+            self.display.advice = lines
+            if lines or self._store.advice:
+                self._store.set_meta(advice=lines)
 
     def _recall_unfinished(self) -> Iterable[events.Event]:
         """Finished trials lead to no action, so they go straight to the controller and are not held."""

@@ -21,7 +21,7 @@ from trialyard.executor import events
 from trialyard.executor.code import Code
 from trialyard.executor.events import Breakage
 from trialyard.executor.leftovers import Leftovers
-from trialyard.executor.replicas import place_variables
+from trialyard.executor.replicas import place_variables, visible_gpus
 from trialyard.model.errors import TrialyardError
 from trialyard.model.job_updates import Place
 from trialyard.model.messages import Ended, Kept, Message, Output, Ready, Rules, Setup, Started, Variables
@@ -90,15 +90,14 @@ class RaySlots:
         """The nodes of whose slow installs the user has been told."""
         self._open: dict[int, _OpenSlot] = {}
         self._removals: list[threading.Thread] = []
-        self._last_created: threading.Event | None = None
 
     def open(self, action: act.OpenSlot) -> None:
         layout, lease = action.layout, action.slot
         bundles = [plain(bundle) for bundle in layout.request.bundles]
         prepare: Callable[[], None]
         if not (earlier := self._open.get(lease)):
-            group, before, self._last_created = Group(lease, bundles), self._last_created, threading.Event()
-            prepare = partial(_place, group, action, before, self._last_created)
+            group = Group(lease, bundles)
+            prepare = partial(_place, group, action)
         elif earlier.listener.generation < action.generation:
             earlier.dismiss()
             group, prepare = earlier.group, earlier.group.kill_actors
@@ -126,7 +125,14 @@ class RaySlots:
             driver_node=self._driver_node,
         )
         setups = [
-            replace(shared, rank=rank, env=place_variables(action.places, rank) if layout.replicated else {})
+            replace(
+                shared,
+                rank=rank,
+                env=place_variables(action.places, rank),
+                gpus=visible_gpus(action.places, rank),
+            )
+            if layout.replicated
+            else shared
             for rank in range(world_size)
         ]
         receivers = [Receiver(self._files, has_peers=world_size > 1) for _ in setups]
@@ -227,16 +233,8 @@ class RaySlots:
             self._post(events.SlotMessages(_NO_SLOT, 0, 0, messages), None)
 
 
-def _place(
-    group: Group, action: act.OpenSlot, before: threading.Event | None, created: threading.Event
-) -> None:
-    # Ray picks GPUs as groups arrive, so they are created in the order in which they were granted.
-    try:
-        if before:
-            before.wait()
-        group.create([place.ray_id for place in action.places])
-    finally:
-        created.set()
+def _place(group: Group, action: act.OpenSlot) -> None:
+    group.create([place.ray_id for place in action.places])
     if not group.is_honoured():
         raise _NotPlacedError
 
@@ -302,8 +300,6 @@ class _Listener:
             )
         elif isinstance(error, TrialyardError):
             event = error  # The experiment's own disk is full, which no other slot would change.
-        elif isinstance(error, driver.OutOfMemoryError):
-            event = broke(Breakage.OUT_OF_MEMORY, str(error))
         elif isinstance(error, driver.RuntimeEnvError):
             event = broke(Breakage.ENVIRONMENT, str(error))
         else:

@@ -4,7 +4,8 @@ import re
 from collections.abc import Sequence
 
 from trialyard.model.job_updates import Place
-from trialyard.model.messages import Ended, Outcome, Ready
+from trialyard.model.messages import Ended, Outcome, Ready, Warned
+from trialyard.model.request import Request
 
 _LOST_PEER = re.compile("by peer|Broken pipe|DistNetworkError|DistStoreError|ncclRemoteError")
 _ERRORS_SHOWN = 3
@@ -13,10 +14,11 @@ _ERRORS_SHOWN = 3
 def place_variables(places: Sequence[Place], rank: int) -> dict[str, str]:
     """Those of torchrun's that are known before the workers have started."""
     nodes, local = [place.node for place in places], _on_same_node(places, rank)
+    own, visible = places[rank].gpu_ids, visible_gpus(places, rank)
     numbers = {
         "RANK": rank,
         "WORLD_SIZE": len(places),
-        "LOCAL_RANK": local.index(rank),
+        "LOCAL_RANK": visible.index(own[0]) if len(own) == 1 else local.index(rank),
         "LOCAL_WORLD_SIZE": len(local),
         "GROUP_RANK": list(dict.fromkeys(nodes)).index(nodes[rank]),
     }
@@ -25,20 +27,34 @@ def place_variables(places: Sequence[Place], rank: int) -> dict[str, str]:
 
 def rank_variables(ranks: Sequence[Ready], places: Sequence[Place]) -> list[dict[str, str]]:
     """Those that torchrun sets."""
-    variables = []
-    for rank, ready in enumerate(ranks):
-        local = _on_same_node(places, rank)
-        own = place_variables(places, rank) | {
-            "MASTER_ADDR": ranks[0].ip,
-            "MASTER_PORT": str(ranks[0].port),
-            "GLOO_SOCKET_IFNAME": ready.interface,
-        }
-        devices = [device for index in local for device in ranks[index].devices]
-        if all(len(ranks[index].devices) == 1 for index in local) and len(set(devices)) == len(local):
-            # Code written for torchrun picks its device by LOCAL_RANK, and NCCL must see its peers.
-            own["CUDA_VISIBLE_DEVICES"] = ",".join(devices)
-        variables.append(own)
-    return variables
+    master = {"MASTER_ADDR": ranks[0].ip, "MASTER_PORT": str(ranks[0].port)}
+    return [place_variables(places, rank) | master for rank in range(len(ranks))]
+
+
+def visible_gpus(places: Sequence[Place], rank: int) -> tuple[str, ...]:
+    """Code written for torchrun picks its device by LOCAL_RANK, and NCCL must see its peers' devices. So a
+    rank with one device sees those of all the ranks on its node, each once, since CUDA refuses a repeat.
+
+    Of several MIG slices CUDA would show it only the first.
+    """
+    own = places[rank].gpu_ids
+    if len(own) != 1 or own[0].startswith("MIG-"):
+        return own
+    ids = (each for index in _on_same_node(places, rank) for each in places[index].gpu_ids)
+    return tuple(dict.fromkeys(each for each in ids if not each.startswith("MIG-")))
+
+
+def shared_gpu_warning(request: Request, places: Sequence[Place]) -> Warned | None:
+    gang = places[len(request.bundles) - request.gang :]
+    devices = [(place.node, each) for place in gang for each in place.gpu_ids]
+    if len(set(devices)) == len(devices):
+        return None
+    return Warned(
+        f"The {len(gang)} ranks of a trial share GPUs, since the cluster has too few to give each its "
+        "own. NCCL "
+        "refuses two ranks on one device: use the Gloo backend, or fewer ranks.",
+        key="shared GPU",
+    )
 
 
 def _on_same_node(places: Sequence[Place], rank: int) -> list[int]:

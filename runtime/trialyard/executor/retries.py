@@ -78,6 +78,6 @@ class Starts:
 
     def blames_node(self, breakage: Breakage, nodes_in_cluster: int) -> bool:
         """A blamed node gets no work from any job for a while, so a broken sweep must not blame all."""
-        if breakage in (Breakage.SCRATCH, Breakage.OUT_OF_MEMORY):
-            return breakage == Breakage.SCRATCH
-        return self._has_ever_started or len(self._nodes) == 1 < nodes_in_cluster
+        return (
+            breakage == Breakage.SCRATCH or self._has_ever_started or len(self._nodes) == 1 < nodes_in_cluster
+        )

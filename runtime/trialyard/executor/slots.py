@@ -6,17 +6,16 @@ from dataclasses import dataclass, field, replace
 
 from trialyard.executor import actions as act
 from trialyard.executor.events import Breakage, SlotBroke
-from trialyard.executor.replicas import joint_end, rank_variables
+from trialyard.executor.replicas import joint_end, rank_variables, shared_gpu_warning
 from trialyard.executor.retries import Loss, Starts
 from trialyard.executor.states import SlotState, StateChanged, TrialState, record_change
 from trialyard.executor.trial_warnings import TrialWarnings
 from trialyard.executor.trials import Shape, Trial, Trials
 from trialyard.model import messages as m
 from trialyard.model.errors import TrialyardError
-from trialyard.model.job_updates import LeaseGranted, Overrun, Place, SlotView
-from trialyard.model.memory import describe_out_of_memory
+from trialyard.model.job_updates import LeaseEnded, LeaseGranted, Place, SlotView
 from trialyard.model.messages import Outcome
-from trialyard.model.quantities import format_bytes, plain
+from trialyard.model.quantities import format_bytes
 from trialyard.model.resources import Layout
 from trialyard.model.slots import Ending, Order, SlotActivity
 from trialyard.search.questions import AttemptEnded
@@ -27,7 +26,14 @@ NODE_LOSS_WAIT_SECONDS = 4
 RECOVERY_SECONDS = 10
 """How long a slot whose lease has ended waits for the last messages of its workers."""
 _SMOOTHING = 0.2
-_PREEMPTIONS = (Ending.KILLED, Ending.TIMED_OUT, Ending.PREEMPTED, Ending.RESIZED, Ending.RECALLED)
+_PREEMPTIONS = (
+    Ending.KILLED,
+    Ending.TIMED_OUT,
+    Ending.PREEMPTED,
+    Ending.RESIZED,
+    Ending.RECALLED,
+    Ending.IDLE,
+)
 _RESTART = m.Warned(
     "A trial turned out to use Ray, which a forked process cannot, so it starts again in an actor, as will "
     "any other that is running now and calls Ray. The rest of this sweep uses actors. To repeat no work, "
@@ -41,7 +47,7 @@ class Slot:
     lease: int
     shape: Shape
     layout: Layout
-    """The shape's, with as many bundles as the lease has."""
+    """The shape's, with the bundles that the lease has."""
     places: Sequence[Place]
     state: SlotState = SlotState.STARTING
     history: list[StateChanged] = field(default_factory=list)
@@ -59,7 +65,8 @@ class Slot:
     rank_ends: dict[int, m.Ended] = field(default_factory=dict)
     """For replicas, the ranks that have ended the first task."""
     runs: int = 0
-    peak_memory: int = 0
+    usage: dict[int, m.Usage] = field(default_factory=dict)
+    """Of the running task, by rank."""
     crash: SlotBroke | m.Ended | None = None
     """While it is crashed: its worker's death, or the failure of a trial that spans nodes."""
     deadline: float = 0.0
@@ -73,8 +80,7 @@ class Slot:
 
     def view(self) -> SlotView:
         idle = SlotActivity.IDLE if self.ranks else SlotActivity.STARTING
-        devices = {index: rank.devices for index, rank in enumerate(self.ranks) if rank.devices}
-        return SlotView(SlotActivity.RUNNING if self.tasks else idle, self.runs, devices)
+        return SlotView(SlotActivity.RUNNING if self.tasks else idle, self.runs)
 
 
 class SlotTable:
@@ -91,9 +97,11 @@ class SlotTable:
     # What the controller decides
 
     def add(self, granted: LeaseGranted, shape: Shape) -> None:
-        layout = replace(shape.layout, request=shape.layout.request.sized(len(granted.places)))
+        layout = replace(shape.layout, request=granted.of(shape.layout.request))
         slot = self.open[granted.lease] = Slot(granted.lease, shape, layout, granted.places)
         self._start_workers(slot, f"granted {layout.request} on {_nodes(slot)}")
+        if warning := shared_gpu_warning(shape.layout.request, granted.places):
+            self._actions.extend(map(act.ShowWarning, self._warnings.due(warning)))
 
     def assign(self, slot: Slot, count: int) -> None:
         tasks = [self._trials.assign_next(slot.shape, slot.lease) for _ in range(count)]
@@ -162,18 +170,26 @@ class SlotTable:
         elif crash and not slot.ranks:
             self._fail_start(slot, crash)
         elif crash:
-            peak = format_bytes(slot.peak_memory)
+            peak = format_bytes(m.Usage.most(slot.usage.values()).peak_memory_bytes)
             self._lose(slot, _nodes(slot), f"its peak memory was {peak}, and Ray said: {crash.error}")
 
     # What the manager says
 
-    def lease_ended(self, slot: Slot, ending: Ending | None, overrun: Overrun | None) -> None:
+    def lease_ended(self, slot: Slot, ended: LeaseEnded) -> None:
+        ending, overrun = ended.ending, ended.overrun
         reason = f"its lease ended: {ending or 'while the driver was out of touch'}"
         # If the trial that was timed has just ended, the one that follows it is not to blame.
         if overrun and overrun.run == slot.runs and slot.started_at is not None:
             return self._fail(slot, slot.tasks[0], f"The trial timed out: {overrun}.", reason)
         if ending == Ending.NODE_LOST:
             return self._lose(slot, _nodes(slot), f"it ran on {_nodes(slot)}.")
+        # For these two the supervisor starts no further task, so the first is the one that it befell.
+        if ending == Ending.OUT_OF_MEMORY:
+            return self._fail(
+                slot, next(iter(slot.tasks), None), f"The trial was killed, since {ended.reason}.", reason
+            )
+        if ending == Ending.GPU_LOST:
+            return self._lose(slot, _nodes(slot), f"{ended.reason}.")
         if ending not in (Ending.UNATTENDED, None):
             gave_way = AttemptOutcome.INTERRUPTED if slot.is_paused else AttemptOutcome.PREEMPTED
             return self.close(slot, reason, gave_way if ending in _PREEMPTIONS else AttemptOutcome.LOST)
@@ -201,16 +217,16 @@ class SlotTable:
         if isinstance(message, m.Warned | m.Wrote):
             return self._actions.extend(map(act.ShowWarning, self._warnings.due(message)))
         assert not isinstance(message, m.Piece | m.Keeping | m.Kept), "The shell puts files together."
+        if isinstance(message, m.Reported | m.Used | m.Ended) and message.usage and slot:
+            self._note_usage(slot, rank, message, message.usage)
         if isinstance(message, m.Reported):
             self._reported(slot, message)
         elif not (slot and (task := _task_of(slot, message))):
             return
         elif isinstance(message, m.Ended):
             self._rank_ended(slot, task, rank, message)
-        elif isinstance(message, m.Peak):
-            slot.peak_memory = max(slot.peak_memory, message.bytes)
-        elif rank == 0:
-            slot.started_at, slot.peak_memory, slot.runs = self.now, 0, slot.runs + 1
+        elif rank == 0 and isinstance(message, m.Started):
+            slot.started_at, slot.runs = self.now, slot.runs + 1
             # It may have been stopped while the news of its start was on the way.
             if trial := self._trials.unfinished.get(task.trial):
                 self._trials.start(trial, slot.places[0].node, message.time)
@@ -224,14 +240,18 @@ class SlotTable:
             self.close(slot, breakage)
         elif breakage == Breakage.SCRATCH:
             self._fail_start(slot, event)
-        elif breakage == Breakage.OUT_OF_MEMORY and slot.tasks:
-            bundle = plain(slot.layout.request.bundles[0])
-            self._fail(slot, slot.tasks[0], describe_out_of_memory(slot.peak_memory, bundle), breakage)
         elif breakage == Breakage.UNREADABLE_CHECKPOINT:
             task = next((each for each in slot.tasks if each.trial == event.trial), None)
             self._fail(slot, task, f"The trial's checkpoint cannot be read: {event.error}.", breakage)
         else:
             self._crash(slot, event, breakage)
+
+    def _note_usage(
+        self, slot: Slot, rank: int, message: m.Reported | m.Used | m.Ended, usage: m.Usage
+    ) -> None:
+        if _task_of(slot, message) and (trial := self._trials.unfinished.get(message.trial)):
+            slot.usage[rank] = usage
+            trial.usage = usage if len(slot.usage) == 1 else m.Usage.most(slot.usage.values())
 
     def _reported(self, slot: Slot | None, report: m.Reported) -> None:
         trial = self._trials.unfinished.get(report.trial)
@@ -258,7 +278,7 @@ class SlotTable:
             if len(slot.rank_ends) < slot.world_size:
                 return
             ended, slot.rank_ends = joint_end(slot.rank_ends), {}
-        spans_nodes = len(slot.places) > 1 and len(set(slot.places)) > 1
+        spans_nodes = len(slot.places) > 1 and len({place.node for place in slot.places}) > 1
         if ended.outcome == Outcome.NEEDS_ACTOR:
             self._actions.extend(map(act.ShowWarning, self._warnings.due(_RESTART)))
             self.use_actors(slot)
@@ -335,7 +355,7 @@ class SlotTable:
     def _remove_task(self, slot: Slot, task: m.Task, has_run: bool = False) -> Trial | None:
         """Returns its trial, unless that has ended. With `has_run`, the trial then has a running attempt."""
         if task is slot.tasks[0]:
-            slot.started_at = None
+            slot.started_at, slot.usage = None, {}
         slot.tasks.remove(task)
         trial = self._trials.unfinished.get(task.trial)
         if trial and has_run and trial.state == TrialState.ASSIGNED:
@@ -365,7 +385,7 @@ class SlotTable:
         slot.state, slot.changed_at = state, self.now
 
 
-def _task_of(slot: Slot, message: m.Started | m.Peak | m.Ended) -> m.Task | None:
+def _task_of(slot: Slot, message: m.Started | m.Reported | m.Used | m.Ended) -> m.Task | None:
     for task in slot.tasks:
         if task.trial == message.trial and task.attempt == message.attempt:
             return task

@@ -5,7 +5,7 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any, Protocol
@@ -42,8 +42,6 @@ class RoomSource(Protocol):
 
     def standing(self) -> training.Standing:
         """Raises if the job has been ended from outside."""
-
-    def note_started(self, devices: Mapping[int, list[str]]) -> None: ...
 
     def explains_failure(self, raised: bool) -> bool:
         """Whether the workers failed because their room was lost."""
@@ -150,8 +148,6 @@ def _answer(notes: list[training.Note], source: RoomSource) -> Iterator[object]:
                 yield source.room()
             case training.WorkersFailed(raised):
                 yield source.explains_failure(raised)
-            case training.WorkersStarted(devices):
-                source.note_started(devices)
             case training.ReportForTrial():
                 train_reports.deliver(note)
 

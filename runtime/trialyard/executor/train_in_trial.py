@@ -102,10 +102,6 @@ class TrialRoom:
         standing = self._lease.standing() if self._lease else Standing()
         return standing._replace(give_way_by=self._give_way_by or standing.give_way_by)
 
-    def note_started(self, devices: Mapping[int, list[str]]) -> None:
-        if self._lease:
-            self._lease.note_started(devices)
-
     def explains_failure(self, raised: bool) -> bool:
         return bool(self._lease and self._lease.explains_failure(raised))
 

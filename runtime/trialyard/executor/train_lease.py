@@ -2,7 +2,7 @@
 
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from trialyard.client.trainer_job import TrainerJob
 from trialyard.engine.group import Group, lease_variables
@@ -40,7 +40,7 @@ class OwnLease:
                 self._give_back()
             elif self._placed:
                 granted, group = self._placed
-                job.note_running({})
+                job.note_running()
                 bundles, variables = (
                     list(range(len(granted.places))),
                     lease_variables(granted.lease, 1, self._bundle),
@@ -62,15 +62,11 @@ class OwnLease:
             self._remove_group()
         return self.job.standing if self._placed else Standing(is_lost=True)
 
-    def note_started(self, devices: Mapping[int, list[str]]) -> None:
-        if self._placed:
-            self.job.note_running(devices)
-
     def explains_failure(self, raised: bool) -> bool:
         """Whether the lease is gone. Workers on other nodes raise errors when one node is lost, and they
         notice that before the manager does.
         """
-        spans_nodes = bool(self._placed and len(set(self._placed[0].places)) > 1)
+        spans_nodes = bool(self._placed and len({place.node for place in self._placed[0].places}) > 1)
         deadline = time.monotonic() + NODE_LOSS_WAIT_SECONDS * (spans_nodes or not raised)
         while not (is_lost := self.standing().is_lost) and (left := deadline - time.monotonic()) > 0:
             self.job.follow(left)

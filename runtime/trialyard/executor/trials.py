@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 from trialyard.executor import retries
 from trialyard.executor.actions import Action, ShowFailure
 from trialyard.executor.events import TrialChanged
+from trialyard.executor.needs import Needs
 from trialyard.executor.states import StateChanged, TrialState, record_change
-from trialyard.model.messages import Outcome, Reported, Task
+from trialyard.model import limits
+from trialyard.model.messages import Outcome, Reported, Task, Usage
 from trialyard.model.resources import Layout, layout_of
 from trialyard.model.settings import Settings
 from trialyard.search.questions import AttemptEnded, AttemptReported, AttemptStarted, Judge, Learn
@@ -52,6 +54,7 @@ class Shape:
     """How long its trials have lately taken."""
     refusal: str = ""
     """Why the cluster can never hold it."""
+    needs: Needs = field(default_factory=Needs)
 
 
 @dataclass(eq=False, slots=True)
@@ -81,6 +84,8 @@ class Trial:
     """The lease of the slot that it was last assigned to."""
     attempt: AttemptRow | None = None
     """The one that is running."""
+    usage: Usage | None = None
+    """Of that attempt, so far."""
     last_heard: float = 0.0
     """The latest time that the running attempt has named, by its node's clock."""
     has_saved: bool = False
@@ -141,6 +146,8 @@ class Trials:
         self.backing_off: list[tuple[float, int, bool]] = []
         """A heap of when each is retried, its number, and whether its delay is short."""
         self.shapes: dict[Layout, Shape] = {}
+        self.needs: dict[Layout, Needs] = {}
+        """What the attempts of each request have used."""
         self.policy, self._actions = policy, actions
         self._next_shape = self._turns = 0
         self._batch, self._changed = Batch(), dict[Trial, None]()
@@ -421,9 +428,10 @@ class Trials:
     def _close_attempt(self, trial: Trial, outcome: AttemptOutcome, time: float) -> None:
         """`time` may be by the driver's clock, which must not put the end before what the node has said."""
         assert trial.attempt
-        self._batch.attempts.append(
-            AttemptRow(*trial.attempt[:4], max(time, trial.last_heard), outcome.value)
-        )
+        ended, usage, trial.usage = max(time, trial.last_heard), trial.usage, None
+        self._batch.attempts.append(AttemptRow(*trial.attempt[:4], ended, outcome.value, *usage or ()))
+        if usage:
+            trial.shape.needs.add(usage, ended - trial.attempt.started, outcome)
         self._attempts.pop(trial.number, None)
         trial.attempt, trial.awaits_decision = None, False
 
@@ -460,7 +468,9 @@ class Trials:
 
     def _shape(self, layout: Layout) -> Shape:
         if layout not in self.shapes:
-            self.shapes[layout] = Shape(self._next_shape, layout)
+            shape = self.shapes[layout] = Shape(self._next_shape, layout)
+            if len(self.needs) < limits.SHAPES_PER_JOB or layout in self.needs:
+                shape.needs = self.needs.setdefault(layout, shape.needs)
             self._next_shape += 1
         return self.shapes[layout]
 

@@ -24,7 +24,7 @@ from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 from trialyard.interop import train_files
 from trialyard.interop.train_mailbox import MAILBOX
 from trialyard.model.errors import InvalidRequestError
-from trialyard.model.training import NeedsRoom, Note, Room, Standing, WorkersFailed, WorkersStarted
+from trialyard.model.training import NeedsRoom, Note, Room, Standing, WorkersFailed
 
 CONCURRENCY_GROUPS = {"mail": 1, "files": 1}
 """Each has a thread of its own, since Train's code blocks the controller's event loop for long."""
@@ -261,17 +261,7 @@ class _WorkerGroup(worker_group.WorkerGroup):  # type: ignore[misc]
             if MAILBOX.standing.is_lost:
                 # Train logs a traceback for any error that it has to wrap like this itself.
                 raise ControllerError(exceptions.WorkerGroupStartupFailedError("The lease has ended."))
-        workers = created.result()
-        MAILBOX.post(
-            WorkersStarted(
-                {
-                    each.placement_group_bundle_index: list(map(str, each.metadata.gpu_ids))
-                    for each in workers
-                    if each.metadata.gpu_ids
-                }
-            )
-        )
-        return workers
+        return created.result()
 
     def _init_train_context_on_workers(
         self, workers: Any, sync_actor: Any, arguments: dict[str, Any]

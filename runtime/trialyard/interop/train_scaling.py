@@ -6,11 +6,9 @@ from typing import Any
 from trialyard.interop import train_private
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError
-from trialyard.model.labels import parse_selector
+from trialyard.model.labels import ACCELERATOR_LABEL, parse_selector
 from trialyard.model.quantities import make_bundle, parse_amounts
 from trialyard.model.request import PACK, Request
-
-_ACCELERATOR_LABEL = "ray.io/accelerator-type"
 
 
 def request_of(scaling: Any, adaptive: bool, resource_names: Collection[str]) -> Request:
@@ -36,7 +34,7 @@ def request_of(scaling: Any, adaptive: bool, resource_names: Collection[str]) ->
     accelerator = f"accelerator_type:{scaling.accelerator_type}"
     if scaling.accelerator_type and accelerator not in resource_names:
         del amounts[accelerator]
-        labels = {_ACCELERATOR_LABEL: scaling.accelerator_type} | labels
+        labels = {ACCELERATOR_LABEL: scaling.accelerator_type} | labels
     bundle = make_bundle(parse_amounts(amounts, "resources_per_worker"))
     gang = least if strategy == PACK else 0
     return Request((bundle,) * least, strategy, parse_selector(labels), gang, most - least)

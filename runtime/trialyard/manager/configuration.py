@@ -26,7 +26,7 @@ from trialyard.scheduler import events
 from trialyard.scheduler.ledger import DEFAULT_MAX_DRIVERS
 from trialyard.scheduler.records import Record
 
-_KEYS = ("queues", "storage_path", "max_drivers", "fair_share_half_life")
+_KEYS = ("queues", "storage_path", "max_drivers", "fair_share_half_life", "enforce_memory")
 _RECORD = "config"
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ def present_config(store: Store, settings: Mapping[str, Any]) -> Record:
     """
     stored = store.record(_RECORD)
     if stored and stored["family"] == settings["family"]:
-        return dict(stored["config"])
+        return dict.fromkeys(_KEYS) | dict(stored["config"])
     return {key: settings.get(key) for key in (*_KEYS, "config_path")}
 
 
@@ -75,6 +75,7 @@ class Configuration:
     async def start(self) -> None:
         """Call it before the first tick, which then plans with everyone's past use."""
         self._manager.post(await self._event_for(self._config))
+        self._manager.enforce_memory(bool(self._config["enforce_memory"]))
 
     async def Reload(self, message: pb.ReloadRequest, caller: Caller, context: Context) -> pb.Reloaded:
         # Shielded, so that a caller who goes away cannot leave it applied but not stored.
@@ -95,6 +96,7 @@ class Configuration:
             await self._manager.apply(event, with_rows=[(_RECORD, "", record)])
             changes, self._config = list(_changes(self._config, config)), config
             self._folders.store_in(storage_folder(config))
+            self._manager.enforce_memory(bool(config["enforce_memory"]))
         log.info("%s has reloaded the configuration: %s", caller.user, " ".join(changes) or "no change")
         return pb.Reloaded(path=config["config_path"], changes=changes, warnings=self._warnings(event))
 
@@ -107,7 +109,7 @@ class Configuration:
                 raise InvalidRequestError("The head has no file to read again. Give one with --config.")
             return read_config(Path(own)) | {"config_path": own}
         try:
-            sent = json.loads(message.config)
+            sent = {"enforce_memory": None} | json.loads(message.config)  # An older client has no such key.
             config = {key: sent[key] for key in _KEYS}
         except (ValueError, TypeError, KeyError, RecursionError):
             raise InvalidRequestError(f"A configuration is JSON with the keys {', '.join(_KEYS)}.") from None
@@ -121,6 +123,8 @@ class Configuration:
         queues, given = parse_queues(config["queues"]), config["fair_share_half_life"]
         if not isinstance(storage := config["storage_path"] or "", str) or "\0" in storage:
             raise InvalidRequestError("storage_path must be a folder of the head.")
+        if not isinstance(config["enforce_memory"], bool | None):
+            raise InvalidRequestError("enforce_memory must be true or false.")
         by_default = self._settings.get("default_max_drivers", DEFAULT_MAX_DRIVERS)
         max_drivers = whole_number(config["max_drivers"] or by_default, "max_drivers", 1)
         if given is None:

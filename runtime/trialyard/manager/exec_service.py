@@ -61,6 +61,7 @@ class ExecService:
         if not ((lease := self._living_lease(message, caller)) and head):
             return pb.ExecStarted()
         piece = lease.pieces[0]
+        node = self._manager.core.ledger.nodes[piece.node].spec
         settings = {
             "address": self.address,
             "token": self._manager.users.token_of(lease.job),
@@ -72,7 +73,7 @@ class ExecService:
             "lease": lease.id,
             "bundle": plain(piece.bundle),
             "node": piece.node,
-            "ray_id": self._manager.core.ledger.nodes[piece.node].spec.ray_id,
+            "ray_id": node.ray_id,
         }
         try:
             answer = await asyncio.wrap_future(self._starters.submit(_start_driver, lease, settings))
@@ -80,7 +81,9 @@ class ExecService:
             if lease.ending:
                 return pb.ExecStarted()
             raise
-        return pb.ExecStarted() if lease.ending else pb.ExecStarted(**answer)
+        if lease.ending or not answer["started"]:
+            return pb.ExecStarted()
+        return pb.ExecStarted(started=True, devices=map(node.gpu_id, piece.devices))
 
     async def RelayExec(self, frames: AsyncIterator[pb.ExecFrame], caller: Caller, context: Context) -> None:
         hello = (await anext(frames, pb.ExecFrame())).hello

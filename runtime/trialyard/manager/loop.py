@@ -52,6 +52,9 @@ _FORCED = (
     Ending.JOB_ENDED,
     Ending.REBOOKED,
     Ending.UNATTENDED,
+    Ending.OUT_OF_MEMORY,
+    Ending.GPU_LOST,
+    Ending.IDLE,
 )
 """After these endings the driver may never remove the lease's placement group, so the head does."""
 
@@ -102,6 +105,7 @@ class Manager:
             self._commit(self.core.tick(self.now), [(STOPPED, "", None)])
         self.agents: dict[str, AgentPeer] = {}
         """By `ray_id`."""
+        self.enforces_memory = False
         self.progress: dict[Job, pb.Progress] = {}
         self.ended_unstopped: dict[Job, frozenset[int]] = {}
         """As in `JobState`."""
@@ -121,6 +125,11 @@ class Manager:
     @property
     def head_agent(self) -> AgentPeer | None:
         return self.agents.get(self.core.head.ray_id) if self.core.head else None
+
+    def enforce_memory(self, enforces: bool) -> None:
+        self.enforces_memory = enforces
+        for agent in self.agents.values():
+            agent.wake()
 
     async def unarchive(self, job: Job) -> Job:
         """The job as the core has it. Only there can it be resumed or deleted."""
@@ -232,9 +241,9 @@ class Manager:
         if isinstance(peer, AgentPeer):
             ray_id = peer.spec.ray_id
             self.core.handle(events.NodeJoined(peer.spec), self.now)
-            if peer.first_problem is not None:
-                # Before this tick plans, or a node that joins with a problem would be granted work.
-                self.core.handle(events.NodeProblem(ray_id, peer.first_problem), self.now)
+            # What an earlier stream has measured does not count, since this one tells only of changes.
+            for event in (events.GpusQuiet(ray_id, ()), *peer.first_events):
+                self.core.handle(event, self.now)
             peer.node = self.core.by_ray_id[ray_id]
             self.meter.note_present(ray_id)
             earlier, self.agents[ray_id] = self.agents.get(ray_id), peer
@@ -286,7 +295,7 @@ class Manager:
         for lease in leases:
             if driver := self.drivers.get(lease.job):
                 driver.changed(lease)
-            for name in lease.uncleaned:
+            for name in lease.uncleaned if lease.ending else lease.nodes:
                 if agent := self.agents.get(self.core.ledger.nodes[name].spec.ray_id):
                     agent.wake()
         if head := self.head_agent:
@@ -300,6 +309,10 @@ class Manager:
                 log.warning("node %s is %s, but gets no work: %s", known.spec.name, known.state, problem)
             else:
                 log.info("node %s is %s", known.spec.name, known.state)
+            for index, problem in known.gpu_problems.items():
+                log.warning(
+                    "GPU %s of node %s %s", known.spec.gpu_id(index), known.spec.name, printable(problem)
+                )
         for node in [*decisions.nodes, *decisions.forgotten]:
             if isinstance(node, Job):
                 self.progress.pop(node, None)

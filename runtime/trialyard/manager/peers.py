@@ -8,12 +8,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from trialyard.model.durations import format_duration
 from trialyard.model.errors import TrialyardError
 from trialyard.model.job_updates import DISMISSED
+from trialyard.model.quantities import GPU, GPU_MEMORY, MEMORY, STEP
 from trialyard.model.slots import Ending
 from trialyard.model.specs import JobSpec, NodeSpec, Owner
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
+from trialyard.scheduler import events
 from trialyard.scheduler.core import Core
 from trialyard.scheduler.state import Job, Lease, Node
 
@@ -69,16 +72,18 @@ class AgentPeer(Peer):
     node: Node
     """Set by the tick that accepts the stream."""
 
-    def __init__(self, spec: NodeSpec, first_problem: str | None = None) -> None:
+    def __init__(self, spec: NodeSpec, first_events: Sequence[events.Event] = ()) -> None:
         super().__init__()
-        self.spec, self.first_problem = spec, first_problem
+        self.spec, self.first_events = spec, first_events
+        """They go with its joining, or a node that joins with a problem would be granted work."""
         # What was last passed on to the core, so that a report which repeats it costs no tick.
         self.problem: str | None = None
         self.unattended: frozenset[int] | None = None
         self.usage = pb.Usage()
-        self.quiet_since: dict[str, float] = {}
+        self.quiet: frozenset[str] = frozenset()
         self._measured_at = math.inf
         self._sent: set[int] = set()
+        self._newest_lease = 0
         self._groups: set[int] = set()
 
     def measured(self, usage: pb.Usage, now: float) -> float:
@@ -88,12 +93,12 @@ class AgentPeer(Peer):
         self.usage = pb.Usage()
         self.usage.CopyFrom(usage)
         self.usage.cpu_percent = _percent(usage.cpu_percent)
-        before, self.quiet_since = self.quiet_since, {}
         for gpu in self.usage.gpus:
             if gpu.HasField("percent"):
-                gpu.percent = percent = _percent(gpu.percent)
-                if percent < _QUIET_PERCENT:
-                    self.quiet_since[gpu.id] = before.get(gpu.id, now)
+                gpu.percent = _percent(gpu.percent)
+        self.quiet = frozenset(
+            g.id for g in self.usage.gpus if g.HasField("percent") and g.percent < _QUIET_PERCENT
+        )
         return seconds
 
     def remove_groups(self, leases: list[int]) -> None:
@@ -102,10 +107,16 @@ class AgentPeer(Peer):
             self._groups.update(leases)
             self.wake()
 
-    def next_update(self) -> pb.AgentOrders:
+    def next_update(self, enforce_memory: bool) -> pb.AgentOrders:
         name = self.node.spec.name
         ending = {lease.id for lease in self.node.leases.values() if name in lease.uncleaned}
-        orders = pb.AgentOrders(clean=ending - self._sent, remove_groups=self._groups)
+        orders = pb.AgentOrders(
+            clean=ending - self._sent, remove_groups=self._groups, enforce_memory=enforce_memory
+        )
+        for lease in self.node.leases.values():
+            if lease.id > self._newest_lease and not lease.ending:
+                _add_node_lease(orders, lease, self.spec)
+        self._newest_lease = max(self.node.leases, default=0)
         self._sent, self._groups = ending, set()
         return orders
 
@@ -158,12 +169,48 @@ def _percent(value: float) -> float:
     return min(value, 100) if value > 0 else 0
 
 
+def _add_node_lease(orders: pb.AgentOrders, lease: Lease, node: NodeSpec) -> None:
+    view, asked = orders.leases.add(id=lease.id), lease.ask.request.sized(len(lease.pieces)).bundles
+    for index, (name, bundle, devices) in enumerate(lease.pieces):
+        if name == node.name:
+            amounts = dict(bundle)
+            view.memory_bytes += amounts.get(MEMORY, 0) // STEP
+            if devices:
+                gpus = view.gpus[index]
+                gpus.ids.extend(map(node.gpu_id, devices))
+                gpus.amount, gpus.memory_bytes = (
+                    min(STEP, amounts[GPU]),
+                    dict(asked[index]).get(GPU_MEMORY, 0) // STEP,
+                )
+
+
+def _idle_warning(lease: Lease) -> str:
+    job = lease.job
+    nodes = ", ".join(lease.nodes[:3]) + ", ..." * (len(lease.nodes) > 3)
+    action = "is asked to checkpoint, and is killed" if job.spec.adaptive else "is killed"
+    return (
+        f"{job.spec.name} has left its GPUs on {nodes} idle for "
+        f"{format_duration(job.queue.config.idle_gpu_timeout)}, "
+        f"the idle_gpu_timeout of queue {job.queue.name}, and another job waits for them. Unless they are "
+        "used, "
+        f"what holds them {action} in {job.spec.options.grace_period:g} s."
+    )
+
+
 def _add_lease(update: pb.JobNews, core: Core, lease: Lease) -> None:
     view = update.leases.add(id=lease.id, shape=lease.ask.shape, order=int(lease.order))
     if lease.ending:
-        view.ending = lease.ending
+        view.ending, view.reason = lease.ending, lease.ending_reason
         if lease.ending == Ending.TIMED_OUT:
             view.runs, view.time_limit = lease.runs, lease.time_limit
     else:
-        for piece in lease.pieces:
-            view.places.add(node=piece.node, ray_id=core.ledger.nodes[piece.node].spec.ray_id)
+        if lease.is_warned:
+            view.reason = _idle_warning(lease)
+        for name, bundle, devices in lease.pieces:
+            spec = core.ledger.nodes[name].spec
+            view.places.add(
+                node=name,
+                ray_id=spec.ray_id,
+                gpu_ids=map(spec.gpu_id, devices),
+                gpu_amount=dict(bundle).get(GPU),
+            )

@@ -20,7 +20,8 @@ from trialyard.model.errors import InfeasibleError, InvalidRequestError, Trialya
 from trialyard.model.messages import WORKER_PROTOCOL
 from trialyard.model.options import Options
 from trialyard.model.request import Request
-from trialyard.model.slots import SlotActivity
+from trialyard.model.slots import Ending, SlotActivity
+from trialyard.model.specs import NodeSpec
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler import events
@@ -31,6 +32,7 @@ from trialyard.scheduler.validation import DryRun, dry_run
 
 _SLOT_STATES = {state.value: state for state in SlotActivity}
 _OUTCOMES = ("finished", "failed", "cancelled")
+_ENDINGS_BY_AGENTS = (Ending.OUT_OF_MEMORY, Ending.GPU_LOST, Ending.REBOOKED)
 _WAIT_SECONDS, _STEER_SECONDS = 5, 10
 """Both are below the 15 s for which a client waits."""
 
@@ -140,9 +142,17 @@ class Service:
         self, reports: AsyncIterator[pb.AgentReport], caller: Caller, context: Context
     ) -> None:
         first = await anext(reports, pb.AgentReport())
-        problem = first.problem if first.HasField("problem") else None
-        peer = AgentPeer(convert.node_spec_from(first.node), problem)
-        await self._serve_stream(peer, first, reports, self._receive_agent_report, peer.next_update, context)
+        spec, known = convert.node_spec_from(first.node), list[events.Event]()
+        if first.HasField("problem"):
+            known.append(events.NodeProblem(spec.ray_id, first.problem))
+        if first.HasField("findings"):
+            known.append(_findings_from(spec, first.findings))
+        peer = AgentPeer(spec, known)
+
+        def next_update() -> pb.AgentOrders:
+            return peer.next_update(self._manager.enforces_memory)
+
+        await self._serve_stream(peer, first, reports, self._receive_agent_report, next_update, context)
 
     async def _receive_agent_report(self, peer: AgentPeer, report: pb.AgentReport) -> None:
         manager, spec = self._manager, peer.node.spec
@@ -150,9 +160,13 @@ class Service:
         if report.HasField("problem") and report.problem != peer.problem:
             peer.problem = report.problem
             await self._pass_on(peer, events.NodeProblem(spec.ray_id, report.problem), report.ByteSize())
+        if report.HasField("findings"):
+            await self._pass_on(peer, _findings_from(spec, report.findings), report.ByteSize())
         if report.HasField("usage"):
-            limits.check_count(report.usage.ByteSize(), 64 * limits.GPUS_PER_NODE + 64, "bytes of usage")
-            seconds = peer.measured(report.usage, manager.now)
+            limits.check_count(report.usage.ByteSize(), 80 * limits.GPUS_PER_NODE + 64, "bytes of usage")
+            was_quiet, seconds = peer.quiet, peer.measured(report.usage, manager.now)
+            if peer.quiet != was_quiet:
+                await self._pass_on(peer, events.GpusQuiet(spec.ray_id, peer.quiet), report.ByteSize())
             manager.meter.note_gpus(peer.node, peer.usage.gpus, seconds)
         if report.cleaned:
             await self._pass_on(peer, events.Cleaned(spec.ray_id, tuple(report.cleaned)), report.ByteSize())
@@ -271,6 +285,21 @@ def checked_dry_run(
     return result
 
 
+def _findings_from(node: NodeSpec, findings: pb.Findings) -> events.NodeFindings:
+    if any(each.ending not in _ENDINGS_BY_AGENTS for each in findings.leases_to_end):
+        raise InvalidRequestError(f"An agent ends a lease as one of {', '.join(_ENDINGS_BY_AGENTS)}.")
+    return events.NodeFindings(
+        node.ray_id,
+        dict(findings.gpu_problems),
+        dict(findings.outside_gpus),
+        [
+            (x.lease, Ending(x.ending), convert.text_from(x.reason, "a reason"))
+            for x in findings.leases_to_end
+        ],
+        findings.memory_enforcement[: limits.NAME_LENGTH],
+    )
+
+
 def _end_from(peer: JobPeer, report: pb.JobReport) -> events.JobEnded:
     if report.outcome not in _OUTCOMES:
         raise InvalidRequestError(f"A job's outcome is one of {', '.join(_OUTCOMES)}.")
@@ -289,12 +318,7 @@ def _update_from(peer: JobPeer, report: pb.JobReport) -> events.JobUpdated:
         peer.job.number,
         report.revision,
         tuple(events.Demand(d.shape, convert.request_from(d.request), d.wanted) for d in report.demands),
-        tuple(
-            events.SlotReport(
-                s.lease, _SLOT_STATES[s.state], s.runs, {i: tuple(s.devices[i].ids) for i in s.devices}
-            )
-            for s in report.slots
-        ),
+        tuple(events.SlotReport(s.lease, _SLOT_STATES[s.state], s.runs) for s in report.slots),
         tuple(report.returned),
         report.running,
         report.pending,

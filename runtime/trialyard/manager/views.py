@@ -29,6 +29,8 @@ def node_view(node: Node, usage: pb.Usage | None = None) -> pb.Node:
         outside=node.outside,
         usage=usage,
         problem=node.problem,
+        gpu_problems={node.spec.gpu_id(index): text for index, text in node.gpu_problems.items()},
+        memory_enforcement=node.memory_enforcement,
     )
 
 
@@ -153,7 +155,8 @@ class Snapshots:
         return self._encoded
 
     def _node(self, node: Node) -> tuple[object, bytes]:
-        shown, known = (node.free, node.state, node.problem, dict(node.outside)), self._nodes.get(node)
+        found = node.problem, node.gpu_problems, node.outside_gpus, node.memory_enforcement
+        shown, known = (node.free, node.state, dict(node.outside), found), self._nodes.get(node)
         if known and known[0] == shown:
             return known
         return shown, pb.Snapshot(nodes=[node_view(node)]).SerializeToString()

@@ -18,14 +18,15 @@ class Place(NamedTuple):
 
     node: str
     ray_id: str
+    gpu_ids: tuple[str, ...] = ()
+    gpu_amount: int = 0
+    """In units, of all those devices together."""
 
 
 class SlotView(NamedTuple):
     activity: SlotActivity
     runs: int
     """How many trials the slot has started."""
-    devices: Mapping[int, list[str]]
-    """The GPUs that Ray gave, by bundle."""
 
 
 class Progress(NamedTuple):
@@ -95,11 +96,23 @@ class LeaseGranted:
     shape: int
     places: tuple[Place, ...]
 
+    def of(self, request: Request) -> Request:
+        """What the lease holds, if its shape is this request."""
+        return request.as_granted([place.gpu_amount for place in self.places])
+
 
 @dataclass(frozen=True)
 class LeaseOrdered:
     lease: int
     order: Order
+
+
+@dataclass(frozen=True)
+class LeaseWarned:
+    """Its GPUs are idle, and it will be ended unless they are used or nobody waits any more."""
+
+    lease: int
+    text: str
 
 
 class Overrun(NamedTuple):
@@ -122,6 +135,8 @@ class LeaseEnded:
     ending: Ending | None
     """None if it ended while the job was out of touch."""
     overrun: Overrun | None = None
+    reason: str = ""
+    """If its node's agent has had it ended, what that found."""
 
 
 @dataclass(frozen=True)
@@ -147,4 +162,6 @@ class JobEnded:
     reason: str
 
 
-JobUpdate = JobAccepted | LeaseGranted | LeaseOrdered | LeaseEnded | ShapeRefused | Steered | JobEnded
+JobUpdate = (
+    JobAccepted | LeaseGranted | LeaseOrdered | LeaseWarned | LeaseEnded | ShapeRefused | Steered | JobEnded
+)

@@ -9,6 +9,8 @@ from trialyard.model.errors import InvalidRequestError
 
 Selector = tuple[tuple[str, str], ...]
 
+ACCELERATOR_LABEL = "ray.io/accelerator-type"
+
 _WORD = r"[A-Za-z0-9](?:[A-Za-z0-9_.-]{0,61}[A-Za-z0-9])?"
 _KEY = re.compile(rf"(?:[A-Za-z0-9.-]+/)?{_WORD}")
 _VALUE = re.compile(rf"(?:{_WORD})?")

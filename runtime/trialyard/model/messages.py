@@ -7,7 +7,7 @@ Each hop keeps its order. Whatever can change an attempt carries the attempt's n
 be taken for another attempt of the same trial. Times are Unix times by the node's clock.
 """
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from trialyard.model.metrics import ITERATION, number_at
 from trialyard.model.script import Folders, Script
 
-WORKER_PROTOCOL = 2
+WORKER_PROTOCOL = 3
 """Raise it when a driver can no longer use the workers of the last release. The first release sent none."""
 _LEAST_CLEANUP_SECONDS = 2
 """Even with no grace period, a process must get to flush its files."""
@@ -76,6 +76,8 @@ class Setup:
     experiment_path: str = ""
     driver_node: str = ""
     """With these four, a trial that runs a trainer of Ray Train finds its own job."""
+    gpus: tuple[str, ...] = ()
+    """Those that a replica sees, which may be more than its own."""
 
 
 class Variables(NamedTuple):
@@ -90,11 +92,23 @@ class Variables(NamedTuple):
 class Ready(NamedTuple):
     """What a rank's worker says of itself once it has started."""
 
-    devices: list[str]
     ip: str
-    interface: str
     port: int
     """Kept free for the rendezvous of this slot's replicas."""
+
+
+class Usage(NamedTuple):
+    """What one rank of an attempt has used so far. None is not measured."""
+
+    peak_memory_bytes: int = 0
+    cpu_seconds: float = 0.0
+    gpu_percent: float | None = None
+    peak_gpu_memory_bytes: int | None = None
+
+    @classmethod
+    def most(cls, of: Collection["Usage"]) -> "Usage":
+        columns = zip(*of, strict=True)
+        return cls(*(max((each for each in column if each is not None), default=None) for column in columns))  # type: ignore[arg-type]
 
 
 class Outcome(StrEnum):
@@ -216,6 +230,8 @@ class Reported(NamedTuple):
     """It ends the trial, so the report and the end are stored together."""
     payload: bytes = b""
     """For the trial policy alone, and not stored: a Tune script's result or error, with its real objects."""
+    usage: Usage | None = None
+    """With `final`."""
 
 
 class Loading(NamedTuple):
@@ -267,12 +283,12 @@ class Warned(NamedTuple):
     """If given, only the sweep's first warning with this key is shown."""
 
 
-class Peak(NamedTuple):
-    """The most memory so far. Sent as it grows, since Ray may kill the supervisor for the trial's memory."""
+class Used(NamedTuple):
+    """Sent now and then while an attempt runs, since its supervisor may be killed with it."""
 
     trial: int
     attempt: int
-    bytes: int
+    usage: Usage
 
 
 class Ended(NamedTuple):
@@ -284,10 +300,11 @@ class Ended(NamedTuple):
     seconds: float = 0.0
     reusable: bool = False
     """To the supervisor: the process waits for a further task."""
+    usage: Usage | None = None
 
 
 Command = Task | Piece | Withdraw | GiveWay | Stop | Abort | Decision
-Message = Started | Reported | Piece | Keeping | Kept | Wrote | Warned | Output | Peak | Ended
+Message = Started | Reported | Piece | Keeping | Kept | Wrote | Warned | Output | Used | Ended
 
 
 def trial_id(number: int) -> str:

@@ -11,11 +11,14 @@ from trialyard.model.errors import InvalidRequestError
 STEP = 10_000
 CPU, GPU, MEMORY = "CPU", "GPU", "memory"
 BUILT_IN = (CPU, GPU, MEMORY)
+GPU_MEMORY = "GPU memory"
+"""Only in requests: bytes of one device. The manager turns it into `GPU` when it has chosen the device."""
 
 Amounts = Mapping[str, int]
 Bundle = tuple[tuple[str, int], ...]
 """Resources that must sit on one node: (name, units) pairs, sorted by name, with no zeros."""
 
+_IN_BYTES = (MEMORY, GPU_MEMORY)
 _CANONICAL = {name.lower(): name for name in BUILT_IN}
 _MEMORY_TEXT = re.compile(r"\s*(\d+\.?\d*(?:e\+?\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
 
@@ -44,7 +47,11 @@ def memory_bytes(value: object, what: str = MEMORY) -> int:
 def to_units(name: str, value: object, what: str | None = None) -> int:
     """Rounds down, so that three requests of 1/3 fit in 1."""
     what = what or name
-    amount = memory_bytes(value, what) if name == MEMORY else finite_number(value, what)
+    amount = memory_bytes(value, what) if name in _IN_BYTES else finite_number(value, what)
+    if name == GPU_MEMORY and 0 < amount < 2**20:
+        raise InvalidRequestError(
+            f"{what} is {amount} bytes, and the least is 1 MiB. Write a size such as '10GiB'."
+        )
     if amount > limits.AMOUNT:
         raise InvalidRequestError(f"{what} is {amount:g}; the limit is {limits.AMOUNT:g}.")
     whole, part = divmod(amount, 1)
@@ -53,6 +60,11 @@ def to_units(name: str, value: object, what: str | None = None) -> int:
     if amount and not units:
         raise InvalidRequestError(f"{what} is {amount:g}, but the smallest amount is 0.0001.")
     return units
+
+
+def gpu_share(asked: int, device: int) -> int:
+    """The GPU units that `asked` takes of a device's memory. It rounds down, as `to_units` does."""
+    return max(1, asked * STEP // device)
 
 
 def parse_amounts(given: object, what: str) -> dict[str, int]:
@@ -71,7 +83,7 @@ def parse_amounts(given: object, what: str) -> dict[str, int]:
 
 def parse_custom(given: object, what: str) -> dict[str, int]:
     amounts = parse_amounts({} if given is None else given, what)
-    for name in BUILT_IN:
+    for name in (*BUILT_IN, GPU_MEMORY):
         if name in amounts:
             raise InvalidRequestError(f"{what} names {name}, which is built in and has its own argument.")
     return amounts
@@ -113,7 +125,7 @@ def format_bytes(size: float) -> str:
 
 
 def format_amount(name: str, amount: float) -> str:
-    return format_bytes(amount) if name == MEMORY else f"{amount:.10g}"
+    return format_bytes(amount) if name in _IN_BYTES else f"{amount:.10g}"
 
 
 def describe(amounts: Amounts | Bundle) -> str:
@@ -123,4 +135,4 @@ def describe(amounts: Amounts | Bundle) -> str:
 
 
 def _in_reading_order(amounts: Amounts | Bundle) -> list[tuple[str, int]]:
-    return sorted(dict(amounts).items(), key=lambda pair: (pair[0] not in BUILT_IN, pair[0]))
+    return sorted(dict(amounts).items(), key=lambda pair: (pair[0] not in (*BUILT_IN, GPU_MEMORY), pair[0]))

@@ -8,7 +8,7 @@ from trialyard.model.checks import finite_number
 from trialyard.model.durations import duration_seconds
 from trialyard.model.errors import InvalidRequestError, did_you_mean
 from trialyard.model.options import DEFAULT_QUEUE, check_priority
-from trialyard.model.quantities import CPU, GPU, Amounts, describe, parse_amounts
+from trialyard.model.quantities import CPU, GPU, GPU_MEMORY, Amounts, describe, parse_amounts
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,8 @@ class QueueConfig:
     user_limit: Amounts = field(default_factory=dict)
     max_trial_time: float = 0
     """In seconds. 0 is no limit."""
+    idle_gpu_timeout: float = 0
+    """In seconds. With 0, no lease is asked back for its idle GPUs."""
 
 
 def parse_queues(given: object) -> dict[str, QueueConfig]:
@@ -53,6 +55,8 @@ def parse_queue(settings: object) -> QueueConfig:
     for name in (*guarantee, *limit, *user_limit):
         if (meant := name.upper().removeprefix("NUM_").removesuffix("S")) in (CPU, GPU) and meant != name:
             raise InvalidRequestError(f"{name!r} would be a custom resource. Write {meant}.")
+        if name == GPU_MEMORY:
+            raise InvalidRequestError(f"a request by {name} counts as its share of a GPU. Write {GPU}.")
     for name, units in guarantee.items():
         if units > limit.get(name, units):
             raise InvalidRequestError(
@@ -62,8 +66,11 @@ def parse_queue(settings: object) -> QueueConfig:
     weight = finite_number(given.get("weight", 1), "weight", least=0.001)
     ceiling = check_priority(given["max_priority"], "max_priority") if "max_priority" in given else None
     users = _user_names(given["users"]) if "users" in given else None
-    seconds = duration_seconds(given["max_trial_time"], "max_trial_time") if "max_trial_time" in given else 0
-    return QueueConfig(guarantee, limit, weight, ceiling, users, user_limit, seconds)
+    seconds = (
+        duration_seconds(given[key], key) if key in given else 0
+        for key in ("max_trial_time", "idle_gpu_timeout")
+    )
+    return QueueConfig(guarantee, limit, weight, ceiling, users, user_limit, *seconds)
 
 
 def _user_names(given: object) -> tuple[str, ...]:

@@ -1,12 +1,13 @@
 """The one form that every way of asking for resources is reduced to."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, did_you_mean
 from trialyard.model.labels import Selector
-from trialyard.model.quantities import GPU, STEP, Bundle, describe
+from trialyard.model.quantities import GPU, GPU_MEMORY, STEP, Bundle, describe, make_bundle
 
 PACK, SPREAD, STRICT_PACK, STRICT_SPREAD = STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 
@@ -56,11 +57,24 @@ class Request:
         bundles = self.bundles + self.bundles[-1:] * more
         return replace(self, bundles=bundles, gang=self.gang + more, spare=self.spare - more)
 
+    def as_granted(self, gpu_amounts: Sequence[int]) -> "Request":
+        """For a lease with these GPU units in each of its bundles. They take the place of GPU memory."""
+        request = self.sized(len(gpu_amounts))
+        if not any(GPU_MEMORY in dict(bundle) for bundle in self.bundles):
+            return request
+        # The members of a gang may be on devices of different sizes, and are then no longer alike.
+        bundles = map(with_gpu, request.bundles, gpu_amounts)
+        return replace(request, bundles=tuple(bundles), gang=0, spare=0)
+
     def __str__(self) -> str:
         if len(self.bundles) == 1:
             return describe(self.bundles[0])
         groups = Counter(self.bundles).items()
         return ", ".join(f"{count} x ({describe(bundle)})" for bundle, count in groups)
+
+
+def with_gpu(bundle: Bundle, units: int) -> Bundle:
+    return make_bundle(dict(bundle) | {GPU: units, GPU_MEMORY: 0})
 
 
 def _check_bundle(index: int, bundle: Bundle) -> None:
@@ -70,6 +84,11 @@ def _check_bundle(index: int, bundle: Bundle) -> None:
             "Ask for a little, such as 0.01 CPU."
         )
     gpus = dict(bundle).get(GPU, 0)
+    if gpus and GPU_MEMORY in dict(bundle):
+        raise InvalidRequestError(
+            "gpu and gpu_memory cannot both be given, since each says how much of a device to book. For a "
+            "whole GPU of some model, use label_selector={'ray.io/accelerator-type': 'A100'}."
+        )
     if gpus > STEP and gpus % STEP:
         raise InvalidRequestError(
             f"{gpus / STEP:g} GPU cannot be booked, since a fraction never spans devices. "

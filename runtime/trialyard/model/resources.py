@@ -13,6 +13,7 @@ from trialyard.model.labels import parse_selector
 from trialyard.model.quantities import (
     CPU,
     GPU,
+    GPU_MEMORY,
     MEMORY,
     Bundle,
     make_bundle,
@@ -71,8 +72,10 @@ class Resources(_Form):
         extra_memory: float | str = 0,
         extra_custom_resources: Custom = None,
         label_selector: LabelSelector = None,
+        *,
+        gpu_memory: float | str = 0,
     ) -> None:
-        own = _bundle("{}", cpu, gpu, memory, custom_resources)
+        own = _bundle("{}", cpu, gpu, memory, custom_resources, gpu_memory)
         extra = _bundle("extra_{}", extra_cpu, extra_gpu, extra_memory, extra_custom_resources)
         self._layout = Layout(
             Request((own, extra) if extra else (own,), PACK, parse_selector(label_selector))
@@ -83,6 +86,8 @@ class Resources(_Form):
         arguments: dict[str, Any] = {"label_selector": dict(self._layout.request.selector)}
         for prefix, bundle in zip(("", "extra_"), [*self.bundles, {}], strict=False):
             arguments |= {prefix + name.lower(): bundle.pop(name, 0) for name in (CPU, GPU, MEMORY)}
+            if size := bundle.pop(GPU_MEMORY, 0):
+                arguments["gpu_memory"] = f"{size}B"
             arguments[prefix + "custom_resources"] = bundle
         return json.dumps(arguments, sort_keys=True)
 
@@ -110,7 +115,9 @@ class Bundles(_Form):
         if not isinstance(bundles, list | tuple):
             raise InvalidRequestError(f"Bundles takes a list such as [{{'CPU': 1}}], but got {bundles!r}.")
         limits.check_count(len(bundles), limits.BUNDLES_PER_REQUEST, "bundles in one request")
-        made = tuple(make_bundle(parse_amounts(each, f"bundle {i}")) for i, each in enumerate(bundles))
+        made = tuple(
+            make_bundle(parse_amounts(_with_our_names(each), f"bundle {i}")) for i, each in enumerate(bundles)
+        )
         self._layout = Layout(Request(made, strategy, parse_selector(label_selector)))
 
 
@@ -125,9 +132,11 @@ class Replicas(_Form):
         memory: float | str = 0,
         custom_resources: Custom = None,
         label_selector: LabelSelector = None,
+        *,
+        gpu_memory: float | str = 0,
     ) -> None:
         least, most = _range(n, "n", least=1)
-        bundles = (_bundle("{}", cpu, gpu, memory, custom_resources),) * least
+        bundles = (_bundle("{}", cpu, gpu, memory, custom_resources, gpu_memory),) * least
         request = Request(bundles, PACK, parse_selector(label_selector), gang=least, spare=most - least)
         self._layout = Layout(request, replicated=True)
 
@@ -183,14 +192,17 @@ def layout_of(resources: object) -> Layout:
 
 
 def resource_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
-    """`Resources`' arguments from a dict: its own names in any letter case, and the rest custom."""
+    """`Resources`' arguments from a dict: its own names in any letter case, and the rest custom.
+
+    `gpu_memory` with a bare number is custom too, since clusters have had such a resource of their own.
+    """
     arguments: dict[str, Any] = {}
     custom = {}
     for key, value in given.items():
         name = str(key).lower()
         if name in arguments:
             raise InvalidRequestError(f"resources names {name} twice.")
-        if name in ARGUMENT_NAMES:
+        if name in ARGUMENT_NAMES and (name != "gpu_memory" or isinstance(value, str)):
             arguments[name] = value
         else:
             custom[key] = value
@@ -202,9 +214,22 @@ def resource_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _bundle(pattern: str, cpu: object, gpu: object, memory: object, custom: object) -> Bundle:
+def _with_our_names(bundle: object) -> object:
+    """For a bundle in Ray's form. As in `resource_arguments`, only text is a size of GPU memory."""
+    if not isinstance(bundle, Mapping):
+        return bundle
+    return {
+        GPU_MEMORY if str(key).lower() == "gpu_memory" and isinstance(value, str) else key: value
+        for key, value in bundle.items()
+    }
+
+
+def _bundle(
+    pattern: str, cpu: object, gpu: object, memory: object, custom: object, gpu_memory: object = 0
+) -> Bundle:
     built_in = {CPU: cpu, GPU: gpu, MEMORY: memory}
     amounts = {name: to_units(name, value, pattern.format(name.lower())) for name, value in built_in.items()}
+    amounts[GPU_MEMORY] = to_units(GPU_MEMORY, gpu_memory, "gpu_memory")
     return make_bundle(amounts | parse_custom(custom, pattern.format("custom_resources")))
 
 

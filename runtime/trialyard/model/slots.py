@@ -2,6 +2,14 @@
 
 from enum import IntEnum, StrEnum
 
+GROUP_PREFIX = "trialyard-lease-"
+"""With the lease's number, it is the name of its placement group."""
+
+
+def lease_of_group(name: str) -> int | None:
+    number = name.removeprefix(GROUP_PREFIX)
+    return int(number) if number != name and number.isdecimal() else None
+
 
 class SlotActivity(IntEnum):
     """What a slot is doing, as far as the manager needs to know."""
@@ -43,6 +51,11 @@ class Ending(StrEnum):
     NODE_LOST = "node lost"
     JOB_ENDED = "job ended"
     REBOOKED = "rebooked"
-    """Before it had started, Ray gave its GPUs to another lease."""
+    """Before its node had heard of it, a Ray worker outside all leases took one of its GPUs."""
+    OUT_OF_MEMORY = "out of memory"
+    """The agent killed its trial, because the node ran out or the trial passed its limit."""
+    GPU_LOST = "gpu lost"
+    IDLE = "idle"
+    """Its GPUs were idle for the queue's `idle_gpu_timeout`, and then for its grace period."""
     UNATTENDED = "unattended"
     """It had no trial to run, and its driver was suspended, as by Ctrl-Z."""

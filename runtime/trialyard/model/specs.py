@@ -22,15 +22,24 @@ class NodeSpec:
     """The `ray_id` of the head whose Ray cluster this node joined; its own, for the head."""
     ray_address: str = ""
     gpu_ids: tuple[str, ...] = ()
-    """What CUDA calls each device, in Ray's order."""
+    """What CUDA calls each device."""
     temp_folders: tuple[str, ...] = ()
     """They hold Ray's files and sockets. Empty for a node of an older version."""
     tls_folder: str = ""
     """With TLS, it holds the node's certificate and key."""
+    gpu_models: tuple[str, ...] = ()
+    gpu_memory_bytes: tuple[int, ...] = ()
+    """Both have an entry for each of `gpu_ids`, which is empty or 0 if it is not known, or have none."""
+    driver_problem: str = ""
+    """Why NVIDIA's driver, which is installed, cannot be used."""
 
     @property
     def is_head(self) -> bool:
         return self.ray_id == self.head_id
+
+    def gpu_id(self, index: int) -> str:
+        """A node need not name its devices."""
+        return self.gpu_ids[index] if index < len(self.gpu_ids) else str(index)
 
 
 def job_number(job_id: str) -> int:

@@ -39,15 +39,10 @@ class WorkersFailed(NamedTuple):
     """The training code raised an error, and no worker died."""
 
 
-class WorkersStarted(NamedTuple):
-    devices: dict[int, list[str]]
-    """The GPUs that Ray gave, by bundle."""
-
-
 class ReportForTrial(NamedTuple):
     """From Ray's `TuneReportCallback`."""
 
     metrics: dict[str, Any]
 
 
-Note = NeedsRoom | WorkersFailed | WorkersStarted | ReportForTrial
+Note = NeedsRoom | WorkersFailed | ReportForTrial

@@ -15,7 +15,9 @@ from trialyard.model.errors import TrialyardError
 from trialyard.model.specs import NodeSpec
 from trialyard.node.cleanup import LeaseCleaner
 from trialyard.node.health import HealthMonitor
+from trialyard.node.lease_watch import LeaseWatch
 from trialyard.node.ray_node import RayNode
+from trialyard.node.worker_socket import WorkerSocket
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import SupersededError, UnreachableError
@@ -30,13 +32,21 @@ log = logging.getLogger(__name__)
 class Agent:
     """Serves one start of the node's Ray. `usage` must not block."""
 
-    def __init__(self, client: Client, spec: NodeSpec, ray: RayNode, usage: Callable[[], pb.Usage]) -> None:
+    def __init__(
+        self,
+        client: Client,
+        spec: NodeSpec,
+        ray: RayNode,
+        usage: Callable[[], pb.Usage],
+        make_watch: Callable[[Callable[[pb.Findings], None]], LeaseWatch],
+    ) -> None:
         self._client, self._spec, self._ray, self._usage = client, spec, ray, usage
         self._inbox: queue.SimpleQueue[pb.AgentOrders | pb.AgentReport | TrialyardError | None]
         """Orders to carry out, reports to send, the error that ended the stream, or None: Ray has died."""
         self._inbox = queue.SimpleQueue()
         self._problem = ""
         self._ray_usage: pb.RayBooks | None = None
+        self._watch = make_watch(lambda findings: self._inbox.put(pb.AgentReport(findings=findings)))
 
     def run(self, joined: Callable[[], None]) -> None:
         """Returns when Ray has to be started again: it died, or the manager has declared the node dead."""
@@ -44,7 +54,8 @@ class Agent:
         threading.Thread(target=self._receive_ray_usage, daemon=True).start()
         cleaner = LeaseCleaner(ray.family, ray.temp.scratch, lambda done: post(pb.AgentReport(cleaned=done)))
         health = HealthMonitor(ray.health_checks(), lambda problem: post(pb.AgentReport(problem=problem)))
-        with closing(cleaner), closing(health):
+        workers = WorkerSocket(ray.agent_socket, self._watch)
+        with closing(cleaner), closing(health), closing(self._watch), closing(workers):
             while True:
                 with closing(self._connect()) as stream:
                     try:
@@ -61,7 +72,13 @@ class Agent:
         """The first report has the node's whole state, since the manager may have been restarted."""
         node = convert.node_spec_to(self._spec)
         stream = self._client.run_agent(
-            pb.AgentReport(node=node, usage=self._usage(), books=self._ray_usage, problem=self._problem)
+            pb.AgentReport(
+                node=node,
+                usage=self._usage(),
+                books=self._ray_usage,
+                problem=self._problem,
+                findings=self._watch.findings,
+            )
         )
         threading.Thread(target=self._receive_orders, args=(stream,), daemon=True).start()
         return stream
@@ -87,6 +104,7 @@ class Agent:
             if isinstance(message, TrialyardError):
                 raise message
             if isinstance(message, pb.AgentOrders):
+                self._watch.follow(message)
                 joined()
                 if message.clean:
                     cleaner.clean(message.clean)
@@ -97,6 +115,9 @@ class Agent:
                     self._problem = message.problem
                 if message.HasField("books"):
                     self._ray_usage = message.books
+                if message.HasField("findings"):  # It may be older than those of the stream's first report.
+                    message.findings.CopyFrom(self._watch.findings)
+                self._watch.forget(message.cleaned)
                 stream.send(message)
 
     def _receive_orders(self, stream: Stream[pb.AgentReport, pb.AgentOrders]) -> None:

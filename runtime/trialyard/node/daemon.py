@@ -8,22 +8,28 @@ import tempfile
 import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
 from trialyard import processes
-from trialyard.children import Parent
+from trialyard.children import Message, Parent
 from trialyard.logs import bound_stderr, log_to
 from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.model.labels import ACCELERATOR_LABEL, parse_labels
 from trialyard.model.quantities import CPU, GPU, MEMORY, STEP
 from trialyard.model.specs import NodeSpec
 from trialyard.node.agent import Agent
-from trialyard.node.gpus import GpuSampler, gpu_ids
+from trialyard.node.gpu_sampler import GpuSampler
+from trialyard.node.gpus import Gpu, detect_gpus
 from trialyard.node.home import HEAD_CLAIM, Home, NodeRecord, this_host
+from trialyard.node.lease_cgroups import LeaseCgroups
+from trialyard.node.lease_watch import LeaseWatch
 from trialyard.node.lifecycle import clear_away, say_goodbye
 from trialyard.node.machine import Machine
+from trialyard.node.memory_pressure import MemoryPressure
 from trialyard.node.ray_node import RayNode
-from trialyard.node.settings import NodeSettings, is_loopback
+from trialyard.node.settings import NodeSettings, interface_of, is_loopback
 from trialyard.node.supervision import SupervisedManager
 from trialyard.node.temp_folder import OVERLAYS, TempFolder
 from trialyard.node.tls import install_certificate
@@ -54,9 +60,10 @@ class Daemon:
         self._parent, self._cleanup = parent, cleanup
         self._node = NodeSettings(**parent.settings["node"])
         self._home, self._token = Home(Path(parent.settings["home"])), parent.settings["token"]
-        self._machine, self._gpu_ids = Machine(), gpu_ids(self._node.num_gpus)
-        self._gpus = GpuSampler(self._gpu_ids)
+        self._machine, self._nvidia = Machine(), detect_gpus(self._node.num_gpus)
+        self._pressure, self._sampler = MemoryPressure(self._machine), GpuSampler(self._nvidia)
         self._record = self._claim()
+        self._cgroups = LeaseCgroups(self._record.family, self._machine.cgroup)
         self._client: Client | None = None
         self._has_joined, self._tls_folder = False, ""
 
@@ -145,6 +152,7 @@ class Daemon:
                 "config_path": node.config_path,
                 "queues": node.queues,
                 "fair_share_half_life": node.fair_share_half_life,
+                "enforce_memory": node.enforce_memory,
                 "store": str(self._home.manager_store),
                 "storage_path": node.storage_path,
                 "packages": os.path.join(self._record.folders[0], OVERLAYS),
@@ -168,28 +176,50 @@ class Daemon:
                 self._connect(f"{self._node.ip}:{manager.ready()}")
             assert self._client
             started = ray.ready(lambda: self._check_head(head_id))
-            spec = NodeSpec(
-                self._node.name,
-                started["ray_id"],
-                {name: amount * STEP for name, amount in self._total().items() if amount},
-                self._node.labels,
-                self._node.ip,
-                os.getpid(),
-                head_id or started["ray_id"],
-                started["ray_address"],
-                self._gpu_ids,
-                tuple(self._record.folders),
-                self._tls_folder,
-            )
+            is_nvidia = started["gpu_ids"] is None or any(gpu.card is not None for gpu in self._nvidia.gpus)
+            gpus = self._nvidia.gpus if is_nvidia else list(map(Gpu, started["gpu_ids"]))
+            spec = self._spec(started, head_id, gpus)
             log.info("Ray node %s has started", spec.ray_id)
-            Agent(self._client, spec, ray, self._usage).run(self._joined)
+            watch = partial(
+                LeaseWatch, spec.name, ray.family, gpus, self._sampler, self._pressure, self._cgroups
+            )
+            Agent(self._client, spec, ray, self._usage, watch).run(self._joined)
         finally:
             ray.close()
+            self._cgroups.remove_all()
+
+    def _spec(self, started: Message, head_id: str, gpus: list[Gpu]) -> NodeSpec:
+        """With the accelerators that Ray has found."""
+        total, labels = started["resources"] | self._total() | {GPU: len(gpus)}, {}
+        # Ray's spelling of a model, such as one with `(R)` in its name, need not be a label that can be
+        # selected.
+        with suppress(InvalidRequestError):
+            labels = parse_labels({ACCELERATOR_LABEL: started["accelerator_type"]})
+        return NodeSpec(
+            self._node.name,
+            started["ray_id"],
+            {name: amount * STEP for name, amount in total.items() if amount},
+            labels | self._node.labels,
+            self._node.ip,
+            os.getpid(),
+            head_id or started["ray_id"],
+            started["ray_address"],
+            tuple(gpu.id for gpu in gpus),
+            tuple(self._record.folders),
+            self._tls_folder,
+            tuple(gpu.model for gpu in gpus),
+            tuple(gpu.memory_bytes for gpu in gpus),
+            self._nvidia.driver_problem,
+        )
 
     def _usage(self) -> pb.Usage:
-        machine = self._machine
+        gpus = [
+            pb.GpuUsage(id=gpu, percent=reading.percent, memory_bytes=reading.memory_bytes or 0)
+            for gpu, reading in self._sampler.latest().items()
+            if not reading.problem
+        ]
         return pb.Usage(
-            cpu_percent=machine.cpu_percent(), memory_bytes=machine.memory_used(), gpus=self._gpus.latest()
+            cpu_percent=self._machine.cpu_percent(), memory_bytes=self._machine.memory_used(), gpus=gpus
         )
 
     def _joined(self) -> None:
@@ -199,7 +229,9 @@ class Daemon:
             if self._record.head or not self._home.address():
                 self._home.keep_token(self._token)
             self._home.write(self._record)
-            self._parent.send({"address": self._record.address})
+            self._parent.send(
+                {"address": self._record.address, "driver_problem": self._nvidia.driver_problem}
+            )
 
     def _find_head(self) -> tuple[str, str]:
         assert self._client
@@ -226,7 +258,7 @@ class Daemon:
         node, machine = self._node, self._machine
         return {
             CPU: machine.cpus if node.num_cpus is None else node.num_cpus,
-            GPU: len(self._gpu_ids),
+            GPU: len(self._nvidia.gpus),
             MEMORY: int(machine.memory * _MEMORY_SHARE if node.memory is None else node.memory),
             **node.resources,
         }
@@ -241,7 +273,8 @@ class Daemon:
             "node_ip_address": node.ip,
             "node_name": node.name,
             "num_cpus": total[CPU],
-            "num_gpus": total[GPU],
+            # With None, Ray looks for other vendors' GPUs.
+            "num_gpus": total[GPU] or node.num_gpus,
             "memory": total[MEMORY],
             "resources": node.resources,
             "labels": node.labels,
@@ -261,8 +294,21 @@ class Daemon:
             # Ray would refuse a runtime environment for ten minutes after it failed, as on a full disk.
             "BAD_RUNTIME_ENV_CACHE_TTL_SECONDS": "1",
             "TRIALYARD_NODE_NAME": node.name,
+            "TRIALYARD_INTERFACE": interface_of(node.ip),
+            processes.CGROUPS_VARIABLE: str(self._cgroups.folder),
         } | ray_tls_variables(self._tls_folder)
-        settings = {"family": self._record.family, "loopback": loopback, "ray": parameters}
+        if self._nvidia.gpus:
+            env["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"  # NVML's order.
+        if self._nvidia.gpus and "CUDA_VISIBLE_DEVICES" in os.environ:
+            # Ray checks the count against it, and one card in it may stand for several slices.
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.id for gpu in self._nvidia.gpus)
+        models = [gpu.model for gpu in self._nvidia.gpus]
+        settings = {
+            "family": self._record.family,
+            "loopback": loopback,
+            "gpu_models": models,
+            "ray": parameters,
+        }
         return RayNode(settings, env, temp, parse_token(self._token).secret)
 
 

@@ -14,16 +14,12 @@ from trialyard.private_files import RAY_TOKEN_FILE_VARIABLE
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.exec_link import CONTROL, STDERR, STDIN, STDOUT, ExecLink, Lane
 from trialyard.worker.exec_process import ExecProcess, NotStartedError
-from trialyard.worker.runner import visible_devices
 
 _LEFTOVER_SECONDS = 1
 """How long what a command has left running may go on writing its output, as the `tee` of `> >(tee log)`."""
 
 
 class ExecActor:
-    def devices(self) -> list[str]:
-        return visible_devices()
-
     def serve(self, address: str, token: str, may_attach: bool, key: str, lease: int) -> None:
         """Runs the one command that the client sends. It returns only once the lease has ended."""
         # With its job's token, what the command submits belongs to the command's owner.

@@ -43,14 +43,14 @@ def main() -> None:
             driver.attach(ray_address, settings["head_ip"], None, loopback, access, None)
             if not actor.start(ExecActor, settings["ray_id"]):
                 return parent.send({"started": False})
-            devices = actor.call("devices", timeout=_ACTOR_SECONDS)
+            actor.call("__ray_ready__", timeout=_ACTOR_SECONDS)
         except Exception as error:
             traceback.print_exc()
             raise TrialyardError(
                 f"The command could not be started on node {settings['node']}, and has not run: {error} "
                 "logs/agent-*.err in the head's TRIALYARD_HOME has the details."
             ) from None
-        parent.send({"started": True, "devices": devices})
+        parent.send({"started": True})
         # The usual end is that the actor is killed with its lease.
         with suppress(TrialyardError):
             actor.call(

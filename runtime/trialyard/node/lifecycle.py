@@ -10,7 +10,9 @@ from dataclasses import asdict
 from trialyard import processes
 from trialyard.children import Child
 from trialyard.model.errors import InvalidRequestError, TrialyardError, did_you_mean
+from trialyard.node.cgroup import Cgroup
 from trialyard.node.home import Home, NodeRecord
+from trialyard.node.lease_cgroups import LeaseCgroups
 from trialyard.node.settings import NodeSettings, is_local, is_loopback
 from trialyard.private_files import ray_tls_variables
 from trialyard.rpc import manager_pb2 as pb
@@ -38,7 +40,7 @@ class StartingNode:
     def __init__(
         self, node: NodeSettings, home: Home, token: str, tied: bool, owns_home: bool = False
     ) -> None:
-        self.name = node.name
+        self.name, self.driver_problem = node.name, ""
         self._log = home.logs / f"agent-{node.name}.err"
         settings = {"node": asdict(node), "home": str(home.path), "token": token}
         env = {name: value for name, value in os.environ.items() if name not in _NOT_FOR_NODES}
@@ -56,7 +58,9 @@ class StartingNode:
         behind.
         """
         try:
-            return str(self.daemon.ready(f"Node {self.name}", _START_SECONDS)["address"])
+            joined = self.daemon.ready(f"Node {self.name}", _START_SECONDS)
+            self.driver_problem = joined["driver_problem"]
+            return str(joined["address"])
         except BaseException as error:
             self.daemon.stop(_STOP_SECONDS)
             if type(error) is TrialyardError:
@@ -118,6 +122,7 @@ def say_goodbye(record: NodeRecord, token: str) -> None:
 def clear_away(home: Home, record: NodeRecord) -> None:
     """Removes whatever a node has left, however it ended."""
     processes.kill_until_gone(lambda mark: mark.family in (record.family, record.family + 1))
+    LeaseCgroups(record.family, Cgroup()).remove_all()
     for folder in (*record.folders, str(home.secrets_folder(record.name))):
         remove_tree(folder)
     home.forget(record.name)

@@ -3,6 +3,7 @@
 import logging
 import os
 import queue
+import secrets
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ import grpc
 
 from trialyard import processes
 from trialyard.children import Child, Message
+from trialyard.model.samples import AGENT_VARIABLE
 from trialyard.node import ray_logs
 from trialyard.node.health import Check
 from trialyard.node.temp_folder import TempFolder
@@ -37,7 +39,9 @@ class RayNode:
         self._channel: grpc.Channel | None = None
         self._closed = threading.Event()
         self._to_launcher: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self.agent_socket = f"trialyard-agent-{secrets.token_hex(8)}"
         ours = {
+            AGENT_VARIABLE: self.agent_socket,
             "TRIALYARD_SCRATCH": str(temp.scratch),
             "TRIALYARD_OVERLAYS": str(temp.overlays),
             "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",

@@ -6,6 +6,8 @@ import socket
 from dataclasses import dataclass, field
 from typing import Any
 
+import psutil
+
 from trialyard.model import limits
 from trialyard.model.checks import finite_number, whole_number
 from trialyard.model.errors import InvalidRequestError
@@ -47,6 +49,7 @@ class NodeSettings:
     storage_path: str | None = None
     max_drivers: int | None = None
     fair_share_half_life: str | None = None
+    enforce_memory: bool | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not _NAME.fullmatch(self.name):
@@ -113,6 +116,12 @@ def is_local(ip: str, port: int = 0) -> bool:
         except OSError:
             return False
     return True
+
+
+def interface_of(ip: str) -> str:
+    """Of the loopback addresses, only the first is listed."""
+    names = (name for name, its in psutil.net_if_addrs().items() if any(each.address == ip for each in its))
+    return next(names, "lo")
 
 
 def check_own_ip(ip: str) -> None:

@@ -122,6 +122,8 @@ def node_spec_from(message: pb.NodeSpec) -> NodeSpec:
     limits.check_count(max(gpus, len(message.gpu_ids)), limits.GPUS_PER_NODE, "GPUs on one node")
     if fraction:
         raise InvalidRequestError("A node has a whole number of GPUs.")
+    if {len(message.gpu_models), len(message.gpu_memory_bytes)} - {0, gpus}:
+        raise InvalidRequestError("A node gives the models and the memory of all its GPUs, or of none.")
     return NodeSpec(
         limits.check_name(message.name, "A node's name"),
         limits.check_name(message.ray_id, "A node's id"),
@@ -134,6 +136,9 @@ def node_spec_from(message: pb.NodeSpec) -> NodeSpec:
         tuple(limits.check_name(each, "A GPU's id") for each in message.gpu_ids),
         tuple(text_from(each, "a node's temporary folder") for each in message.temp_folders),
         text_from(message.tls_folder, "a node's folder of certificates"),
+        tuple(text_from(each, "a GPU's model") for each in message.gpu_models),
+        tuple(message.gpu_memory_bytes),
+        text_from(message.driver_problem, "a driver's problem"),
     )
 
 

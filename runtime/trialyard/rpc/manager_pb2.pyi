@@ -14,6 +14,7 @@ Refusals use these status codes, with a message that is meant for people:
   ABORTED              the stream was replaced, or its node is no longer a part of the cluster
 
 Amounts are integers in units of 0.0001, by the names `CPU`, `GPU`, `memory` (bytes) and custom ones.
+In a request, `GPU memory` (bytes) stands in place of `GPU` for that much of one device, whatever its size.
 Both streams state what is true now, so a peer that reconnects says everything again and a repeat is harmless.
 """
 
@@ -372,6 +373,9 @@ class NodeSpec(google.protobuf.message.Message):
     GPU_IDS_FIELD_NUMBER: builtins.int
     TEMP_FOLDERS_FIELD_NUMBER: builtins.int
     TLS_FOLDER_FIELD_NUMBER: builtins.int
+    GPU_MODELS_FIELD_NUMBER: builtins.int
+    GPU_MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    DRIVER_PROBLEM_FIELD_NUMBER: builtins.int
     name: builtins.str
     ray_id: builtins.str
     """Ray's id for the node; new each time that its Ray processes start."""
@@ -382,6 +386,8 @@ class NodeSpec(google.protobuf.message.Message):
     ray_address: builtins.str
     tls_folder: builtins.str
     """With TLS, it holds the node's certificate, which a driver that attaches through the node uses too."""
+    driver_problem: builtins.str
+    """Why NVIDIA's driver, which is installed, cannot be used."""
     @property
     def total(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
@@ -394,6 +400,12 @@ class NodeSpec(google.protobuf.message.Message):
     def temp_folders(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """They hold Ray's files and sockets, so only a process that sees them can attach through this node."""
 
+    @property
+    def gpu_models(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For each of `gpu_ids`, and empty or 0 where it is not known."""
+
+    @property
+    def gpu_memory_bytes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
         self,
         *,
@@ -408,8 +420,11 @@ class NodeSpec(google.protobuf.message.Message):
         gpu_ids: collections.abc.Iterable[builtins.str] | None = ...,
         temp_folders: collections.abc.Iterable[builtins.str] | None = ...,
         tls_folder: builtins.str = ...,
+        gpu_models: collections.abc.Iterable[builtins.str] | None = ...,
+        gpu_memory_bytes: collections.abc.Iterable[builtins.int] | None = ...,
+        driver_problem: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["agent_pid", b"agent_pid", "gpu_ids", b"gpu_ids", "head_id", b"head_id", "ip", b"ip", "labels", b"labels", "name", b"name", "ray_address", b"ray_address", "ray_id", b"ray_id", "temp_folders", b"temp_folders", "tls_folder", b"tls_folder", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["agent_pid", b"agent_pid", "driver_problem", b"driver_problem", "gpu_ids", b"gpu_ids", "gpu_memory_bytes", b"gpu_memory_bytes", "gpu_models", b"gpu_models", "head_id", b"head_id", "ip", b"ip", "labels", b"labels", "name", b"name", "ray_address", b"ray_address", "ray_id", b"ray_id", "temp_folders", b"temp_folders", "tls_folder", b"tls_folder", "total", b"total"]) -> None: ...
 
 global___NodeSpec = NodeSpec
 
@@ -560,6 +575,96 @@ class OutsideShare(google.protobuf.message.Message):
 global___OutsideShare = OutsideShare
 
 @typing.final
+class Findings(google.protobuf.message.Message):
+    """All that the agent has found out about its GPUs and leases. Each replaces the last."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class GpuProblemsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    @typing.final
+    class OutsideGpusEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    GPU_PROBLEMS_FIELD_NUMBER: builtins.int
+    OUTSIDE_GPUS_FIELD_NUMBER: builtins.int
+    LEASES_TO_END_FIELD_NUMBER: builtins.int
+    MEMORY_ENFORCEMENT_FIELD_NUMBER: builtins.int
+    memory_enforcement: builtins.str
+    """`cgroup` or `watch` while `enforce_memory` is set."""
+    @property
+    def gpu_problems(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """By id, why a device is to get no work."""
+
+    @property
+    def outside_gpus(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """By id, what Ray workers outside leases hold of a device."""
+
+    @property
+    def leases_to_end(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LeaseToEnd]:
+        """Leases that cannot go on, until they are cleaned."""
+
+    def __init__(
+        self,
+        *,
+        gpu_problems: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        outside_gpus: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        leases_to_end: collections.abc.Iterable[global___LeaseToEnd] | None = ...,
+        memory_enforcement: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gpu_problems", b"gpu_problems", "leases_to_end", b"leases_to_end", "memory_enforcement", b"memory_enforcement", "outside_gpus", b"outside_gpus"]) -> None: ...
+
+global___Findings = Findings
+
+@typing.final
+class LeaseToEnd(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LEASE_FIELD_NUMBER: builtins.int
+    ENDING_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    lease: builtins.int
+    ending: builtins.str
+    """`out of memory`, `gpu lost` or `rebooked`."""
+    reason: builtins.str
+    def __init__(
+        self,
+        *,
+        lease: builtins.int = ...,
+        ending: builtins.str = ...,
+        reason: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "lease", b"lease", "reason", b"reason"]) -> None: ...
+
+global___LeaseToEnd = LeaseToEnd
+
+@typing.final
 class AgentReport(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -568,6 +673,7 @@ class AgentReport(google.protobuf.message.Message):
     CLEANED_FIELD_NUMBER: builtins.int
     BOOKS_FIELD_NUMBER: builtins.int
     PROBLEM_FIELD_NUMBER: builtins.int
+    FINDINGS_FIELD_NUMBER: builtins.int
     problem: builtins.str
     """Why the node cannot run trials now; empty once it can again. Left out, nothing has changed."""
     @property
@@ -580,6 +686,8 @@ class AgentReport(google.protobuf.message.Message):
 
     @property
     def books(self) -> global___RayBooks: ...
+    @property
+    def findings(self) -> global___Findings: ...
     def __init__(
         self,
         *,
@@ -588,12 +696,79 @@ class AgentReport(google.protobuf.message.Message):
         cleaned: collections.abc.Iterable[builtins.int] | None = ...,
         books: global___RayBooks | None = ...,
         problem: builtins.str | None = ...,
+        findings: global___Findings | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_problem", b"_problem", "books", b"books", "node", b"node", "problem", b"problem", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_problem", b"_problem", "books", b"books", "cleaned", b"cleaned", "node", b"node", "problem", b"problem", "usage", b"usage"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_problem", b"_problem", "books", b"books", "findings", b"findings", "node", b"node", "problem", b"problem", "usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_problem", b"_problem", "books", b"books", "cleaned", b"cleaned", "findings", b"findings", "node", b"node", "problem", b"problem", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_problem", b"_problem"]) -> typing.Literal["problem"] | None: ...
 
 global___AgentReport = AgentReport
+
+@typing.final
+class NodeLease(google.protobuf.message.Message):
+    """The part of a lease that is on one node."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Gpus(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        IDS_FIELD_NUMBER: builtins.int
+        AMOUNT_FIELD_NUMBER: builtins.int
+        MEMORY_BYTES_FIELD_NUMBER: builtins.int
+        amount: builtins.int
+        """Of each of them."""
+        memory_bytes: builtins.int
+        """If the request was by GPU memory."""
+        @property
+        def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+        def __init__(
+            self,
+            *,
+            ids: collections.abc.Iterable[builtins.str] | None = ...,
+            amount: builtins.int = ...,
+            memory_bytes: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["amount", b"amount", "ids", b"ids", "memory_bytes", b"memory_bytes"]) -> None: ...
+
+    @typing.final
+    class GpusEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        @property
+        def value(self) -> global___NodeLease.Gpus: ...
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: global___NodeLease.Gpus | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["value", b"value"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    ID_FIELD_NUMBER: builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    memory_bytes: builtins.int
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___NodeLease.Gpus]:
+        """By bundle. The agent tells each Ray worker which of them it is to use."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        memory_bytes: builtins.int = ...,
+        gpus: collections.abc.Mapping[builtins.int, global___NodeLease.Gpus] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gpus", b"gpus", "id", b"id", "memory_bytes", b"memory_bytes"]) -> None: ...
+
+global___NodeLease = NodeLease
 
 @typing.final
 class AgentOrders(google.protobuf.message.Message):
@@ -603,6 +778,9 @@ class AgentOrders(google.protobuf.message.Message):
 
     CLEAN_FIELD_NUMBER: builtins.int
     REMOVE_GROUPS_FIELD_NUMBER: builtins.int
+    LEASES_FIELD_NUMBER: builtins.int
+    ENFORCE_MEMORY_FIELD_NUMBER: builtins.int
+    enforce_memory: builtins.bool
     @property
     def clean(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Kill every process of these leases, then report them as cleaned."""
@@ -611,13 +789,19 @@ class AgentOrders(google.protobuf.message.Message):
     def remove_groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """For the head: remove the placement groups of these leases."""
 
+    @property
+    def leases(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___NodeLease]:
+        """Those that this stream has not named yet."""
+
     def __init__(
         self,
         *,
         clean: collections.abc.Iterable[builtins.int] | None = ...,
         remove_groups: collections.abc.Iterable[builtins.int] | None = ...,
+        leases: collections.abc.Iterable[global___NodeLease] | None = ...,
+        enforce_memory: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["clean", b"clean", "remove_groups", b"remove_groups"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["clean", b"clean", "enforce_memory", b"enforce_memory", "leases", b"leases", "remove_groups", b"remove_groups"]) -> None: ...
 
 global___AgentOrders = AgentOrders
 
@@ -769,7 +953,7 @@ class SlotReport(google.protobuf.message.Message):
     """Rises when the slot starts another trial."""
     @property
     def devices(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Devices]:
-        """The GPUs that Ray really gave, by bundle."""
+        """Ignored, since the manager chooses the GPUs. See `Place`."""
 
     def __init__(
         self,
@@ -924,15 +1108,25 @@ class Place(google.protobuf.message.Message):
 
     NODE_FIELD_NUMBER: builtins.int
     RAY_ID_FIELD_NUMBER: builtins.int
+    GPU_IDS_FIELD_NUMBER: builtins.int
+    GPU_AMOUNT_FIELD_NUMBER: builtins.int
     node: builtins.str
     ray_id: builtins.str
+    gpu_amount: builtins.int
+    """The bundle's amount of `GPU`, which for a request by GPU memory depends on the device."""
+    @property
+    def gpu_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The devices that Ray workers in this bundle see."""
+
     def __init__(
         self,
         *,
         node: builtins.str = ...,
         ray_id: builtins.str = ...,
+        gpu_ids: collections.abc.Iterable[builtins.str] | None = ...,
+        gpu_amount: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["node", b"node", "ray_id", b"ray_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["gpu_amount", b"gpu_amount", "gpu_ids", b"gpu_ids", "node", b"node", "ray_id", b"ray_id"]) -> None: ...
 
 global___Place = Place
 
@@ -947,17 +1141,20 @@ class Lease(google.protobuf.message.Message):
     ENDING_FIELD_NUMBER: builtins.int
     RUNS_FIELD_NUMBER: builtins.int
     TIME_LIMIT_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Never used again."""
     shape: builtins.int
     order: global___Order.ValueType
     ending: builtins.str
     """With ORDER_ENDED, why: returned, recalled, preempted, resized, killed, timed out, node lost, job ended,
-    rebooked or unattended.
+    rebooked, unattended, out of memory, gpu lost or idle.
     """
     runs: builtins.int
     """If it has timed out: the slot's `runs` that the manager had last heard of, and the seconds that were allowed."""
     time_limit: builtins.float
+    reason: builtins.str
+    """For people: more about the ending or, before that, why a lease with idle GPUs is asked back."""
     @property
     def places(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Place]:
         """One for each bundle; more than the request has when an elastic gang has grown."""
@@ -972,8 +1169,9 @@ class Lease(google.protobuf.message.Message):
         ending: builtins.str = ...,
         runs: builtins.int = ...,
         time_limit: builtins.float = ...,
+        reason: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ending", b"ending", "id", b"id", "order", b"order", "places", b"places", "runs", b"runs", "shape", b"shape", "time_limit", b"time_limit"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "id", b"id", "order", b"order", "places", b"places", "reason", b"reason", "runs", b"runs", "shape", b"shape", "time_limit", b"time_limit"]) -> None: ...
 
 global___Lease = Lease
 
@@ -1140,6 +1338,22 @@ class Node(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class GpuProblemsEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     SPEC_FIELD_NUMBER: builtins.int
     STATE_FIELD_NUMBER: builtins.int
     AVAILABLE_FIELD_NUMBER: builtins.int
@@ -1147,10 +1361,13 @@ class Node(google.protobuf.message.Message):
     OUTSIDE_FIELD_NUMBER: builtins.int
     USAGE_FIELD_NUMBER: builtins.int
     PROBLEM_FIELD_NUMBER: builtins.int
+    GPU_PROBLEMS_FIELD_NUMBER: builtins.int
+    MEMORY_ENFORCEMENT_FIELD_NUMBER: builtins.int
     state: builtins.str
     """alive, draining or dead."""
     problem: builtins.str
     """Why a node that is alive gets no work; empty if it is well."""
+    memory_enforcement: builtins.str
     @property
     def spec(self) -> global___NodeSpec: ...
     @property
@@ -1169,6 +1386,10 @@ class Node(google.protobuf.message.Message):
     def usage(self) -> global___Usage:
         """Not in a snapshot, since it changes all the time."""
 
+    @property
+    def gpu_problems(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """These two are as in `Findings`."""
+
     def __init__(
         self,
         *,
@@ -1179,9 +1400,11 @@ class Node(google.protobuf.message.Message):
         outside: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         usage: global___Usage | None = ...,
         problem: builtins.str = ...,
+        gpu_problems: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        memory_enforcement: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["available", b"available", "outside", b"outside", "problem", b"problem", "reserved", b"reserved", "spec", b"spec", "state", b"state", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["available", b"available", "gpu_problems", b"gpu_problems", "memory_enforcement", b"memory_enforcement", "outside", b"outside", "problem", b"problem", "reserved", b"reserved", "spec", b"spec", "state", b"state", "usage", b"usage"]) -> None: ...
 
 global___Node = Node
 
@@ -1263,6 +1486,7 @@ class Queue(google.protobuf.message.Message):
     USERS_FIELD_NUMBER: builtins.int
     USER_LIMIT_FIELD_NUMBER: builtins.int
     MAX_TRIAL_TIME_FIELD_NUMBER: builtins.int
+    IDLE_GPU_TIMEOUT_FIELD_NUMBER: builtins.int
     name: builtins.str
     weight: builtins.float
     max_priority: builtins.int
@@ -1270,6 +1494,8 @@ class Queue(google.protobuf.message.Message):
     """If it is restricted, only `users` and admins may use it."""
     max_trial_time: builtins.float
     """In seconds. 0 is no limit."""
+    idle_gpu_timeout: builtins.float
+    """In seconds. 0 is never."""
     @property
     def guarantee(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]: ...
     @property
@@ -1293,9 +1519,10 @@ class Queue(google.protobuf.message.Message):
         users: collections.abc.Iterable[builtins.str] | None = ...,
         user_limit: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         max_trial_time: builtins.float = ...,
+        idle_gpu_timeout: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_priority", b"_max_priority", "max_priority", b"max_priority"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_priority", b"_max_priority", "guarantee", b"guarantee", "is_restricted", b"is_restricted", "limit", b"limit", "max_priority", b"max_priority", "max_trial_time", b"max_trial_time", "name", b"name", "used", b"used", "user_limit", b"user_limit", "users", b"users", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_priority", b"_max_priority", "guarantee", b"guarantee", "idle_gpu_timeout", b"idle_gpu_timeout", "is_restricted", b"is_restricted", "limit", b"limit", "max_priority", b"max_priority", "max_trial_time", b"max_trial_time", "name", b"name", "used", b"used", "user_limit", b"user_limit", "users", b"users", "weight", b"weight"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_priority", b"_max_priority"]) -> typing.Literal["max_priority"] | None: ...
 
 global___Queue = Queue
@@ -2199,7 +2426,7 @@ class ExecStarted(google.protobuf.message.Message):
     """If false, nothing runs: the lease has ended, or Ray had no room for it. Hand it back, and wait for another."""
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """The GPUs that Ray gave."""
+        """The command's GPUs."""
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """The manager's views as the plain dicts that `status --json` prints and `ty.nodes` returns."""
 
 from collections.abc import Iterable, Mapping
+from itertools import zip_longest
 from typing import Any
 
 from trialyard.model.quantities import add_into, plain
@@ -22,7 +23,7 @@ def node_record(node: pb.Node) -> Record:
     return {
         "name": spec.name,
         "state": node.state,
-        "problem": node.problem,
+        "problem": node.problem or spec.driver_problem,
         "head": spec.ray_id == spec.head_id,
         "ip": spec.ip,
         "ray_node_id": spec.ray_id,
@@ -37,6 +38,17 @@ def node_record(node: pb.Node) -> Record:
             "memory_bytes": usage.memory_bytes,
             "gpus": [{"id": g.id, "percent": g.percent, "memory_bytes": g.memory_bytes} for g in usage.gpus],
         },
+        "gpus": [
+            {
+                "id": each,
+                "model": model or None,
+                "memory_bytes": size or None,
+                "problem": node.gpu_problems.get(each, ""),
+            }
+            for each, model, size in zip_longest(spec.gpu_ids, spec.gpu_models, spec.gpu_memory_bytes)
+        ],
+        "driver_problem": spec.driver_problem,
+        "memory_enforcement": node.memory_enforcement or None,
     }
 
 
@@ -51,6 +63,7 @@ def queue_record(queue: pb.Queue) -> Record:
         "users": list(queue.users) if queue.is_restricted else None,
         "user_limit": plain(queue.user_limit),
         "max_trial_time": queue.max_trial_time or None,
+        "idle_gpu_timeout": queue.idle_gpu_timeout or None,
     }
 
 

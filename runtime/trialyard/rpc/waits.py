@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from trialyard.model.durations import format_duration
-from trialyard.model.quantities import CPU, GPU, MEMORY, describe
+from trialyard.model.quantities import CPU, GPU, GPU_MEMORY, MEMORY, describe
 from trialyard.model.specs import JobSpec
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler import waits
@@ -40,6 +40,7 @@ _STATUS_NOTES = {
     HolderStatus.ENDING: "; its processes are being ended",
     HolderStatus.SUSPENDED: "; its driver is suspended",
     HolderStatus.EVICTING: "; it has been asked to checkpoint",
+    HolderStatus.WARNED: "; its GPUs are idle, and it has been told to give them up",
     HolderStatus.GIVES_WAY: "; it gives way as its trials end",
     HolderStatus.GUARANTEED: "; within its queue's guarantee",
     HolderStatus.STAYS: "",
@@ -191,6 +192,12 @@ def _cause_text(cause: waits.Cause) -> str:
             )
         case waits.WrongLabel(key, wanted):
             return f"label {key}={wanted} does not match"
+        case waits.TooSmall(resource, total) if resource == GPU_MEMORY:
+            return (
+                f"too small, with {describe({resource: total})} on its largest device"
+                if total
+                else "no GPU whose memory is known"
+            )
         case waits.TooSmall(resource, total):
             return f"too small, with {describe({resource: total})} in all"
         case waits.Draining():

@@ -13,6 +13,7 @@ from trialyard.scheduler import events, steering
 from trialyard.scheduler.explain import Explainer
 from trialyard.scheduler.health import NodeHealth
 from trialyard.scheduler.hosting import HostedJobs
+from trialyard.scheduler.idle_gpus import IdleGpus
 from trialyard.scheduler.job_table import JobTable
 from trialyard.scheduler.lease_table import LeaseTable
 from trialyard.scheduler.ledger import Decisions, Ledger
@@ -43,6 +44,7 @@ class Core:
         self._leases = LeaseTable(self.ledger)
         self._nodes = NodeTable(self.ledger, self._job_table, self._hosted, self._leases, self._health)
         self._past_use, self._time_limits = PastUse(self.ledger), TimeLimits(self.ledger, self._job_table)
+        self._idle_gpus = IdleGpus(self.ledger, self._job_table)
         self.by_key, self.job_with_id = self._job_table.by_key, self._job_table.with_id
         self.check_resumable = self._hosted.check_resumable
         self.sweeps_of, self.recent_jobs = self._job_table.sweeps_of, self._job_table.recent
@@ -71,6 +73,7 @@ class Core:
             case events.NodeAbsent(ray_id, patience):
                 if node := self._nodes.living(ray_id):
                     self._nodes.note_absent(node, now + patience)
+                    self._idle_gpus.note_quiet(node, (), now)
             case events.NodeDrained(name, draining):
                 self._nodes.drain(name, draining)
             case events.OutsideUse(by_node, shares):
@@ -109,11 +112,18 @@ class Core:
             case events.NodeProblem(ray_id, problem):
                 if node := self._nodes.living(ray_id):
                     self._health.report(node, problem)
+            case events.NodeFindings(ray_id):
+                if node := self._nodes.living(ray_id):
+                    self._nodes.note_findings(node, event, now)
+            case events.GpusQuiet(ray_id, gpu_ids):
+                if node := self._nodes.living(ray_id):
+                    self._idle_gpus.note_quiet(node, gpu_ids, now)
             case events.NodeFault(ray_id, problem):
                 if node := self._nodes.living(ray_id):
                     self._health.fault(node, problem, now)
             case events.JobSuspended(number):
-                if job := self._job_table.active(number):
+                # The stream of a driver that was killed while it was stopped may close a little later.
+                if (job := self._job_table.active(number)) and not job.needs_driver:
                     self._job_table.set_suspended(job, True)
                     self._leases.end_unattended(job)
             case events.JobResumed(number):
@@ -127,11 +137,11 @@ class Core:
     def tick(self, now: float) -> Decisions:
         self._now = now
         self._expire()
-        self._leases.rebook()
         self._needs_pass |= self._job_table.changed or self._leases.changed or self._nodes.changed
         self._needs_pass |= bool(self.ledger.decisions.nodes)
         if self._nodes.capacity_changed:
             self.ledger.pending.rescale()
+            self.ledger.fit_to_gpus(ask for job in self.ledger.jobs.values() for ask in job.asks.values())
         if self._past_use.advance(now) or self._needs_pass or now >= self._carryover.wake_at:
             fresh = self._leases.take_successors()
             self._carryover = Pass(self.ledger, self._carryover, fresh, now, self.sampling_threshold).run()
@@ -260,11 +270,16 @@ class Core:
         self._health.expire(now)
         was_overdue = self.ledger.overdue
         self._needs_pass |= self._time_limits.expire(now)
+        self._needs_pass |= self._idle_gpus.update(now)
         for lease in self._carryover.ordered:
+            if lease.is_warned and lease.ending:
+                self._idle_gpus.note_taken(lease.job, now)
             if lease.deadline is None or lease.deadline > now:
                 continue
             if lease in self.ledger.overdue:
                 self.ledger.end(lease, Ending.TIMED_OUT)
+            elif lease.is_warned:
+                self._idle_gpus.end(lease, now)
             # Otherwise its trial has just ended or been given more time, and the pass withdraws the order.
             elif lease not in was_overdue:
                 self.ledger.end(lease, Ending.KILLED)

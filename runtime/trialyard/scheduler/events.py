@@ -1,6 +1,6 @@
 """Everything that can happen to the core. A late or repeated event changes nothing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ from trialyard.model.job_updates import Change
 from trialyard.model.quantities import Amounts
 from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
-from trialyard.model.slots import SlotActivity
+from trialyard.model.slots import Ending, SlotActivity
 from trialyard.model.specs import JobSpec, NodeSpec, Owner, Submission
 from trialyard.scheduler.past_use import Averages
 from trialyard.scheduler.state import Job
@@ -66,6 +66,26 @@ class NodeProblem:
 
     ray_id: str
     problem: str
+
+
+@dataclass(frozen=True)
+class NodeFindings:
+    """All that the node's agent has found out about its GPUs, by their ids, and about its leases."""
+
+    ray_id: str
+    gpu_problems: Mapping[str, str] = field(default_factory=dict)
+    outside_gpus: Mapping[str, int] = field(default_factory=dict)
+    leases_to_end: Sequence[tuple[int, Ending, str]] = ()
+    """Each with the reason."""
+    memory_enforcement: str = ""
+
+
+@dataclass(frozen=True)
+class GpusQuiet:
+    """These GPUs of the node were measured to do nothing. The others are busy, or could not be measured."""
+
+    ray_id: str
+    gpu_ids: Collection[str]
 
 
 @dataclass(frozen=True)
@@ -146,8 +166,6 @@ class SlotReport:
     state: SlotActivity
     runs: int = 0
     """Rises when the slot starts another trial."""
-    devices: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
-    """The GPU ids that Ray gave, by bundle."""
 
 
 @dataclass(frozen=True)
@@ -238,6 +256,8 @@ Event = (
     | NodeLeft
     | NodeDrained
     | NodeProblem
+    | NodeFindings
+    | GpusQuiet
     | NodeFault
     | SlotsUnattended
     | OutsideUse

@@ -5,11 +5,12 @@ from collections.abc import Mapping
 from functools import cached_property
 
 from trialyard.model.labels import mismatch
-from trialyard.model.quantities import GPU, Bundle, total_of
+from trialyard.model.quantities import GPU, GPU_MEMORY, Bundle, total_of
 from trialyard.model.request import STRICT_PACK, STRICT_SPREAD
 from trialyard.model.slots import Order
 from trialyard.scheduler import waits
 from trialyard.scheduler.ledger import Ledger
+from trialyard.scheduler.placement import place
 from trialyard.scheduler.projection import Reservation
 from trialyard.scheduler.quota import Excess, Quota, passed
 from trialyard.scheduler.rights import Basis, PreemptionRight
@@ -89,7 +90,7 @@ class _Diagnosis:
     def __init__(self, ledger: Ledger, reservations: dict[str, list[Reservation]], ask: Ask) -> None:
         self._ledger, self._reservations, self._ask = ledger, reservations, ask
         self._right = PreemptionRight(ledger.pending, ask.job, ask.amounts)
-        self._known_holders: dict[tuple[Ask, Order], waits.Holder] = {}
+        self._known_holders: dict[tuple[Ask, Order, bool], waits.Holder] = {}
         """A job looks the same on most of its nodes, so its record is made once."""
 
     def causes(self) -> Mapping[waits.Cause, int]:
@@ -97,10 +98,16 @@ class _Diagnosis:
         if refusal := missing_nodes(ledger, job.queue, ask.request, job.spec.adaptive):
             dead = [node.spec.name for node in ledger.nodes.values() if node.state == NodeState.DEAD]
             return {waits.MissingNodes(refusal, tuple(dead[:_DEAD_NODES_NAMED])): 0}
+        least = ask.variants[-1].amounts
         for is_user_limit, limits in ((False, job.queue.config.limit), (True, job.queue.config.user_limit)):
-            if name := min(passed(ask.amounts, limits), default=None):
+            if name := min(passed(least, limits), default=None):
                 return {waits.AboveLimit(job.queue.name, is_user_limit, name, limits[name]): 0}
-        if over := ledger.excess(job.queue, job.user, job.spec.adaptive, ask.amounts):
+        if over := ledger.excess(job.queue, job.user, job.spec.adaptive, least):
+            return {self._over_quota(over): 0}
+        if (over := ledger.excess(job.queue, job.user, job.spec.adaptive, ask.amounts)) and place(
+            ledger.pool, ask.to_place
+        ):
+            # Only devices are free of which the request would take more than the quota has room for.
             return {self._over_quota(over): 0}
         bundle = self._scarcest_bundle()
         living = (node for node in ledger.nodes.values() if node.state != NodeState.DEAD)
@@ -141,14 +148,17 @@ class _Diagnosis:
         ask, here = self._ask, node.spec.name
         if failed := mismatch(ask.request.selector, node.spec.labels):
             return waits.WrongLabel(*failed)
-        if name := self._ledger.empty.free_by_node[here].short(bundle):
-            return waits.TooSmall(name, node.spec.total.get(name, 0))
+        if name := (empty := self._ledger.empty.free_by_node[here]).short(bundle):
+            return waits.TooSmall(name, empty.amount(name))
         if node.state == NodeState.DRAINING:
             return waits.Draining()
         if node.problem:
             return waits.HasProblem(node.problem)
         free = node.offered()
-        name = free.short(bundle)
+        if problem := self._gpu_problem(node, bundle):
+            return waits.HasProblem(problem)
+        lacking = free.short(bundle)
+        name = GPU if lacking == GPU_MEMORY else lacking
         if name is None:
             if ahead := [
                 reservation.ask.job
@@ -166,11 +176,19 @@ class _Diagnosis:
             for lease in node.leases.values()
             if any(piece.node == here and name in dict(piece.bundle) for piece in lease.pieces)
         ]
-        split = name == GPU and free.short(bundle) == GPU and free.amount(GPU) >= dict(bundle)[GPU]
+        split = lacking == GPU and free.amount(GPU) >= dict(bundle)[GPU]
         data = {job: held[name] for job, held in node.outside_by_job.items() if name in held}
         names = tuple([job.spec.name for job in sorted(data, key=lambda job: job.number)[:_HOLDERS_NAMED]])
-        is_held_by_plain_ray = node.outside.get(name, 0) > sum(data.values())
+        is_held_by_plain_ray = node.outside.get(name, 0) > sum(data.values()) or (
+            name == GPU and sum(node.outside_gpus.values()) > sum(data.values())
+        )
         return waits.Held(name, self._holders(leases), is_held_by_plain_ray, split, names)
+
+    def _gpu_problem(self, node: Node, bundle: Bundle) -> str:
+        """Empty unless more of the bundle would fit if the node's GPUs were all well."""
+        if not node.gpu_problems or node.unused().copies(bundle) == node.offered().copies(bundle):
+            return ""
+        return "; ".join(f"GPU {node.spec.gpu_id(index)} {text}" for index, text in node.gpu_problems.items())
 
     def _holders(self, leases: list[Lease]) -> waits.Holders:
         by_job: dict[Job, list[Lease]] = {}
@@ -181,7 +199,7 @@ class _Diagnosis:
 
     def _holder(self, leases: list[Lease]) -> waits.Holder:
         """The leases are all of one job."""
-        key = leases[0].ask, max([lease.order for lease in leases])
+        key = leases[0].ask, max([lease.order for lease in leases]), any(each.is_warned for each in leases)
         if (holder := self._known_holders.get(key)) is None:
             job = leases[0].job
             queue = "" if job.queue is self._ask.job.queue else job.queue.name
@@ -191,10 +209,12 @@ class _Diagnosis:
             )
         return holder
 
-    def _status(self, held: Ask, order: Order) -> HolderStatus:
+    def _status(self, held: Ask, order: Order, is_warned: bool) -> HolderStatus:
         job, right = held.job, self._right
         if job is right.job:
             return HolderStatus.ITSELF
+        if is_warned and order != Order.ENDED:
+            return HolderStatus.WARNED
         if job.spec.pinned:
             return HolderStatus.EXEC if job.spec.is_exec else HolderStatus.PINNED
         if order == Order.ENDED:

@@ -2,12 +2,17 @@
 
 import heapq
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+from trialyard.model.quantities import GPU, GPU_MEMORY, Amounts
 from trialyard.model.request import Request
 from trialyard.model.slots import Order, SlotActivity
+from trialyard.scheduler.free_resources import SEPARATE_GPU
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.pending import Rank
 from trialyard.scheduler.placement import Placement, pieces_on, place
+from trialyard.scheduler.pool import Pool
 from trialyard.scheduler.preemption import PreemptionSearch, commit
 from trialyard.scheduler.projection import PlannedOrder, ProjectedState
 from trialyard.scheduler.rights import PreemptionRight
@@ -26,7 +31,7 @@ class Growth:
         self._ledger, self._projected, self._now = ledger, projected, now
         self._fresh = fresh
         """Leases granted in this tick. They have not started, so they can grow without a restart."""
-        self._gained: dict[Lease, int] = {}
+        self._gained: dict[Lease, Placement] = {}
         self._not_yet_free: set[Lease] = set()
         self._stuck: set[Ask] = set()
         """Nothing was found for one lease of each of these asks, so there is nothing for its others either.
@@ -49,7 +54,7 @@ class Growth:
             if (entry := self._entry(lease)) > drawn:
                 heapq.heappush(heap, entry)
                 continue
-            size = len(lease.pieces) + self._gained.get(lease, 0)
+            size = len(self._pieces(lease))
             step = self._enlarge if lease in self._fresh else self._reserve_one_more
             if size < lease.ask.request.largest and lease not in self._projected.taken and step(lease):
                 heapq.heappush(heap, self._entry(lease))
@@ -61,7 +66,10 @@ class Growth:
         lose the room to an older one, which would then restart in its turn, without end.
         """
         rank = self._ledger.pending.rank(lease.ask, dict(lease.pieces[-1].bundle))
-        return rank, len(lease.pieces) + self._gained.get(lease, 0), lease not in self._fresh, lease.id, lease
+        return rank, len(self._pieces(lease)), lease not in self._fresh, lease.id, lease
+
+    def _pieces(self, lease: Lease) -> Placement:
+        return lease.pieces + self._gained.get(lease, ())
 
     def _may_grow(self, lease: Lease) -> bool:
         if lease in self._projected.orders or len(lease.pieces) == lease.ask.request.largest:
@@ -80,30 +88,32 @@ class Growth:
     def _enlarge(self, lease: Lease) -> bool:
         """Adds a bundle to a fresh lease. It is placed anew as a whole, to stay on the fewest nodes."""
         ledger, old = self._ledger, lease.pieces
-        if not self._projected.allows(lease.job, dict(old[-1].bundle)):
+        if not self._projected.allows(lease.job, _most_for_one_more(lease)):
             return False
         with ledger.taken_out(lease):
             self._projected.follow_ledger(old, 1)
-            lease.pieces = place(ledger.pool, lease.ask.request.sized(len(old) + 1)) or old
+            lease.pieces = place(ledger.pool, lease.ask.to_place.sized(len(old) + 1)) or old
         self._projected.follow_ledger(lease.pieces, -1)
         return lease.pieces is not old
 
     def _reserve_one_more(self, lease: Lease) -> bool:
         """Reserves one more bundle for a running lease, from what is free or by shrinking another job."""
-        ledger, projected, request = self._ledger, self._projected, lease.ask.request
-        last = lease.pieces[-1]
-        one_more = Request((last.bundle,), selector=request.selector)
+        ledger, projected, request = self._ledger, self._projected, lease.ask.to_place
+        one_more = Request(request.bundles[-1:], selector=request.selector)
+        is_separate = SEPARATE_GPU in dict(request.bundles[-1])
+        gang = self._pieces(lease)[len(request.bundles) - request.gang :] if is_separate else ()
 
         def locate() -> Placement | None:
-            if request.colocate:
-                return pieces_on(ledger.pool.free_by_node, one_more.bundles, [last.node])
-            return place(ledger.pool, one_more)
+            with _without_devices_of(gang, ledger.pool):
+                if request.colocate:
+                    return pieces_on(ledger.pool.free_by_node, one_more.bundles, [lease.pieces[-1].node])
+                return place(ledger.pool, one_more)
 
         right = PreemptionRight(
-            ledger.pending, lease.job, amounts_of((last,)), projected.deferred(lease.job.queue)
+            ledger.pending, lease.job, _most_for_one_more(lease), projected.deferred(lease.job.queue)
         )
-        if projected.allows(lease.job, right.amounts) and (free := locate()):
-            projected.move(free, -1)
+        if projected.allows(lease.job, right.amounts) and (more := locate()):
+            projected.move(more, -1)
         else:
             others = (x for x in self._grown if x not in self._gained and x.job is not lease.job)
             spare = [victim for victim in right.victims(others, projected.taken) if not victim.whole]
@@ -113,13 +123,14 @@ class Growth:
                 else None
             )
             if plan is None or plan.slow:
-                if not request.colocate:
+                if not (request.colocate or is_separate):
                     self._stuck.add(lease.ask)
                 return False
             commit(projected, lease.ask, right, plan)
             self._not_yet_free.add(lease)
+            more = plan.placement
         projected.charge(lease.job, right.amounts, 1)
-        self._gained[lease] = self._gained.get(lease, 0) + 1
+        self._gained[lease] = self._gained.get(lease, ()) + more
         return True
 
     def _restart_if_due(self, lease: Lease) -> None:
@@ -134,3 +145,24 @@ class Growth:
             self._projected.plan_order(
                 lease, PlannedOrder(Order.EVICT, False, tuple(range(len(lease.pieces))))
             )
+
+
+def _most_for_one_more(lease: Lease) -> Amounts:
+    """By GPU memory, a lease that is placed anew may have all its bundles on the smallest devices."""
+    ask, amounts = lease.ask, dict(lease.pieces[-1].bundle)
+    if GPU_MEMORY in dict(ask.request.bundles[-1]):
+        each = -(-ask.amounts[GPU] // len(ask.request.bundles))
+        amounts[GPU] = max(1, each * (len(lease.pieces) + 1) - amounts_of(lease.pieces)[GPU])
+    return amounts
+
+
+@contextmanager
+def _without_devices_of(pieces: Placement, pool: Pool) -> Iterator[None]:
+    before = {piece.node: free for piece in pieces if (free := pool.free_by_node.get(piece.node))}
+    for name, free in before.items():
+        pool.set(
+            name, free.without_devices([n for piece in pieces if piece.node == name for n in piece.devices])
+        )
+    yield
+    for name, free in before.items():
+        pool.set(name, free)

@@ -7,6 +7,7 @@ work cannot show that it is well again, so a fault lasts for a limited time.
 None of this is stored. After a restart of the manager, agents repeat their problems and faults recur.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from trialyard.scheduler.ledger import Ledger
@@ -40,6 +41,11 @@ class NodeHealth:
         self._reported[node] = _one_line(problem)
         self._publish(node)
 
+    def report_gpus(self, node: Node, problems: Mapping[int, str]) -> None:
+        """They keep work off those devices alone."""
+        if (lines := {index: _one_line(text) for index, text in problems.items()}) != node.gpu_problems:
+            self._ledger.set_problems(node, node.problem, lines)
+
     def fault(self, node: Node, problem: str, now: float) -> None:
         last = self._periods.get(node)
         if last and now < last.ends_at:
@@ -61,12 +67,13 @@ class NodeHealth:
         """For a node that died."""
         for by_node in (self._reported, self._faults, self._periods):
             by_node.pop(node, None)
+        self.report_gpus(node, {})
         self._publish(node)
 
     def _publish(self, node: Node) -> None:
         problem = self._reported.get(node) or self._faults.get(node, "")
         if problem != node.problem:
-            self._ledger.set_problem(node, problem)
+            self._ledger.set_problems(node, problem, node.gpu_problems)
 
 
 def _one_line(text: str) -> str:

@@ -6,6 +6,8 @@ from itertools import islice
 from trialyard.model import limits
 from trialyard.model.errors import BAD_INPUT_STATUS, InvalidRequestError, TrialyardError
 from trialyard.model.job_updates import Controls
+from trialyard.model.labels import Selector
+from trialyard.model.quantities import GPU_MEMORY, Bundle
 from trialyard.model.slots import Ending
 from trialyard.model.specs import JobSpec, Owner, job_number
 from trialyard.scheduler.events import Demand
@@ -58,6 +60,7 @@ class JobTable:
                 continue
             if not job.hosting:
                 self.note_absent(job, now)
+            self._ledger.fit_to_gpus(job.asks.values())
             for ask in job.asks.values():
                 if ask.unmet and not ask.held and _seconds_for_nodes(job):
                     self._await_nodes(ask, now)
@@ -144,8 +147,9 @@ class JobTable:
         if wanted != {shape: ask.wanted for shape, ask in job.asks.items() if ask.wanted}:
             for demand in demands:
                 if demand.shape not in job.asks and demand.shape in wanted:
-                    job.asks[demand.shape] = Ask(job, demand.shape, demand.request)
-                    self._check_feasible(job.asks[demand.shape], now)
+                    new = job.asks[demand.shape] = Ask(job, demand.shape, demand.request)
+                    self._ledger.fit_to_gpus([new])
+                    self._check_feasible(new, now)
             for shape, ask in job.asks.items():
                 self._want(ask, wanted.get(shape, 0))
             self.demand_changed(job)
@@ -256,7 +260,7 @@ class JobTable:
         job = ask.job
         try:
             if not ask.has_fitted:
-                check_permanent_limits(job.queue, ask.request, job.spec.adaptive)
+                check_permanent_limits(self._ledger, job.queue, ask.request, job.spec.adaptive)
         except TrialyardError as error:
             ask.refusal = str(error)
         else:
@@ -265,9 +269,17 @@ class JobTable:
     def _await_nodes(self, ask: Ask, now: float) -> None:
         job = ask.job
         for bundle in ask.request.bundles:
-            self._ledger.pool.policy.observe(bundle, ask.request.selector)
+            self._observe(bundle, ask.request.selector)
         if ask.shape not in job.feasible and self._missing(ask):
             self._awaiting_nodes[ask] = now + _seconds_for_nodes(job)
+
+    def _observe(self, bundle: Bundle, selector: Selector) -> None:
+        """The packing policy learns of GPU memory as its share of some device that could hold it."""
+        pool, empty = self._ledger.pool, self._ledger.empty
+        if GPU_MEMORY not in dict(bundle):
+            pool.policy.observe(bundle, selector)
+        elif node := empty.best(bundle, selector):
+            pool.policy.observe(empty.free_by_node[node].piece(node, bundle).bundle, selector)
 
     def _missing(self, ask: Ask) -> str:
         """Why the living nodes could never hold the ask; empty if they could, which is then remembered.

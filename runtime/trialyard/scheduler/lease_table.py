@@ -14,7 +14,6 @@ class LeaseTable:
         """As in `events.SlotsUnattended`."""
         self._ledger = ledger
         self._successors: set[Lease] = set()
-        self._to_rebook: dict[Node, None] = {}
 
     def take_successors(self) -> set[Lease]:
         """The leases that have followed a resize since the last call."""
@@ -31,9 +30,6 @@ class LeaseTable:
             return
         self._ledger.free(lease)
         self.changed = True
-        for left in filter(None, map(self._ledger.nodes.get, lease.nodes)):
-            if left.free.devices and any(other.reported for other in left.leases.values()):
-                self._to_rebook[left] = None
         if lease.keep:
             self._grant_successor(lease, now)
 
@@ -81,15 +77,6 @@ class LeaseTable:
             self._ledger.idle[lease] = None
         else:
             self._ledger.idle.pop(lease, None)
-        for index, ids in report.devices.items():
-            if index not in lease.confirmed and 0 <= index < len(lease.pieces):
-                piece = lease.pieces[index]
-                node = self._ledger.nodes[piece.node]
-                known = node.spec.gpu_ids
-                devices = tuple(sorted({known.index(each) for each in ids if each in known}))
-                if devices and len(devices) == len(piece.devices) and devices[-1] < len(node.free.devices):
-                    lease.reported[index] = devices
-                    self._to_rebook[node] = None
 
     def _note_trial_began(self, lease: Lease, runs: int, now: float) -> None:
         """Storing every start would cost a write for each trial. So only the first is stored, which is the
@@ -100,16 +87,3 @@ class LeaseTable:
         if limit != lease.limit_at_start or (limit and runs == 1):
             self._ledger.decisions.leases[lease] = None
         lease.since, lease.limit_at_start = now, limit
-
-    def rebook(self) -> None:
-        """Corrects the ledger where Ray gave a slot other GPUs than we guessed. A lease that then no longer
-        fits is ended if it has not started yet, and its job is granted another.
-        """
-        for node in self._to_rebook:
-            before = node.free
-            for misfit in self._ledger.rebook(node):
-                if misfit.slot == SlotActivity.STARTING and not (misfit.confirmed or misfit.reported):
-                    self._ledger.end(misfit, Ending.REBOOKED)
-                    self.changed = True
-            self.changed |= node.free is not before
-        self._to_rebook = {}

@@ -5,17 +5,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from trialyard.model.quantities import GPU, STEP, Amounts, add_into, total_of
+from trialyard.model.quantities import Amounts, add_into, total_of
 from trialyard.model.queues import QueueConfig
 from trialyard.model.slots import Ending, Order
 from trialyard.model.specs import NodeSpec
-from trialyard.scheduler.free_resources import Devices, FreeResources
+from trialyard.scheduler.free_resources import FreeResources
 from trialyard.scheduler.pending import PendingQueue
 from trialyard.scheduler.placement import Placement
 from trialyard.scheduler.policy import BestFit, Policy
 from trialyard.scheduler.pool import Pool
 from trialyard.scheduler.quota import Excess, add_use, excess, within_guarantee
 from trialyard.scheduler.state import Ask, Job, Lease, Node, NodeState, Queue, amounts_of
+from trialyard.scheduler.variants import depends_on_gpus, variants_of
 
 DEFAULT_MAX_DRIVERS = 8
 
@@ -63,6 +64,9 @@ class Ledger:
         """Slots that are between two trials, and could be asked back."""
         self.draining: dict[Node, None] = {}
         self.with_problem: dict[Node, None] = {}
+        """The nodes that have one, or whose GPUs do."""
+        self.with_idle_gpus: dict[Lease, None] = {}
+        """See `idle_gpus.py`."""
         self.to_recall: dict[Job, None] = {}
         """Jobs that are paused, or that may have leases over quota."""
         self.overdue: dict[Lease, None] = {}
@@ -85,16 +89,14 @@ class Ledger:
         self._has_quotas = any(each.limit or each.guarantee or each.user_limit for each in configs.values())
 
     def add_node(self, spec: NodeSpec) -> Node:
-        node = self.nodes[spec.name] = Node(spec, FreeResources.of(spec.total, spec.labels), NodeState.DEAD)
+        node = self.nodes[spec.name] = Node(spec, FreeResources.of(spec), NodeState.DEAD)
         return node
 
     def set_state(self, node: Node, state: NodeState) -> None:
         lives = state != NodeState.DEAD
         if lives != (node.state != NodeState.DEAD):
             add_into(self.pending.capacity, node.spec.total, 1 if lives else -1)
-            self.empty.set(
-                node.spec.name, FreeResources.of(node.spec.total, node.spec.labels) if lives else None
-            )
+            self.empty.set(node.spec.name, FreeResources.of(node.spec) if lives else None)
         node.state = state
         self.draining.pop(node, None)
         if state == NodeState.DRAINING:
@@ -102,11 +104,11 @@ class Ledger:
         self.offer(node)
         self.decisions.nodes[node] = None
 
-    def set_problem(self, node: Node, problem: str) -> None:
-        """The node stays in `empty`, so a request that needs it waits and is not refused."""
-        node.problem = problem
+    def set_problems(self, node: Node, problem: str, gpu_problems: dict[int, str]) -> None:
+        """The node stays whole in `empty`, so a request that needs it waits and is not refused."""
+        node.problem, node.gpu_problems = problem, gpu_problems
         self.with_problem.pop(node, None)
-        if problem:
+        if problem or gpu_problems:
             self.with_problem[node] = None
         self.offer(node)
         self.decisions.nodes[node] = None
@@ -114,6 +116,13 @@ class Ledger:
     def offer(self, node: Node) -> None:
         """Brings the pool up to date with the node."""
         self.pool.set(node.spec.name, node.offered() if node.takes_work else None)
+
+    def fit_to_gpus(self, asks: Iterable[Ask]) -> None:
+        """For new asks, and for all once nodes have come or gone."""
+        for ask in asks:
+            if depends_on_gpus(ask.request):
+                ask.variants = variants_of(self.empty, ask.request)
+                ask.amounts = ask.variants[0].amounts
 
     def excess(self, queue: Queue, user: str, adaptive: bool, amounts: Amounts) -> Excess | None:
         """The quota that forbids a grant, if any. Quotas must hold both for what is allocated now, and for
@@ -196,7 +205,6 @@ class Ledger:
         if why not in (Ending.RESIZED, Ending.KILLED):
             lease.keep = ()
         lease.ending, lease.order, lease.deadline = why, Order.ENDED, None
-        lease.reported = {}
         self.idle.pop(lease, None)
         lease.uncleaned = {node.spec.name for node in self._nodes_of(lease)}
         self._count(lease, 1)
@@ -214,58 +222,6 @@ class Ledger:
         del self.leases[lease.id], lease.job.leases[lease.id]
         self.decisions.leases.pop(lease, None)
         self.decisions.freed[lease] = None
-
-    def rebook(self, node: Node) -> list[Lease]:
-        """Records the GPUs that Ray really gave on the node, and guesses anew for slots that have not said.
-
-        Returns the leases that would no longer fit. Until they are gone the old guess stands, since it is at
-        least consistent.
-        """
-        here = [
-            (lease, index)
-            for lease in node.leases.values()
-            for index, piece in enumerate(lease.pieces)
-            if piece.node == node.spec.name
-        ]
-        reported = {(lease, i): lease.reported[i] for lease, i in here if i in lease.reported}
-        if any(devices != lease.pieces[i].devices for (lease, i), devices in reported.items()):
-            confirmed = {(x, i): x.pieces[i].devices for x, i in here if i in x.confirmed and not x.ending}
-            if misfits := self._move_devices(node, here, confirmed | reported):
-                return misfits
-        for lease, index in reported:
-            del lease.reported[index]
-            lease.confirmed |= {index}
-            self.decisions.leases[lease] = None
-        return []
-
-    def _move_devices(
-        self, node: Node, here: list[tuple[Lease, int]], real: dict[tuple[Lease, int], Devices]
-    ) -> list[Lease]:
-        free = FreeResources.of(node.spec.total, node.spec.labels)
-        moves: dict[tuple[Lease, int], Devices] = {}
-        misfits = []
-        for lease, index in sorted(here, key=lambda pair: (pair not in real, pair[0].id)):
-            bundle = lease.pieces[index].bundle
-            if devices := real.get((lease, index)):
-                fits = all(free.devices[each] >= min(STEP, dict(bundle)[GPU]) for each in devices)
-            else:
-                devices, fits = free.pick_devices(bundle), not free.short(bundle)
-            if fits:
-                moves[lease, index] = devices
-                free = free.take(bundle, devices)
-            else:
-                misfits.append(lease)
-        if misfits:
-            return misfits
-        for (lease, index), devices in moves.items():
-            if devices != lease.pieces[index].devices:
-                pieces = list(lease.pieces)
-                pieces[index] = pieces[index]._replace(devices=devices)
-                lease.pieces = tuple(pieces)
-                self.decisions.leases[lease] = None
-        node.free = free
-        self.offer(node)
-        return []
 
     def _nodes_of(self, lease: Lease) -> Iterable[Node]:
         return [self.nodes[name] for name in lease.nodes if name not in lease.lost]

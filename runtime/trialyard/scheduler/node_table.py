@@ -8,6 +8,7 @@ from trialyard.model.errors import InvalidRequestError, TrialyardError, did_you_
 from trialyard.model.quantities import Amounts, add_into
 from trialyard.model.slots import Ending
 from trialyard.model.specs import NodeSpec
+from trialyard.scheduler.events import NodeFindings
 from trialyard.scheduler.health import NodeHealth
 from trialyard.scheduler.hosting import HostedJobs
 from trialyard.scheduler.job_table import HISTORY, JobTable
@@ -110,7 +111,7 @@ class NodeTable:
         self._dead[node] = None
         self._ledger.set_state(node, NodeState.DEAD)
         self._health.forget(node)
-        node.outside, node.outside_by_job = {}, {}
+        node.outside, node.outside_by_job, node.outside_gpus = {}, {}, {}
         if self._ledger.head is node.spec:
             self._ledger.head = None
             for job in self._ledger.with_driver:
@@ -138,6 +139,21 @@ class NodeTable:
             raise InvalidRequestError(f"Node {name} is dead, so it gets no work as it is.")
         self._ledger.set_state(node, NodeState.DRAINING if draining else NodeState.ALIVE)
         self.changed = True
+
+    def note_findings(self, node: Node, findings: NodeFindings, now: float) -> None:
+        self._health.report_gpus(node, node.by_index(findings.gpu_problems))
+        outside = {index: units for index, units in node.by_index(findings.outside_gpus).items() if units > 0}
+        node.outside_gpus, node.memory_enforcement, self.changed = outside, findings.memory_enforcement, True
+        self._ledger.offer(node)
+        for number, ending, reason in findings.leases_to_end:
+            if not (lease := node.leases.get(number)) or lease.ending:
+                continue
+            if not lease.job.spec.pinned or ending == Ending.REBOOKED:
+                lease.ending_reason = reason
+                self._ledger.end(lease, ending)
+            # A shell or a reservation cannot move, and may have other work than that on its lost GPU.
+            elif ending == Ending.OUT_OF_MEMORY:
+                self._jobs.end(lease.job, "failed", f"it was killed, since {reason}", now)
 
     def set_outside_use(self, by_node: Mapping[str, Mapping[str, int]]) -> None:
         for ray_id in sorted(self._with_outside_use | by_node.keys()):

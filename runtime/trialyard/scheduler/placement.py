@@ -6,9 +6,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from trialyard.model.labels import Selector
-from trialyard.model.quantities import GPU, STEP, Bundle, make_bundle, total_of
+from trialyard.model.quantities import GPU, GPU_MEMORY, STEP, Bundle, make_bundle, total_of
 from trialyard.model.request import PACK, SPREAD, STRICT_PACK, STRICT_SPREAD, Request
-from trialyard.scheduler.free_resources import FreeResources, Piece
+from trialyard.scheduler.free_resources import SEPARATE_GPU, SMALLEST_GPU, FreeResources, Piece
 from trialyard.scheduler.pool import NodeGroup, Pool
 
 Placement = tuple[Piece, ...]
@@ -23,11 +23,7 @@ def place(pool: Pool, request: Request) -> Placement | None:
     bundles = request.bundles
     if len(bundles) == 1:
         node = pool.best(bundles[0], request.selector)
-        return (
-            None
-            if node is None
-            else (Piece(node, bundles[0], pool.free_by_node[node].pick_devices(bundles[0])),)
-        )
+        return None if node is None else (pool.free_by_node[node].piece(node, bundles[0]),)
     if any(pool.best(bundle, request.selector) is None for bundle in set(bundles)):
         return None
     if request.strategy in (PACK, STRICT_PACK):
@@ -40,14 +36,14 @@ def place(pool: Pool, request: Request) -> Placement | None:
 def pieces_on(
     free_by_node: Mapping[str, FreeResources], bundles: Sequence[Bundle], nodes: Sequence[str]
 ) -> Placement | None:
-    """The bundles on these nodes with the devices that Ray would pick, if they fit."""
+    """The bundles on these nodes with their devices, if they fit."""
     left: dict[str, FreeResources] = {}
     pieces = []
     for bundle, node in zip(bundles, nodes, strict=True):
         free = left.get(node) or free_by_node.get(node)
         if free is None or free.short(bundle):
             return None
-        pieces.append(Piece(node, bundle, free.pick_devices(bundle)))
+        pieces.append(free.piece(node, bundle))
         if len(pieces) < len(bundles):
             left[node] = free.take(bundle, pieces[-1].devices)
     return tuple(pieces)
@@ -55,8 +51,12 @@ def pieces_on(
 
 def _as_one(bundles: Sequence[Bundle]) -> Bundle:
     """A bundle that fits wherever these all do. Fractions of a GPU cannot be added, as they may split up."""
-    gpus = [dict(bundle).get(GPU, 0) for bundle in bundles]
-    return make_bundle(total_of(bundles) | {GPU: sum(each for each in gpus if each >= STEP) or max(gpus)})
+    gpus, total = [dict(bundle).get(GPU, 0) for bundle in bundles], total_of(bundles)
+    for name in total.keys() & {GPU_MEMORY, SMALLEST_GPU}:
+        total[name] = max(dict(bundle).get(name, 0) for bundle in bundles)
+    return make_bundle(
+        total | {GPU: sum(each for each in gpus if each >= STEP) or max(gpus), SEPARATE_GPU: 0}
+    )
 
 
 def _holding(pool: Pool, bundle: Bundle, copies: int, selector: Selector) -> Iterator[NodeGroup]:
@@ -169,7 +169,7 @@ class _Search:
             for copies in {copies for copies, _ in entries}:
                 groups = [group for each, group in entries if each == copies]
                 free_by_node, as_one = [group.free for group in groups], _as_one([bundle] * copies)
-                scores.update(zip(groups, self._pool.policy.scores(free_by_node, as_one), strict=True))
+                scores.update(zip(groups, self._pool.scores(free_by_node, as_one), strict=True))
             entries.sort(key=lambda entry: (-entry[0], scores[entry[1]], entry[1].number))
             self._orders[bundle, together] = [group for _, group in entries]
         return self._orders[bundle, together]

@@ -33,6 +33,7 @@ _SLOW_NOMINATIONS_PER_ASK = 16
 _SAMPLED_SLOW_NOMINATIONS = 4
 _STARVING_TRIES = 8
 _NODES_TO_WAIT_ON = 32
+_IDLE_GPU_VICTIMS = 256
 _NEXT_BATCH_SECONDS = 0.05
 _REPLAN_SECONDS = 0.25
 
@@ -133,8 +134,11 @@ class Pass:
     def _clear_nodes_with_problems(self) -> None:
         """No trial is interrupted: the problem may pass, and the node may be unable to store a checkpoint."""
         for node in self._ledger.with_problem:
+            unwell = {(node.spec.name, index) for index in node.gpu_problems}
             for lease in node.leases.values():
-                if not lease.ending and not lease.job.spec.pinned:
+                if (node.problem or unwell.intersection(lease.gpus)) and not (
+                    lease.ending or lease.job.spec.pinned
+                ):
                     self._projected.plan_order(lease, PlannedOrder(Order.RETURN))
 
     def _serve_pending(self) -> None:
@@ -174,7 +178,10 @@ class Pass:
         if job.needs_driver and not ledger.has_room_for_driver(job, self._promised_drivers):
             return False
         allowed = self._projected.allows(job, ask.amounts)
-        if allowed and (placement := place(ledger.pool, ask.request) or self._borrow(ask)):
+        placement = (
+            place(ledger.pool, ask.to_place) or self._borrow(ask) if allowed else self._on_larger_gpus(ask)
+        )
+        if placement:
             lease = ledger.grant(ask, placement, self._now)
             lease.owed = owed or ask.held == 1
             self._projected.follow_ledger(placement, -1)
@@ -189,6 +196,13 @@ class Pass:
         if allowed and not owed:
             self._in_vain.add(class_of(ask)[:-1])
         return False
+
+    def _on_larger_gpus(self, ask: Ask) -> Placement | None:
+        """For a request by GPU memory whose quota has no room for its share of the smallest devices."""
+        for request, amounts in ask.variants[1:]:
+            if self._projected.allows(ask.job, amounts):
+                return place(self._ledger.pool, request)
+        return None
 
     def _is_in_vain(self, source: Source, ask: Ask) -> bool:
         """Whether to skip a class because a user who is ahead has found nothing for the same request.
@@ -238,7 +252,7 @@ class Pass:
             if all(reservation.slow and could_evict(reservation) for reservation in reservations)
         }
         with self._projected.pool_showing(lent):
-            return place(self._ledger.pool, ask.request) if lent else None
+            return place(self._ledger.pool, ask.to_place) if lent else None
 
     def _preempt(self, ask: Ask, right: PreemptionRight, allowed: bool) -> bool:
         if not self._sampler.weighs_all:
@@ -331,11 +345,16 @@ class Pass:
             # A lease is not asked back in the tick that grants it. Plan again soon, because its driver may
             # never send the report that would cause another pass.
             self._wake_at(self._now + _REPLAN_SECONDS)
-        return right.victims(older, self._projected.taken, starving_at)
+        taken = self._projected.taken
+        if not (idle := right.idle_victims(self._ledger.with_idle_gpus, taken)[:_IDLE_GPU_VICTIMS]):
+            return right.victims(older, taken, starving_at)
+        known = {victim.lease for victim in idle}
+        others = right.victims((lease for lease in older if lease not in known), taken, starving_at)
+        return sorted(idle + others, key=lambda victim: victim.cost)
 
     def _search(self, ask: Ask, right: PreemptionRight) -> PreemptionSearch:
         return PreemptionSearch(
-            self._ledger, self._projected, right, partial(place, self._ledger.pool, ask.request)
+            self._ledger, self._projected, right, partial(place, self._ledger.pool, ask.to_place)
         )
 
     def _nominate(self, ask: Ask, right: PreemptionRight, plan: Plan) -> None:
@@ -359,14 +378,19 @@ class Pass:
         for lease in dict.fromkeys((*self._last.ordered, *orders, *changed)):
             if lease.ending:
                 continue
-            order, timed, keep = orders.get(lease) or PlannedOrder(
+            order, timed, keep, is_warned = orders.get(lease) or PlannedOrder(
                 Order.PAUSE if lease in pauses.leases else Order.KEEP
             )
             deadline = lease.deadline if timed else None
             if timed and deadline is None:
                 deadline = self._now + lease.job.spec.options.grace_period
-            if (order, deadline, keep) != (lease.order, lease.deadline, lease.keep):
-                lease.order, lease.deadline, lease.keep = order, deadline, keep
+            if (order, deadline, keep, is_warned) != (
+                lease.order,
+                lease.deadline,
+                lease.keep,
+                lease.is_warned,
+            ):
+                lease.order, lease.deadline, lease.keep, lease.is_warned = order, deadline, keep, is_warned
                 self._ledger.decisions.leases[lease] = None
         self._next.ordered = list(orders)
 

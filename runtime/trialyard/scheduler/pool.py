@@ -1,13 +1,13 @@
 """What is free on each node, indexed so that finding the best node costs only what has changed."""
 
 import heapq
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
 from trialyard.model.labels import Selector, mismatch
 from trialyard.model.quantities import GPU, Bundle
-from trialyard.scheduler.free_resources import FreeResources
+from trialyard.scheduler.free_resources import BY_DEVICE, FreeResources
 from trialyard.scheduler.policy import Policy
 
 _RANKINGS_KEPT = 1024
@@ -98,6 +98,12 @@ class Pool:
             for child in range(2 * index + 1, min(2 * index + 3, len(heap))):
                 heapq.heappush(frontier, (heap[child], child))
 
+    def scores(self, candidates: Sequence[FreeResources], bundle: Bundle) -> Sequence[int]:
+        """The policy's, which knows only of bundles as they are booked."""
+        if BY_DEVICE.isdisjoint(dict(bundle)):
+            return self.policy.scores(candidates, bundle)
+        return [self.policy.scores([free], free.piece("", bundle).bundle)[0] for free in candidates]
+
     def _heap(self, bundle: Bundle, selector: Selector) -> list[int]:
         """The bundle's ranking, brought up to date, and with a group that still exists on top."""
         ranking, living = self._ranking(bundle, selector), self._by_number
@@ -119,7 +125,8 @@ class Pool:
 
     def _catch_up(self, ranking: _Ranking, bundle: Bundle, selector: Selector) -> None:
         asked = dict(bundle)
-        seen, gpu, others, new = ranking.seen, asked.pop(GPU, 0), asked.items(), []
+        is_by_device = not BY_DEVICE.isdisjoint(asked)
+        seen, gpu, others, new = ranking.seen, asked.pop(GPU, 0), () if is_by_device else asked.items(), []
         for group in reversed(self._by_number.values()):
             if group.number < seen:
                 break
@@ -134,8 +141,8 @@ class Pool:
                     if not (selector and mismatch(selector, free.labels)):
                         new.append(group)
         ranking.seen = self._next_number
+        if is_by_device:
+            new = [group for group in new if not group.free.short(bundle)]
         if new:
-            for group, score in zip(
-                new, self.policy.scores([group.free for group in new], bundle), strict=True
-            ):
+            for group, score in zip(new, self.scores([group.free for group in new], bundle), strict=True):
                 heapq.heappush(ranking.heap, score << _SCORE_SHIFT | group.tie)

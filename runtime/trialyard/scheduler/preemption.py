@@ -122,6 +122,8 @@ class PreemptionSearch:
         """Whether the victim may still be taken, counting what the plan already takes from its job."""
         holder, amounts = victim.lease.job, amounts_of(victim.pieces)
         held = Holdings(*self._left_to(holder))
+        if victim.basis == Basis.IDLE_GPUS:
+            return True
         if victim.basis == Basis.STARVING:
             return not self._right.protected(holder.queue, amounts, held.queue)
         return self._right.basis(holder, amounts, held) >= victim.basis
@@ -186,7 +188,7 @@ def commit(projected: ProjectedState, ask: Ask, right: PreemptionRight, plan: Pl
     for victim in plan.victims:
         planned = _order_for(victim, projected.taken[victim.lease])
         # If the plan also waits for some trial to end, evicting now would only leave resources idle.
-        premature = plan.slow and planned.order == Order.EVICT and victim.cost != Cost.LEAVING
+        premature = plan.slow and planned.timed and victim.cost != Cost.LEAVING
         if not premature and (victim.whole or victim.lease not in whole):
             projected.plan_order(victim.lease, planned)
 
@@ -205,6 +207,10 @@ def _order_for(victim: Victim, taken: set[int]) -> PlannedOrder:
     if not victim.whole:
         return PlannedOrder(
             Order.EVICT, True, tuple(index for index in range(len(lease.pieces)) if index not in taken)
+        )
+    if victim.basis == Basis.IDLE_GPUS:
+        return PlannedOrder(
+            Order.EVICT if lease.job.spec.adaptive else Order.RETURN, True, for_idle_gpus=True
         )
     if victim.basis == Basis.PRECEDENCE and lease.job.spec.adaptive:
         return PlannedOrder(Order.EVICT, True)

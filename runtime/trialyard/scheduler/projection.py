@@ -18,6 +18,7 @@ class PlannedOrder(NamedTuple):
     timed: bool = False
     """The lease is killed if it is not handed back within its job's grace period."""
     keep: tuple[int, ...] = ()
+    for_idle_gpus: bool = False
 
 
 class Reservation(NamedTuple):
@@ -148,7 +149,7 @@ class ProjectedState:
 
     def plan_order(self, lease: Lease, planned: PlannedOrder) -> None:
         """Of several orders for one lease, the strongest stands."""
-        if lease not in self.orders or planned.order >= self.orders[lease].order:
+        if lease not in self.orders or planned[:2] >= self.orders[lease][:2]:
             self.orders[lease] = planned
 
     def free_by_node(self, later: bool) -> dict[str, FreeResources]:

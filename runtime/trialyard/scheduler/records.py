@@ -7,7 +7,7 @@ from typing import Any
 
 from trialyard.model.job_updates import Controls
 from trialyard.model.options import Options
-from trialyard.model.quantities import make_bundle
+from trialyard.model.quantities import GPU, make_bundle
 from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
 from trialyard.model.slots import Ending, Order, SlotActivity
@@ -48,7 +48,7 @@ def restore(queues: Mapping[str, QueueConfig], stored: Iterable[tuple[str, Recor
     for record in records["counters"]:
         ledger.next_lease, ledger.next_job, now = record["next_lease"], record["next_job"], record["now"]
     for record in records["node"]:
-        tuples = {name: tuple(record["spec"].get(name, ())) for name in ("gpu_ids", "temp_folders")}
+        tuples = {name: tuple(record["spec"].get(name, ())) for name in _NODE_TUPLES}
         spec = NodeSpec(**record["spec"] | tuples)
         ledger.set_state(ledger.add_node(spec), NodeState(record["state"]))
     for record in sorted(records["job"], key=lambda record: record["number"]):
@@ -59,6 +59,7 @@ def restore(queues: Mapping[str, QueueConfig], stored: Iterable[tuple[str, Recor
     return core, now
 
 
+_NODE_TUPLES = ("gpu_ids", "temp_folders", "gpu_models", "gpu_memory_bytes")
 _JOB_FIELDS = (
     "number",
     "submitted_at",
@@ -73,7 +74,7 @@ _LATER_JOB_FIELDS = ("exit_status", "applied", "on_head", "submitted_unix", "end
 """Older formats lack these, and a job's owner, controls and hosting."""
 _HOSTING_FIELDS = ("drivers", "crashes", "has_run", "is_due", "trials_left")
 _LEASE_FIELDS = ("id", "granted_at", "since", "owed", "deadline")
-_LATER_LEASE_FIELDS = ("over_quota", "charged_unix", "limit_at_start", "runs")
+_LATER_LEASE_FIELDS = ("over_quota", "charged_unix", "limit_at_start", "runs", "is_warned", "ending_reason")
 
 
 def job_to_record(job: Job) -> Record:
@@ -129,7 +130,7 @@ def _lease_record(lease: Lease) -> Record:
         "job": lease.job.number,
         "shape": lease.ask.shape,
         "pieces": [(piece.node, piece.devices) for piece in lease.pieces],
-        "confirmed": sorted(lease.confirmed),
+        "gpu_amounts": [dict(piece.bundle).get(GPU, 0) for piece in lease.pieces],
         "order": lease.order,
         "keep": lease.keep,
         "ending": lease.ending,
@@ -139,13 +140,13 @@ def _lease_record(lease: Lease) -> Record:
 
 def _restore_lease(ledger: Ledger, record: Record) -> None:
     ask = ledger.jobs[record["job"]].asks[record["shape"]]
-    bundles = ask.request.sized(len(record["pieces"])).bundles
+    # Only a request by GPU memory needs the amounts, and older formats, which lack them, have none such.
+    bundles = ask.request.as_granted(record.get("gpu_amounts") or [0] * len(record["pieces"])).bundles
     places = zip(bundles, record["pieces"], strict=True)
     lease = Lease(
         ask=ask,
         pieces=tuple(Piece(node, bundle, tuple(devices)) for bundle, (node, devices) in places),
         slot=SlotActivity.RUNNING,  # The safe guess, until its driver says.
-        confirmed=frozenset(record["confirmed"]),
         order=Order(record["order"]),
         keep=tuple(record["keep"]),
         ending=Ending(record["ending"]) if record["ending"] else None,

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from trialyard.model.quantities import Amounts
+from trialyard.model.quantities import GPU, Amounts
 from trialyard.model.slots import Order, SlotActivity
 from trialyard.scheduler.free_resources import Piece
 from trialyard.scheduler.pending import PendingQueue
@@ -24,11 +24,13 @@ class Cost(IntEnum):
     LEAVING = 0
     """It is being evicted already."""
     IDLE = 1
-    SHRINK = 2
-    EVICT = 3
-    RECALL = 4
+    IDLE_GPUS = 2
+    """It runs something, but has left its GPUs idle for its queue's `idle_gpu_timeout`."""
+    SHRINK = 3
+    EVICT = 4
+    RECALL = 5
     """Waits for the running trial, and takes the slot before the next."""
-    WAIT = 5
+    WAIT = 6
     """Waits for the lease to end by itself."""
 
 
@@ -40,7 +42,9 @@ class Basis(IntEnum):
     """The job holds nothing, and smaller slots of equal priority keep taking what it needs."""
     FAIR_SHARE = 2
     PRECEDENCE = 3
-    """A higher priority, or a queue's guarantee. Only this lets a running trial be evicted."""
+    """A higher priority, or a queue's guarantee. Only this lets a trial be evicted that uses its GPUs."""
+    IDLE_GPUS = 4
+    """No priority or guarantee protects such a lease."""
 
 
 class Victim(NamedTuple):
@@ -95,7 +99,12 @@ class PreemptionRight:
     def basis(self, holder: Job, taken: Amounts, held: Holdings | None = None) -> Basis:
         """On what basis it may take `taken` from the holder. `held` includes `taken`."""
         queue_use = held.queue if held else holder.queue.charged.total
-        if holder is self.job or holder.spec.pinned or self.protected(holder.queue, taken, queue_use):
+        if (
+            holder is self.job
+            or holder.spec.pinned
+            or self.job.has_idled
+            or self.protected(holder.queue, taken, queue_use)
+        ):
             return Basis.NONE
         return self._basis(holder, held)
 
@@ -160,6 +169,22 @@ class PreemptionRight:
                     victims.append(victim)
         return sorted(victims, key=self._cheapest_first)
 
+    def idle_victims(self, leases: Iterable[Lease], taken: dict[Lease, set[int]]) -> list[Victim]:
+        """What it could take of these leases, whose GPUs are idle. Those that have been warned come first."""
+        if GPU not in self.amounts or self.job.has_idled:
+            return []
+        victims = [
+            Victim(
+                x,
+                tuple(range(len(x.pieces))),
+                Cost.LEAVING if x.is_warned else Cost.IDLE_GPUS,
+                Basis.IDLE_GPUS,
+            )
+            for x in leases
+            if x.job is not self.job and not x.ending and x not in taken
+        ]
+        return sorted(victims, key=self._cheapest_first)
+
     def _victim(self, lease: Lease, indexes: tuple[int, ...], starving_at: float | None) -> Victim | None:
         job = lease.job
         amounts = amounts_of(tuple(lease.pieces[index] for index in indexes))
@@ -177,6 +202,7 @@ class PreemptionRight:
         job = lease.job
         return (
             job is not self.job
+            and not self.job.has_idled
             and job.priority == self.job.priority
             and now >= lease.granted_at + MIN_LEASE_SECONDS
             and lease.slot != SlotActivity.STARTING

@@ -1,9 +1,10 @@
 """The records that the core keeps. Only the core changes them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import TypeVar
 
 from trialyard.model.job_updates import Controls
 from trialyard.model.quantities import total_of
@@ -11,7 +12,10 @@ from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
 from trialyard.model.slots import Ending, Order, SlotActivity
 from trialyard.model.specs import JobSpec, NodeSpec, Owner, Submission
-from trialyard.scheduler.free_resources import Devices, FreeResources, Piece
+from trialyard.scheduler.free_resources import FreeResources, Piece
+from trialyard.scheduler.variants import Variant
+
+Value = TypeVar("Value")
 
 
 class NodeState(StrEnum):
@@ -32,13 +36,33 @@ class Node:
     """Why it gets no work although it lives; empty if it is well. See `health.py`."""
     outside_by_job: dict["Job", dict[str, int]] = field(default_factory=dict)
     """The parts of `outside` that are the Ray Data work of trials. The rest is plain Ray jobs'."""
+    outside_gpus: dict[int, int] = field(default_factory=dict)
+    """Like the next two it is by the index of a GPU: the units that Ray workers outside leases use."""
+    gpu_problems: dict[int, str] = field(default_factory=dict)
+    """Why a GPU gets no work."""
+    quiet_since: dict[int, float] = field(default_factory=dict)
+    """Since when a GPU has been measured to do nothing."""
+    memory_enforcement: str = ""
 
     @property
     def takes_work(self) -> bool:
         return self.state == NodeState.ALIVE and not self.problem
 
+    def by_index(self, by_gpu_id: Mapping[str, Value]) -> dict[int, Value]:
+        """Leaves out the ids that none of its GPUs has."""
+        ids = map(self.spec.gpu_id, range(len(self.free.devices)))
+        return {index: by_gpu_id[each] for index, each in enumerate(ids) if each in by_gpu_id}
+
+    def unused(self) -> FreeResources:
+        """What neither leases nor plain Ray jobs hold."""
+        return (
+            self.free.without(self.outside, self.outside_gpus)
+            if self.outside or self.outside_gpus
+            else self.free
+        )
+
     def offered(self) -> FreeResources:
-        return self.free.without(self.outside)
+        return self.unused().without_devices(self.gpu_problems) if self.gpu_problems else self.unused()
 
 
 @dataclass(slots=True)
@@ -148,6 +172,8 @@ class Job:
     outside: dict[str, int] = field(default_factory=dict)
     """What its trials' Ray Data work holds outside its leases. It is not charged, and not stored."""
     share: float = 0.0
+    has_idled: bool = False
+    """It has lately lost a lease for its idle GPUs, and must not take them straight back. Not stored."""
 
     @property
     def id(self) -> str:
@@ -225,10 +251,17 @@ class Ask:
     nominated: int = 0
     """During a pass, the leases that it will get once others have given way."""
     refusal: str = ""
+    variants: list[Variant] = field(init=False)
     amounts: dict[str, int] = field(init=False)
+    """Those of the first variant. `Ledger.fit_to_gpus` keeps both up to date."""
 
     def __post_init__(self) -> None:
         self.amounts = total_of(self.request.bundles)
+        self.variants = [Variant(self.request, self.amounts)]
+
+    @property
+    def to_place(self) -> Request:
+        return self.variants[0].request
 
     @property
     def has_fitted(self) -> bool:
@@ -257,10 +290,6 @@ class Lease:
     runs: int = 0
     is_restored: bool = False
     """It was read from the store, and its driver has not reported on it since."""
-    confirmed: frozenset[int] = frozenset()
-    """The indexes of the pieces whose GPUs in the ledger are those that Ray really gave."""
-    reported: dict[int, Devices] = field(default_factory=dict)
-    """The GPUs that Ray gave to the other pieces, until the ledger can be corrected to match."""
     owed: bool = False
     """It is its ask's first lease, or others gave way for it. Fair share leaves it alone while it starts."""
     order: Order = Order.KEEP
@@ -270,7 +299,11 @@ class Lease:
     over_quota: bool = False
     """Its job has moved to a queue that has no room for it."""
     growable_since: float | None = None
+    is_warned: bool = False
+    """Its order and deadline are for its idle GPUs."""
     ending: Ending | None = None
+    ending_reason: str = ""
+    """What the agent that had it ended has found."""
     uncleaned: set[str] = field(default_factory=set)
     """Nodes that have yet to confirm that its processes are gone."""
     lost: set[str] = field(default_factory=set)
@@ -283,6 +316,11 @@ class Lease:
     @property
     def nodes(self) -> list[str]:
         return list(dict.fromkeys(piece.node for piece in self.pieces))
+
+    @property
+    def gpus(self) -> list[tuple[str, int]]:
+        """The node and the index of each."""
+        return [(piece.node, device) for piece in self.pieces for device in piece.devices]
 
     @property
     def time_limit(self) -> float:

@@ -69,7 +69,7 @@ def _check_options(ledger: Ledger, job: Job, options: Options) -> None:
     if queue is job.queue:
         return
     for ask in job.asks.values():
-        check_permanent_limits(queue, ask.request, job.spec.adaptive)
+        check_permanent_limits(ledger, queue, ask.request, job.spec.adaptive)
         missing = missing_nodes(ledger, queue, ask.request, job.spec.adaptive)
         # A job that waits for nodes in its old queue may go on waiting for them in the new one.
         if missing and not missing_nodes(ledger, job.queue, ask.request, job.spec.adaptive):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, did_you_mean
 from trialyard.model.labels import mismatch
 from trialyard.model.options import Options
-from trialyard.model.quantities import BUILT_IN, GPU, STEP, Bundle, describe, total_of
+from trialyard.model.quantities import BUILT_IN, GPU, GPU_MEMORY, STEP, Bundle, describe, total_of
 from trialyard.model.request import STRICT_PACK, STRICT_SPREAD, Request
 from trialyard.model.resources import ARGUMENT_NAMES
 from trialyard.scheduler.free_resources import FreeResources
@@ -16,6 +16,7 @@ from trialyard.scheduler.policy import BestFit
 from trialyard.scheduler.pool import Pool
 from trialyard.scheduler.quota import unguaranteed
 from trialyard.scheduler.state import Queue
+from trialyard.scheduler.variants import Variant, variants_of
 
 _WAIT = "set node_wait_timeout if {} on its way."
 
@@ -45,15 +46,18 @@ def queue_for(ledger: Ledger, options: Options) -> Queue:
     return queue
 
 
-def check_permanent_limits(queue: Queue, request: Request, adaptive: bool) -> None:
+def check_permanent_limits(ledger: Ledger, queue: Queue, request: Request, adaptive: bool) -> None:
     """Raises if the request could never be granted, whatever nodes joined."""
     if request.spare and not adaptive:
         raise InvalidRequestError(
             "A range of learners or replicas is resized by checkpoint and restart, so it needs "
             "adaptive=True. Set that, or give one number."
         )
+    least = variants_of(ledger.empty, request)[-1].amounts
+    if GPU_MEMORY in total_of(request.bundles) and not place(ledger.empty, request):
+        least = least | {GPU: 1}  # Its share of the devices that may yet join is not known.
     for limits, verb in ((queue.config.limit, "is limited"), (queue.config.user_limit, "limits each user")):
-        for name, units in total_of(request.bundles).items():
+        for name, units in least.items():
             if units > (limit := limits.get(name, units)):
                 raise InfeasibleError(
                     f"each trial needs {describe({name: units})}, but queue {queue.name!r} {verb} to "
@@ -65,7 +69,7 @@ def missing_nodes(ledger: Ledger, queue: Queue, request: Request, adaptive: bool
     """Why the living nodes could never hold the request, with the fix; empty if they could."""
     if place(ledger.empty, request) is None:
         return _why_no_placement(ledger, request)
-    for name, units in total_of(request.bundles).items():
+    for name, units in variants_of(ledger.empty, request)[-1].amounts.items():
         if not adaptive and units > (most := _non_adaptive_ceiling(ledger, queue, name, units)):
             return (
                 f"each trial needs {describe({name: units})}, but non-adaptive work in queue {queue.name!r} "
@@ -82,18 +86,32 @@ def dry_run(
     queue = queue_for(ledger, options)
     if request is None:
         return DryRun(0, None)
-    check_permanent_limits(queue, request, adaptive)
+    check_permanent_limits(ledger, queue, request, adaptive)
     if missing := missing_nodes(ledger, queue, request, adaptive):
         return DryRun(0, None, missing)
-    amounts = total_of(request.bundles)
-    placement = None if ledger.excess(queue, user, adaptive, amounts) else place(ledger.pool, request)
-    most = _count_in_empty_cluster(ledger, request)
-    for name, units in amounts.items():
-        for limits in (queue.config.limit, queue.config.user_limit):
-            most = min(most, limits.get(name, most * units) // units)
-        if not adaptive:
-            most = min(most, _non_adaptive_ceiling(ledger, queue, name, most * units) // units)
+    variants = variants_of(ledger.empty, request)
+    allowed = next(
+        (each for each in variants if not ledger.excess(queue, user, adaptive, each.amounts)), None
+    )
+    placement = place(ledger.pool, allowed.request) if allowed else None
+    most = _most_at_once(ledger, queue, variants, adaptive)
     return DryRun(most, [piece.node for piece in placement] if placement else None)
+
+
+def _most_at_once(ledger: Ledger, queue: Queue, variants: list[Variant], adaptive: bool) -> int:
+    """In the empty cluster. Quotas go furthest if the largest GPUs are filled first."""
+    most, held = 0, Counter[str]()
+    for request, amounts in reversed(variants):
+        more = _count_in_empty_cluster(ledger, request) - most
+        for name, units in amounts.items():
+            wanted = held[name] + more * units
+            ceilings = [limits.get(name, wanted) for limits in (queue.config.limit, queue.config.user_limit)]
+            if not adaptive:
+                ceilings.append(_non_adaptive_ceiling(ledger, queue, name, wanted))
+            more = max(0, min(more, (min(ceilings) - held[name]) // units))
+        most += more
+        held.update({name: more * units for name, units in amounts.items()})
+    return most
 
 
 def _non_adaptive_ceiling(ledger: Ledger, queue: Queue, name: str, otherwise: int) -> int:
@@ -148,8 +166,10 @@ def _why_no_placement(ledger: Ledger, request: Request) -> str:
     if not free_by_node:
         return "the cluster has no living node.\nStart one, or " + _WAIT.format("one is")
     needed = total_of(request.bundles)
+    if needed.keys() & {GPU, GPU_MEMORY} and (why := _why_no_gpu(ledger, request)):
+        return why
     for name in needed:
-        if name not in ledger.pending.capacity:
+        if name != GPU_MEMORY and name not in ledger.pending.capacity:
             known = [*ledger.pending.capacity, *ARGUMENT_NAMES]
             hint = "" if name in BUILT_IN else did_you_mean(name.removeprefix("num_"), known)
             return (
@@ -182,6 +202,28 @@ def _why_no_placement(ledger: Ledger, request: Request) -> str:
     return _too_many(request, matching, which) + "\nAsk for less, or " + _WAIT.format("another node is")
 
 
+def _why_no_gpu(ledger: Ledger, request: Request) -> str:
+    """Empty unless the cause is a driver that does not work, or the memory of the devices."""
+    specs = [ledger.nodes[name].spec for name in ledger.empty.free_by_node]
+    broken = next((spec for spec in specs if spec.driver_problem), None)
+    if broken and GPU not in ledger.pending.capacity:
+        return f"each trial needs a GPU, but none works. On node {broken.name}, {broken.driver_problem}."
+    asked = max(dict(bundle).get(GPU_MEMORY, 0) for bundle in request.bundles)
+    largest = max(free.amount(GPU_MEMORY) for free in ledger.empty.free_by_node.values())
+    if asked <= largest:
+        return ""
+    need = f"each trial needs {describe({GPU_MEMORY: asked})} on one device"
+    if not largest:
+        return (
+            f"{need}, but no node has a GPU whose memory is known, which takes NVIDIA's driver.\n"
+            "Ask for a fraction of a GPU, or " + _WAIT.format("a node with such a GPU is")
+        )
+    return (
+        f"{need}, but the largest has {describe({GPU_MEMORY: largest})} ({largest // STEP // 2**20:,} MiB).\n"
+        "Ask for less, ask for whole GPUs, or " + _WAIT.format("a larger GPU is")
+    )
+
+
 def _too_large(bundle: Bundle, free_by_node: dict[str, FreeResources], which: str, fix: str) -> str:
     def coverage(name: str) -> list[float]:
         return sorted(min(1.0, free_by_node[name].amount(key) / units) for key, units in bundle)
@@ -196,7 +238,7 @@ def _too_large(bundle: Bundle, free_by_node: dict[str, FreeResources], which: st
 
 def _too_many(request: Request, free_by_node: dict[str, FreeResources], which: str) -> str:
     for name, units in total_of(request.bundles).items():
-        if units > (there := sum(free.amount(name) for free in free_by_node.values())):
+        if name != GPU_MEMORY and units > (there := sum(free.amount(name) for free in free_by_node.values())):
             return (
                 f"each trial needs {describe({name: units})} in all, but the {which}s have "
                 f"{describe({name: there})} between them."

@@ -18,6 +18,8 @@ class HolderStatus(IntEnum):
     """The command of a `trialyard exec`, which is never asked back either."""
     ENDING = auto()
     EVICTING = auto()
+    WARNED = auto()
+    """Its GPUs are idle, and are taken when its grace period is over."""
     SUSPENDED = auto()
     """Its driver is stopped, so trials that wait for their driver do not end."""
     GIVES_WAY = auto()
@@ -103,6 +105,7 @@ class WrongLabel:
 class TooSmall:
     resource: str
     total: int
+    """Of GPU memory, that of the largest device."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +115,8 @@ class Draining:
 
 @dataclass(frozen=True, slots=True)
 class HasProblem:
+    """The node has one, or a GPU that would otherwise have room."""
+
     problem: str
 
 

@@ -41,6 +41,7 @@ def summary(results: Results) -> str:
         lines.append(f"... and {len(ordered) - _SHOWN_TRIALS:,} more, which --csv and --json list.")
     if remark := results._remark(ranked):
         lines.append(remark)
+    lines += map(printable, results._advice)
     for trial in [each for each in results.trials if each.error][:3]:
         lines.append(printable(f"{trial.id} failed: {error_line(str(trial.error))}"))
     return "\n".join(lines)

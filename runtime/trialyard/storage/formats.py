@@ -3,7 +3,7 @@
 import json
 import sqlite3
 
-from trialyard.database import Format, put_rows
+from trialyard.database import Format, checked_rows, put_rows
 from trialyard.storage.constants import Packer
 
 
@@ -64,8 +64,20 @@ def _format_2(db: sqlite3.Connection) -> None:
         db.execute(f"DROP TABLE old_{table}")
 
 
+def _format_3(db: sqlite3.Connection) -> None:
+    """Adds what each attempt has used."""
+    db.execute("ALTER TABLE attempts RENAME TO old_attempts")
+    db.execute("""CREATE TABLE attempts (
+        trial INTEGER, number INTEGER, node_name TEXT, started, ended, outcome TEXT,
+        peak_memory_bytes INTEGER, cpu_seconds, gpu_percent, peak_gpu_memory_bytes INTEGER, checksum INTEGER,
+        PRIMARY KEY (trial, number)
+    ) WITHOUT ROWID""")
+    put_rows(db, "attempts", ((*row, None, None, None, None) for row in checked_rows(db, "old_attempts")))
+    db.execute("DROP TABLE old_attempts")
+
+
 EXPERIMENT = Format(
-    [_format_1, _format_2],
+    [_format_1, _format_2, _format_3],
     "Restore it from a copy. Without one, the trials' checkpoints and output.log are still in its folder, "
     "and the `.recover` command of sqlite3 may save most of the rest.",
 )

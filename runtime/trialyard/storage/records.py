@@ -75,6 +75,11 @@ class AttemptRow(NamedTuple):
     started: float
     ended: float | None
     outcome: str
+    peak_memory_bytes: int | None = None
+    """These four are the fields of `Usage`, and are stored when the attempt ends."""
+    cpu_seconds: float | None = None
+    gpu_percent: float | None = None
+    peak_gpu_memory_bytes: int | None = None
 
 
 class ReportRow(NamedTuple):

@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -49,6 +49,15 @@ class Attempt(NamedTuple):
     outcome: str
     """`running`, `completed`, `stopped`, `failed`, `preempted`, `lost`, `interrupted`, `paused` or
     `restarted`."""
+    peak_memory_bytes: int | None = None
+    """Of all its processes on its first node, or of its largest replica. Like the next three, it is None
+    while the attempt runs, and if it was not measured.
+    """
+    cpu_seconds: float | None = None
+    gpu_percent: float | None = None
+    """How busy its GPUs were on average, the work of trials that share them included."""
+    peak_gpu_memory_bytes: int | None = None
+    """On one device."""
 
 
 class _Source(NamedTuple):
@@ -206,7 +215,9 @@ class Results:
         settings: dict[str, Any],
         ended_by: str = "",
         fetch: Fetch | None = None,
+        advice: Sequence[str] = (),
     ) -> None:
+        self._advice = advice
         self._path, self.trials, self._ended_by, self._fetch = path, trials, ended_by, fetch
         self._name: str = settings["name"]
         self._metric: str | None = settings["metric"]
@@ -215,7 +226,7 @@ class Results:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Also takes what format 1 pickled, which ranked by the last report alone."""
-        vars(self).update({"_rank_by": LAST, "_ended_by": "", "_fetch": None} | state)
+        vars(self).update({"_rank_by": LAST, "_ended_by": "", "_fetch": None, "_advice": ()} | state)
         if "path" in state:
             self._path = vars(self).pop("path")
         if self._metric and "_rank_by" not in state:
@@ -341,4 +352,4 @@ def read_results(path: Path, space: ParamSpace | None, copy: Copy | None = None)
     with closing(Reader(stored_in)) as reader:
         source, pack = _Source(path, space, reader.configs, has_driver, fetch), msgpack.Packer().pack
         trials = [Trial(each, source, pack) for each in reader.trials()]
-        return Results(path, trials, reader.meta("settings"), reader.sweep.ended_by, fetch)
+        return Results(path, trials, reader.meta("settings"), reader.sweep.ended_by, fetch, reader.advice)

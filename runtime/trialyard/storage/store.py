@@ -74,6 +74,11 @@ class Reader:
         row = SweepRow(**self._meta.get("sweep", {}))
         return row._replace(cancelled=tuple(row.cancelled))
 
+    @property
+    def advice(self) -> list[str]:
+        """What smaller requests would have gained, as its last driver found."""
+        return list(self._meta.get("advice", ()))
+
     def trials(self) -> Iterator[StoredTrial]:
         """In order. A trial's row says how many attempts and reports it has, so a lost record shows too."""
         with EXPERIMENT.reading(self._file):

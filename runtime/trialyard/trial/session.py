@@ -1,6 +1,7 @@
 """One attempt, as the trial's own process sees it."""
 
 import os
+import resource
 import shutil
 import signal
 import threading
@@ -22,6 +23,7 @@ from trialyard.model.messages import (
     Stop,
     Taken,
     Task,
+    Usage,
 )
 from trialyard.model.metrics import ITERATION, encode, number_at, plain_metrics
 from trialyard.model.param_space import SKIPPED, ParamSpace, SampledValues
@@ -64,6 +66,8 @@ class Session:
         self._attempt, self._lock = task.attempt, threading.RLock()
         self._asked_to_give_way = task.give_way
         self._in_scratch = 0
+        self._cpu_seconds_before = 0.0
+        self._cpu_seconds_before = self.usage().cpu_seconds
         self._decision: Decision | None = None
         self.is_interruptible = False
         """The main thread is in the trial's own code, where a `Stop` may unwind it at any point."""
@@ -162,6 +166,15 @@ class Session:
         with self._lock:
             self._channel.send(message)
 
+    def usage(self) -> Usage:
+        """As far as this process knows it: its own, and that of the children it has waited for.
+
+        Its peak includes what it was forked with, and with reuse is that of all its attempts.
+        """
+        own, children = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
+        seconds = own.ru_utime + own.ru_stime + children.ru_utime + children.ru_stime
+        return Usage(max(own.ru_maxrss, children.ru_maxrss) * 1024, seconds - self._cpu_seconds_before)
+
     def close(self, outcome: Outcome) -> Outcome:
         """After this, a thread that the trial left behind cannot report for the next one."""
         with self._lock:
@@ -211,7 +224,9 @@ class Session:
         payload: bytes = b"",
     ) -> Reported:
         about = self.trial, self._attempt, time.time()
-        return Reported(*about, metrics, score, folder, awaits_decision, final, payload)
+        return Reported(
+            *about, metrics, score, folder, awaits_decision, final, payload, self.usage() if final else None
+        )
 
     def _follow_decisions(self) -> str | None:
         """Returns if the trial is to go on, with the checkpoint that it has saved meanwhile, if any."""

@@ -36,6 +36,7 @@ class _Queue(BaseModel):
     users: _checked_setting("users") = None  # type: ignore[valid-type]
     user_limit: _checked_setting("user_limit") = None  # type: ignore[valid-type]
     max_trial_time: _checked_setting("max_trial_time") = None  # type: ignore[valid-type]
+    idle_gpu_timeout: _checked_setting("idle_gpu_timeout") = None  # type: ignore[valid-type]
 
 
 _QueueName = Annotated[str, AfterValidator(lambda name: check_name(name, "A queue's name"))]
@@ -60,6 +61,7 @@ class _Config(BaseModel):
     storage_path: Annotated[str, AfterValidator(_checked_folder)] | None = None
     max_drivers: Annotated[Any, AfterValidator(lambda n: n if n is None else whole_number(n, "it", 1))] = None
     fair_share_half_life: Annotated[Any, AfterValidator(_checked_half_life)] = None
+    enforce_memory: bool | None = None
 
 
 def read_config(path: Path) -> dict[str, Any]:

@@ -305,7 +305,9 @@ def _check_pattern(name: str, pattern: str) -> None:
 
 def _amounts(name: str, value: Any) -> Any:
     lowered = name.lower()
-    near = get_close_matches(lowered.removeprefix("num_"), ARGUMENT_NAMES, 1, _SLIP)
+    # With a number, a name such as `gpu_mem` is a custom resource, as `gpu_memory` itself is.
+    names = [each for each in ARGUMENT_NAMES if each != "gpu_memory" or isinstance(unquoted(value), str)]
+    near = get_close_matches(lowered.removeprefix("num_"), names, 1, _SLIP)
     if near and lowered not in ARGUMENT_NAMES:
         raise InvalidRequestError(
             f"unknown key {name!r}. Did you mean {near[0]!r}? A custom resource of this name goes under "

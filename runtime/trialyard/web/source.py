@@ -12,8 +12,6 @@ from trialyard.scheduler.state import Job, Node, NodeState
 class MeasuredNode(Protocol):
     node: Node
     usage: pb.Usage
-    quiet_since: dict[str, float]
-    """By id, since when each GPU that does nothing has done nothing."""
 
 
 class Source(Protocol):

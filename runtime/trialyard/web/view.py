@@ -71,14 +71,14 @@ def _node(node: Node, agent: MeasuredNode | None, now: float) -> Record:
                     shares[number] = shares.get(number, 0) + (min(units, STEP) if name == GPU else units)
                 for device in devices:
                     granted.setdefault(device, lease.granted_at)
-    if node.outside:
-        guessed = zip(node.free.devices, node.offered().devices, strict=True)
+    if node.outside or node.outside_gpus:
+        guessed = zip(node.free.devices, node.unused().devices, strict=True)
         outside: dict[str | int, int] = {
             n: ours - left for n, (ours, left) in enumerate(guessed) if ours > left
         }
         for key, units in (outside | dict(node.outside.items())).items():
             shares = held.setdefault(key, {})
-            # Ray does not say which device, so a GPU is shown as a job's only if no other can hold it.
+            # Whose worker is on which device is not known, so a GPU is a job's only if no other can hold it.
             for job, its in node.outside_by_job.items():
                 is_all = its.get(GPU) == node.outside.get(GPU)
                 if part := its.get(key, 0) if isinstance(key, str) else units * is_all:
@@ -104,10 +104,10 @@ def _node(node: Node, agent: MeasuredNode | None, now: float) -> Record:
             record[name] = {"total": from_units(total), "holders": holders(name), "used": percent}
     percents = {gpu.id: round(gpu.percent) for gpu in usage.gpus if gpu.HasField("percent")} if usage else {}
     for device in range(len(node.free.devices)):
-        name = spec.gpu_ids[device] if device < len(spec.gpu_ids) else str(device)
+        name = spec.gpu_id(device)
         gpu: Record = {"id": name, "holders": holders(device), "used": percents.get(name)}
-        if agent and device in granted and name in agent.quiet_since:
-            seconds = now - max(granted[device], agent.quiet_since[name])
+        if agent and device in granted and device in node.quiet_since:
+            seconds = now - max(granted[device], node.quiet_since[device])
             gpu["idle"] = round(seconds) if seconds >= IDLE_SECONDS else 0
         record["gpus"].append(gpu)
     return record

@@ -9,8 +9,8 @@ from multiprocessing import Pipe
 from typing import NamedTuple, Protocol
 
 from trialyard import processes
-from trialyard.model.memory import describe_memory, describe_out_of_memory
 from trialyard.model.messages import Setup
+from trialyard.model.quantities import MEMORY, format_bytes
 from trialyard.trial.scratch import ScratchFolder
 from trialyard.worker.loading import LoadTimeoutError, describe_stall, stall_seconds
 
@@ -23,7 +23,6 @@ class Exit(NamedTuple):
     status: int | None
     """Negative for a signal, and None if it is not known."""
     peak: int = 0
-    out_of_memory: bool = False
 
 
 class Launcher(Protocol):
@@ -101,9 +100,10 @@ def kill_trial_processes(rank: int) -> None:
 
 
 def describe_death(ended: Exit, bundle: dict[str, float]) -> str:
-    if ended.out_of_memory:
-        return describe_out_of_memory(ended.peak, bundle)
-    memory = describe_memory(ended.peak, bundle)
+    asked = (
+        f"it asked for {format_bytes(bundle[MEMORY])}" if MEMORY in bundle else "it made no memory request"
+    )
+    memory = f"Its peak was {format_bytes(ended.peak)}, and {asked}."
     if ended.status is None:
         return f"The trial's process died: it crashed, exited, or was killed, perhaps for memory. {memory}"
     if ended.status == -signal.SIGKILL:

@@ -3,7 +3,6 @@
 import os
 import select
 import socket
-import struct
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -39,7 +38,7 @@ class RunnerProcess:
         for fd in (self._output, self._channel.fileno()):
             self._readable.register(fd, select.POLLIN)
         try:
-            self.devices: list[str] = self._channel.recv()
+            self.inherited_bytes: int = self._channel.recv()
         except (EOFError, OSError):
             self.finish()
             raise RunnerDiedError from None
@@ -62,13 +61,6 @@ class RunnerProcess:
         except (EOFError, OSError):
             pass
         raise RunnerDiedError
-
-    def peak(self) -> int:
-        with suppress(OSError), open(f"/proc/{self.pid}/status", "rb") as status:
-            return max(
-                (int(n.split()[1]) * 1024 for n in status if n.startswith((b"VmHWM", b"VmRSS"))), default=0
-            )
-        return 0
 
     def flush_output(self) -> None:
         self._read_output()
@@ -101,7 +93,7 @@ class RunnerProcess:
                     self._launcher.finish(None)
                     raise RunnerDiedError from None
                 continue
-            pid, user, _ = struct.unpack("3i", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+            pid, user = processes.peer_of(link)
             # An abstract socket has no file whose mode would keep other users out.
             if user == os.geteuid():
                 link.setblocking(True)

@@ -18,7 +18,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from trialyard import pickles
+from trialyard import pickles, processes
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import Ended, Exit, Leaving, Loaded, Outcome, Task, Warned, trial_id
 from trialyard.trial.api import context_env
@@ -70,7 +70,8 @@ class Runner:
     def serve(self, after_each: Callable[[], None] = lambda: None) -> None:
         """Runs one task or, when processes are reused, tasks until one needs its process to exit."""
         channel = self.channel = self._connect()
-        channel.send(visible_devices())
+        # A fork shares these pages with its fork server, and is not charged for them.
+        channel.send(processes.anonymous_bytes(os.getpid()) if self._has_libraries else 0)
         self._pid, self._reuse = os.getpid(), Reuse(self._writes) if self.setup.rules.reuse else None
         self._writes.start()
         while not isinstance(task := channel.recv(), Exit):
@@ -112,7 +113,9 @@ class Runner:
             # Until then, the threads of a trainable that has returned may still report.
             exiting.finish(self._loader.own_modules, after_threads=lambda: session.close(outcome))
         session.close(outcome)
-        return Ended(task.trial, task.attempt, time.time(), outcome, error, reusable=reusable)
+        return Ended(
+            task.trial, task.attempt, time.time(), outcome, error, reusable=reusable, usage=session.usage()
+        )
 
     def _run(self, session: Session, task: Task, folder: str) -> tuple[Outcome, str]:
         try:
@@ -204,10 +207,6 @@ def _open_streams() -> None:
         io.TextIOWrapper(open(n, "wb", closefd=False), "utf-8", "backslashreplace", line_buffering=True)  # noqa: SIM115
         for n in (1, 2)
     )
-
-
-def visible_devices() -> list[str]:
-    return [each for each in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if each]
 
 
 def _is_from_parser(raised: BaseException) -> bool:

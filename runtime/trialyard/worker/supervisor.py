@@ -18,12 +18,12 @@ from trialyard.trial.folder import trial_dir_of
 from trialyard.trial.scratch import ScratchFolder, remove_tree
 from trialyard.worker.launching import Exit, Launcher, NeedsActorError, describe_death
 from trialyard.worker.loading import LoadTimeoutError, describe_stall, stall_seconds
+from trialyard.worker.metering import Meter
 from trialyard.worker.node_warnings import node_warnings
 from trialyard.worker.outbox import Outbox
 from trialyard.worker.package import Package
 from trialyard.worker.pieces import pieces_of, size_of, write_pieces
 from trialyard.worker.process import RunnerDiedError, RunnerProcess
-from trialyard.worker.runner import visible_devices
 from trialyard.worker.trial_files import kept_files
 from trialyard.worker.writes import JOURNAL, Journal, Written
 
@@ -48,7 +48,6 @@ class _Attempt:
     """By `Supervisor._clock`."""
     stopped_at: float | None = None
     """When a `Stop` came for it, by `time.monotonic`."""
-    peak: int = 0
     died: bool = False
     """Its process was killed or crashed."""
 
@@ -62,7 +61,7 @@ class Supervisor:
         self._queue: deque[_Attempt] = deque()
         self._attempts: dict[tuple[int, int], _Attempt] = {}
         """Those that are queued or running, by trial and attempt number."""
-        self._current_trial = -1
+        self._current_trial, self._meter = -1, Meter(self._setup)
         self._asked_at: float | None = None
         """Since when the trial has been waiting for a `Decision`, by `_clock`."""
         self._decision_seconds = 0.0
@@ -77,8 +76,8 @@ class Supervisor:
     def is_idle(self) -> bool:
         return not self._attempts
 
-    def start(self) -> list[str]:
-        """Launches the first runner, and returns its GPUs. May raise `NeedsActorError`."""
+    def start(self) -> None:
+        """Launches the first runner. May raise `NeedsActorError`."""
         try:
             self._runner = RunnerProcess(self._listener, self._launcher, self._show)
         except LoadTimeoutError as error:
@@ -86,7 +85,6 @@ class Supervisor:
         for warning in node_warnings(self._setup, Package.named(self._setup.package)):
             self.outbox.put(warning)
         threading.Thread(target=self._work, name="supervisor", daemon=True).start()
-        return self._runner.devices if self._runner else visible_devices()
 
     def obey(self, commands: list[m.Command]) -> None:
         unstarted: list[tuple[_Attempt, Outcome]] = []
@@ -161,7 +159,7 @@ class Supervisor:
                 self._changed.wait_for(lambda: self._queue)
                 attempt, obstacle, self._obstacle = self._queue.popleft(), self._obstacle, None
             task, began = attempt.task, time.monotonic()
-            self._current_trial = task.trial
+            self._current_trial, self._meter = task.trial, Meter(self._setup)
             self.outbox.put(m.Started(task.trial, task.attempt, time.time()))
             outcome, error = obstacle or self._run_guarded(attempt)
             if self._asked_at is not None:
@@ -169,11 +167,21 @@ class Supervisor:
             # Whatever error a full disk has caused in the trial's code, it is not the trial's fault.
             if outcome == Outcome.FAILED and (problem := self._scratch.problem()):
                 outcome, error = Outcome.NODE_FAULT, problem
+            usage = self._last_usage(task, has_failed=outcome == Outcome.FAILED)
             self._keep_files(attempt)
-            self._end(task, outcome, error, time.monotonic() - began)
+            self._end(task, outcome, error, time.monotonic() - began, usage)
         # The driver will now close or restart the slot, which takes back the queued tasks.
         with self._changed:
             self._attempts.clear()
+
+    def _last_usage(self, task: m.Task, has_failed: bool) -> m.Usage:
+        """It never returns if the agent is having the lease ended, for memory or a lost GPU. The driver hears
+        of that from the manager, and must then find this task to be the slot's first.
+        """
+        if self._meter.is_overruled(has_failed):
+            self.outbox.put(m.Used(task.trial, task.attempt, self._meter.usage), urgent=True)
+            threading.Event().wait()
+        return self._meter.usage
 
     def _keep_files(self, attempt: _Attempt) -> None:
         task, setup = attempt.task, self._setup
@@ -211,10 +219,17 @@ class Supervisor:
             trial,
         )
 
-    def _end(self, task: m.Task, outcome: Outcome, error: str = "", seconds: float = 0.0) -> None:
+    def _end(
+        self,
+        task: m.Task,
+        outcome: Outcome,
+        error: str = "",
+        seconds: float = 0.0,
+        usage: m.Usage | None = None,
+    ) -> None:
         if task.checkpoint:
             shutil.rmtree(self._scratch.restored(task.trial), ignore_errors=True)
-        ended = m.Ended(task.trial, task.attempt, time.time(), outcome, error, seconds)
+        ended = m.Ended(task.trial, task.attempt, time.time(), outcome, error, seconds, False, usage)
         # Forgotten first, since the driver may send a withdrawn task again as soon as it hears of this.
         with self._changed:
             self._attempts.pop((task.trial, task.attempt), None)
@@ -254,12 +269,14 @@ class Supervisor:
                     runner.interrupt()
                 if (now := time.monotonic()) > check_at:
                     check_at = now + _CHECK_SECONDS
-                    self._check_memory(runner, attempt)
+                    if usage := self._meter.look(runner.pid, runner.inherited_bytes):
+                        self.outbox.put(m.Used(task.trial, task.attempt, usage))
                     self._pass_writes()
         except RunnerDiedError:
             runner.kill()
             attempt.died = True
             return self._explain_death(attempt, self._finish_runner(), killed)
+        self._meter.note_own(message.usage or m.Usage(), runner.inherited_bytes)
         if message.reusable and not killed:
             runner.flush_output()
         else:
@@ -274,6 +291,9 @@ class Supervisor:
 
     def _handle(self, runner: RunnerProcess, attempt: _Attempt, message: object) -> None:
         if isinstance(message, m.Reported):
+            if message.usage:
+                self._meter.note_own(message.usage, runner.inherited_bytes)
+                message = message._replace(usage=self._last_usage(attempt.task, has_failed=False))
             if message.checkpoint:
                 for piece in pieces_of(message.trial, Path(message.checkpoint)):
                     self.outbox.put(piece, size_of(piece))
@@ -292,11 +312,6 @@ class Supervisor:
         elif isinstance(message, m.Warned):
             self.outbox.put(message)
 
-    def _check_memory(self, runner: RunnerProcess, attempt: _Attempt) -> None:
-        if (peak := runner.peak()) > attempt.peak * 1.05:
-            attempt.peak = peak
-            self.outbox.put(m.Peak(attempt.task.trial, attempt.task.attempt, peak))
-
     def _explain_death(self, attempt: _Attempt, ended: Exit, killed: bool) -> tuple[Outcome, str]:
         if attempt.leaving or attempt.stopped_at:
             if killed:
@@ -308,7 +323,7 @@ class Supervisor:
             overdue = f"The trial timed out: trial_timeout is {timeout:g} s."
             return Outcome.FAILED, describe_stall(timeout) if attempt.loading else overdue
         time.sleep(_BLAME_DELAY_SECONDS)
-        ended = ended._replace(peak=max(ended.peak, attempt.peak))
+        ended = ended._replace(peak=max(ended.peak, self._meter.usage.peak_memory_bytes))
         return Outcome.FAILED, describe_death(ended, self._setup.bundles[self._setup.rank])
 
     def _finish_runner(self) -> Exit:

@@ -50,7 +50,7 @@ def test_a_released_lease_is_named_on_every_stream_until_its_end_is_confirmed(pr
 
 
 def test_only_the_slots_that_changed_are_sent_but_a_new_stream_gets_all(protocol):
-    idle, running = (SlotView(each, 0, {}) for each in (SlotActivity.IDLE, SlotActivity.RUNNING))
+    idle, running = (SlotView(each, 0) for each in (SlotActivity.IDLE, SlotActivity.RUNNING))
     protocol.update(JobState(slots={1: idle, 2: idle}))
     state = JobState(slots={1: idle, 2: running})
     assert [slot.lease for slot in protocol.update(state).slots] == [2]

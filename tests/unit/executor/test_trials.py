@@ -27,7 +27,7 @@ class StopsAtOnce(optuna.pruners.BasePruner):
 def test_each_attempt_is_stored_with_its_node_times_and_outcome(drive):
     sweep = drive(max_failures=1)
     slot = sweep.grant("a").start().report(1, saves=True)
-    assert sweep.trials[0].attempts == [(1, "a", 1000, None, "running")]
+    assert [each[:5] for each in sweep.trials[0].attempts] == [(1, "a", 1000, None, "running")]
     sweep.handle(LeaseEnded(slot.lease, Ending.NODE_LOST), after=5)
     slot = sweep.grant("b").start()
     sweep.handle(after=1)
@@ -36,7 +36,7 @@ def test_each_attempt_is_stored_with_its_node_times_and_outcome(drive):
     slot.start().report(3).end()
 
     (trial,) = sweep.trials
-    assert trial.attempts == [
+    assert [each[:5] for each in trial.attempts] == [
         (1, "a", 1000, 1005, "lost"), (2, "b", 1005, 1006, "failed"), (3, "b", 1007, 1007, "completed"),
     ]  # fmt: skip
     assert (trial.history, trial.report_times, trial.failures) == ([{"m": 1}, {"m": 3}], [1000, 1007], 1)
@@ -47,7 +47,7 @@ def test_an_attempt_whose_driver_died_is_interrupted_and_the_numbers_go_on(drive
     first = drive()
     first.grant().start()
     first.store.close()
-    assert [each[-2:] for each in first.trials[0].attempts] == [(None, "interrupted")]
+    assert [each[3:5] for each in first.trials[0].attempts] == [(None, "interrupted")]
     second = drive()
     second.grant().start()
     assert [(each.number, each.outcome) for each in second.trials[0].attempts] == [

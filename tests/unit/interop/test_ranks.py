@@ -2,31 +2,54 @@
 
 import pytest
 
-from trialyard.executor.replicas import joint_end, rank_variables
+from trialyard.executor.replicas import joint_end, rank_variables, shared_gpu_warning, visible_gpus
 from trialyard.model.job_updates import Place
 from trialyard.model.messages import Ended, Outcome, Ready
+from trialyard.model.resources import Learners, layout_of
 
 
 def ended(outcome, error=""):
     return Ended(0, 1, 0.0, outcome, error)
 
 
-def variables_of(*ranks):
-    ready = [Ready(devices, f"ip-{node}", "eth0", 5000 + i) for i, (node, devices) in enumerate(ranks)]
-    return rank_variables(ready, [Place(node, node) for node, _ in ranks])
+def places_of(*ranks):
+    return [Place(node, node, tuple(ids)) for node, ids in ranks]
+
+
+def variables_of(places):
+    return rank_variables([Ready(f"ip-{each.node}", 5000 + n) for n, each in enumerate(places)], places)
 
 
 def test_32_replicas_on_four_nodes_of_8_gpus_each_find_their_own_device_by_local_rank():
-    ranks = [(node, [f"{node}{7 - device}"]) for node in "abcd" for device in range(8)]
-    for rank, own in enumerate(variables_of(*ranks)):
+    places = places_of(*((node, [f"{node}{7 - device}"]) for node in "abcd" for device in range(8)))
+    for rank, own in enumerate(variables_of(places)):
         assert [int(own[name]) for name in ("RANK", "GROUP_RANK", "LOCAL_RANK")] == [rank, *divmod(rank, 8)]
         assert (own["MASTER_ADDR"], own["MASTER_PORT"], own["WORLD_SIZE"]) == ("ip-a", "5000", "32")
-        assert [own["CUDA_VISIBLE_DEVICES"].split(",")[rank % 8]] == ranks[rank][1]
+        assert len(visible := visible_gpus(places, rank)) == 8
+        assert (visible[rank % 8],) == places[rank].gpu_ids
 
 
-@pytest.mark.parametrize("devices", [([], []), (["0"], ["0"]), (["0", "1"], ["2", "3"])])
-def test_without_one_device_each_a_replica_sees_only_its_own(devices):
-    assert not any("CUDA_VISIBLE_DEVICES" in own for own in variables_of(*(("a", each) for each in devices)))
+@pytest.mark.parametrize("devices", [([], []), (["0", "1"], ["2", "3"]), (["MIG-a"], ["MIG-b"])])
+def test_without_one_card_each_a_replica_sees_only_its_own(devices):
+    places = places_of(*(("a", each) for each in devices))
+    assert tuple(list(visible_gpus(places, rank)) for rank in (0, 1)) == devices
+
+
+@pytest.mark.parametrize("ids", [["0", "0"], ["3", "3", "1", "1"], ["MIG-a", "GPU-b", "MIG-c", "GPU-d"]])
+def test_local_rank_is_always_the_place_of_the_ranks_own_device_among_those_that_it_sees(ids):
+    places = places_of(*(("a", [each]) for each in ids))
+    for rank, own in enumerate(variables_of(places)):
+        visible = visible_gpus(places, rank)
+        assert visible[int(own["LOCAL_RANK"])] == ids[rank] and len(set(visible)) == len(visible)
+
+
+def test_only_ranks_that_share_a_device_get_a_warning():
+    request = layout_of(
+        Learners(2, gpus_per_learner=0.25, num_env_runners=1, gpus_per_env_runner=0.25)
+    ).request
+    others = ("a", []), ("a", ["0"])
+    assert not shared_gpu_warning(request, places_of(*others, ("a", ["0"]), ("b", ["0"])))
+    assert "NCCL" in shared_gpu_warning(request, places_of(*others, ("a", ["1"]), ("a", ["1"]))).text
 
 
 @pytest.mark.parametrize("outcome", [Outcome.PAUSED, Outcome.STOPPED])

@@ -184,3 +184,27 @@ def test_bad_input_is_refused_with_its_cause(make, says):
     with pytest.raises(InvalidRequestError) as caught:
         make()
     assert says in str(caught.value)
+
+
+def test_gpu_memory_is_a_size_in_every_form_but_a_bare_number_in_a_dict_stays_a_custom_resource():
+    ten = Resources(gpu_memory="10GiB")
+    assert ten.bundles == [{"CPU": 1, "GPU memory": 10 * 2**30}]
+    assert ten == Resources(gpu_memory=10 * 2**30) == Resources.from_json(ten.to_json())
+    assert ten == Bundles(ten.bundles) == Bundles([{"CPU": 1, "gpu_memory": "10GiB"}])
+    assert layout_of({"GPU_memory": "10 GiB"}) == layout_of(ten)
+    assert Replicas(2, gpu_memory="10GiB").bundles == ten.bundles * 2
+    custom = Resources(custom_resources={"gpu_memory": 10})
+    assert layout_of({"gpu_memory": 10}) == layout_of(custom) == layout_of(Bundles(custom.bundles))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ({"gpu_memory": 10}, "gpu_memory is 10 bytes"),
+        ({"gpu_memory": "lots"}, "gpu_memory must be bytes or a size"),
+        ({"gpu_memory": "10GiB", "gpu": 1}, "cannot both be given"),
+    ],
+)
+def test_a_bad_gpu_memory_is_refused(arguments, said):
+    with pytest.raises(InvalidRequestError, match=said):
+        Resources(**arguments)

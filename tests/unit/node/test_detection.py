@@ -1,21 +1,17 @@
-"""What a node takes itself to have, from made-up kernel files and a made-up NVML."""
+"""What a node takes itself to have, from made-up kernel files."""
 
 import os
 from types import SimpleNamespace
 
 import psutil
-import pynvml
 import pytest
 
-from trialyard.model.errors import InvalidRequestError
 from trialyard.node.cgroup import Cgroup
-from trialyard.node.gpus import GpuMeter, gpu_ids
 from trialyard.node.machine import Machine
 
 GIB = 2**30
 V2 = "0::/pod/box"
 V1 = "4:memory:/pod/box\n2:cpu,cpuacct:/pod/box\n0::/"
-UUIDS = ("GPU-aaaa-1111", "GPU-bbbb-2222")
 
 
 @pytest.fixture
@@ -81,62 +77,8 @@ def test_cpu_use_in_a_container_is_a_share_of_its_quota(machine, tmp_path, monke
     assert found.cpu_percent() == 25
 
 
-@pytest.fixture
-def two_gpus(monkeypatch):
-    def by_index(index):
-        if index >= len(UUIDS):
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_INVALID_ARGUMENT)
-        return UUIDS[index]
-
-    def utilisation(handle):
-        if handle == UUIDS[0]:
-            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-        return SimpleNamespace(gpu=70)
-
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: len(UUIDS))
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", by_index)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetUUID", str)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda _: SimpleNamespace(used=GIB))
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetUtilizationRates", utilisation)
-
-
-@pytest.mark.parametrize(
-    ("visible", "declared", "ids"),
-    [
-        (None, None, ("0", "1")),
-        (None, 4, ("0", "1", "2", "3")),
-        ("", None, ()),
-        ("-1", None, ()),
-        ("1", None, ("1",)),
-        ("1,0", 1, ("1",)),
-        ("0,7,1", None, ("0",)),
-        ("GPU-bbbb-2222,GPU-aaaa", None, ("GPU-bbbb-2222", "GPU-aaaa")),
-        ("GPU-x,GPU-y", 2, ("GPU-x", "GPU-y")),
-    ],
-)
-def test_gpus_are_those_that_cuda_would_see_under_its_names(two_gpus, monkeypatch, visible, declared, ids):
-    if visible is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    assert gpu_ids(declared) == ids
-
-
-def test_more_gpus_than_are_visible_cannot_be_declared(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
-    with pytest.raises(InvalidRequestError, match="CUDA_VISIBLE_DEVICES='3' shows 1"):
-        gpu_ids(2)
-
-
-def test_no_driver_means_no_gpus(two_gpus, monkeypatch):
-    def fail():
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
-
-    monkeypatch.setattr(pynvml, "nvmlInit", fail)
-    assert gpu_ids(None) == ()
-    assert GpuMeter(("0",)).read() == []
-
-
-def test_a_gpu_that_gives_no_utilisation_still_gives_its_memory(two_gpus):
-    readings = [(each.id, each.memory_bytes, each.percent) for each in GpuMeter(("0", "GPU-bbbb")).read()]
-    assert readings == [("0", GIB, 0), ("GPU-bbbb", GIB, 70)]
+def test_file_cache_is_never_taken_for_a_shortage_and_the_tightest_cgroup_counts(machine):
+    cache = f"inactive_file {GIB}\nactive_file {2 * GIB}"
+    own = {"pod/box/memory.max": 4 * GIB, "pod/box/memory.current": 4 * GIB, "pod/box/memory.stat": cache}
+    assert machine(V2, own).memory_left() == 3 * GIB
+    assert machine(V2, {"pod/memory.max": 8 * GIB, "pod/memory.current": 7 * GIB}).memory_left() == GIB

@@ -3,6 +3,7 @@
 import queue
 import threading
 from contextlib import closing
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -10,8 +11,15 @@ import pytest
 from support.cluster import wait_until
 from trialyard import processes
 from trialyard.model.specs import NodeSpec
-from trialyard.node import agent, cleanup, gpus
+from trialyard.node import agent, cleanup
+from trialyard.node.cgroup import Cgroup
+from trialyard.node.gpu_sampler import GpuSampler
+from trialyard.node.gpus import Detected
 from trialyard.node.health import Check, HealthMonitor
+from trialyard.node.lease_cgroups import LeaseCgroups
+from trialyard.node.lease_watch import LeaseWatch
+from trialyard.node.machine import Machine
+from trialyard.node.memory_pressure import MemoryPressure
 from trialyard.rpc import manager_pb2 as pb
 
 
@@ -52,17 +60,6 @@ def test_a_check_that_raises_is_a_problem():
         assert "division by zero" in changes.get(timeout=30)
 
 
-def test_gpu_figures_are_dropped_while_nvml_hangs(monkeypatch):
-    readings = [[pb.GpuUsage(id="0")]]
-    monkeypatch.setattr(gpus, "_SAMPLE_SECONDS", 0)
-    meter = SimpleNamespace(read=lambda: readings.pop() if readings else threading.Event().wait())
-    monkeypatch.setattr(gpus, "GpuMeter", lambda ids: meter)
-    sampler = gpus.GpuSampler(("0",))
-    wait_until(sampler.latest, "a reading")
-    monkeypatch.setattr(gpus, "_STALE_SECONDS", 0)
-    assert sampler.latest() == []
-
-
 class FakeStream:
     backlog = 0
 
@@ -82,7 +79,8 @@ def node(tmp_path, monkeypatch):
     monkeypatch.setattr(agent, "REPORT_SECONDS", 0.02)
     node = SimpleNamespace(streams=[], problem="")
     ray = SimpleNamespace(
-        family=processes.new_family(),
+        family=(family := processes.new_family()),
+        agent_socket=f"test-{family}",
         temp=SimpleNamespace(scratch=tmp_path),
         launcher=SimpleNamespace(messages=queue.SimpleQueue()),
         health_checks=lambda: [Check(lambda: node.problem, 1000, "")],
@@ -93,7 +91,11 @@ def node(tmp_path, monkeypatch):
         return node.streams[-1]
 
     spec = NodeSpec("a", "id", {}, {}, "127.0.0.1", 1, "id", "", ())
-    running = agent.Agent(SimpleNamespace(run_agent=run_agent), spec, ray, lambda: pb.Usage(memory_bytes=1))
+    parts = GpuSampler(Detected([])), MemoryPressure(Machine()), LeaseCgroups(family, Cgroup())
+    watch = partial(LeaseWatch, "a", family, [], *parts)
+    running = agent.Agent(
+        SimpleNamespace(run_agent=run_agent), spec, ray, lambda: pb.Usage(memory_bytes=1), watch
+    )
     (thread := threading.Thread(target=running.run, args=[lambda: None], daemon=True)).start()
     wait_until(lambda: node.streams, "a stream")
     yield node

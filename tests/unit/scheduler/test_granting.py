@@ -2,16 +2,11 @@ import pytest
 
 from support.core import FakeCluster, node, request
 from trialyard.model.resources import Bundles, Learners, Replicas, Resources
-from trialyard.model.slots import Ending, SlotActivity
-from trialyard.scheduler.events import Demand, JobUpdated, OutsideUse, SlotReport
+from trialyard.scheduler.events import Demand, JobUpdated, OutsideUse
 
 
 def devices(sweep):
     return [lease.pieces[0].devices for lease in sweep.leases]
-
-
-def report_devices(sweep, lease, *ids):
-    sweep.update([SlotReport(lease.id, SlotActivity.RUNNING, 1, {0: ids})])
 
 
 def test_a_job_gets_as_many_leases_as_it_wants_and_as_fit():
@@ -132,26 +127,3 @@ def test_outside_use_is_not_granted_until_it_ends():
     assert sweep.held == 1
     cluster.send(OutsideUse({}))
     assert sweep.held == 4
-
-
-def test_leases_swap_devices_when_ray_chose_the_other_way_round():
-    sweep = FakeCluster(node("a", 4, 2)).submit("s", {"gpu": 1}, trials=2)
-    report_devices(sweep, sweep.leases[0], "GPU-1")
-    assert devices(sweep) == [(1,), (0,)]
-
-
-def test_device_ids_that_the_node_does_not_have_change_nothing():
-    sweep = FakeCluster(node("a", 4, 2)).submit("s", {"gpu": 1})
-    report_devices(sweep, sweep.leases[0], "GPU-7")
-    assert devices(sweep) == [(0,)]
-
-
-def test_a_lease_that_no_longer_fits_after_rebooking_is_handed_back_and_the_ledger_follows_ray():
-    cluster = FakeCluster(node("a", 4, 2))
-    halves, whole = cluster.submit("halves", {"gpu": 0.5}, trials=2), cluster.submit("whole", {"gpu": 1})
-    first, second = halves.leases
-    report_devices(halves, first, "GPU-0")
-    report_devices(halves, second, "GPU-1")
-    cluster.clean()
-    assert whole.endings == [Ending.REBOOKED]
-    assert (devices(halves), whole.held) == ([(0,), (1,)], 0)

@@ -7,6 +7,7 @@ import pytest
 from trialyard.model.labels import mismatch
 from trialyard.model.quantities import STEP, make_bundle, parse_amounts
 from trialyard.model.request import PACK, SPREAD, STRATEGIES, STRICT_PACK, STRICT_SPREAD, Request
+from trialyard.model.specs import NodeSpec
 from trialyard.scheduler.free_resources import FreeResources
 from trialyard.scheduler.placement import pieces_on, place
 from trialyard.scheduler.policy import POLICIES, BestFit, LeastWaste
@@ -18,7 +19,7 @@ def bundle(**amounts):
 
 
 def free(labels=None, **amounts):
-    return FreeResources.of(dict(bundle(**amounts)), labels or {})
+    return FreeResources.of(NodeSpec("", "", dict(bundle(**amounts)), labels or {}))
 
 
 def pool_of(policy=None, **free_by_node):
@@ -67,7 +68,7 @@ def test_a_fraction_takes_the_tightest_device_and_whole_gpus_the_lowest_unused()
 def test_equal_scores_go_to_nodes_in_the_order_of_joining_whatever_their_group():
     pool, whole = Pool(BestFit()), bundle(CPU=4)
     for name, zone in zip("abcd", "xyyx", strict=True):
-        pool.set(name, FreeResources.of(dict(whole), {"zone": zone}))
+        pool.set(name, FreeResources.of(NodeSpec(name, name, dict(whole), {"zone": zone})))
     taken = []
     while name := pool.best(whole, ()):
         pool.set(name, pool.free_by_node[name].take(whole))

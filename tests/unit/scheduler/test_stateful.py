@@ -13,6 +13,7 @@ import pytest
 from simulation.scenario import USERS, draw_machines, draw_queues, draw_request
 from support.core import FakeCluster
 from trialyard.model.labels import mismatch
+from trialyard.model.quantities import GPU, GPU_MEMORY, STEP, make_bundle
 from trialyard.model.request import STRICT_PACK, STRICT_SPREAD
 from trialyard.model.slots import Ending, Order
 from trialyard.scheduler.events import (
@@ -25,6 +26,7 @@ from trialyard.scheduler.events import (
     NodeProblem,
     OutsideUse,
 )
+from trialyard.scheduler.free_resources import SEPARATE_GPU
 
 SEEDS = [*range(50), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(50, 400))]
 
@@ -126,6 +128,15 @@ def would_fit(cluster, request, gone=()):
     free_by_node = {name: each.free for name, each in cluster.ledger.nodes.items()}
     for name, bundle, devices in gone:
         free_by_node[name] = free_by_node[name].give(bundle, devices)
+    gang = request.bundles[len(request.bundles) - request.gang :]
+    if gang and (GPU_MEMORY in dict(gang[0]) or 0 < dict(gang[0]).get(GPU, 0) < STEP):
+        separate = tuple(make_bundle(dict(each) | {SEPARATE_GPU: 1}) for each in gang)
+        apart = replace(request, bundles=request.bundles[: -len(gang)] + separate)
+        request = apart if fits_on(cluster.ledger.empty.free_by_node, apart) else request
+    return fits_on(free_by_node, request)
+
+
+def fits_on(free_by_node, request):
     names = [name for name, free in free_by_node.items() if not mismatch(request.selector, free.labels)]
     for nodes in product(names, repeat=len(request.bundles)):
         spread, ranks = len(set(nodes)), nodes[len(nodes) - request.gang :]

@@ -142,6 +142,16 @@ def test_a_driver_that_gets_on_between_its_crashes_is_started_again_and_again():
     assert (job.outcome, driven(cluster)) == ("", ["unlucky"])
 
 
+def test_a_driver_that_has_exited_cannot_leave_its_job_suspended():
+    cluster = FakeCluster(head())
+    job = submit(cluster, "stopped")
+    connect(cluster, job)
+    cluster.handle(events.DriverExited(job.number, 1, "was killed by SIGKILL."))
+    cluster.send(events.JobSuspended(job.number))
+    cluster.clean()
+    assert (job.suspended, driven(cluster)) == (False, ["stopped"])
+
+
 def test_an_earlier_driver_is_refused_and_what_it_says_changes_nothing():
     cluster = FakeCluster(head())
     job = submit(cluster, "replaced")

@@ -157,4 +157,5 @@ def test_the_json_is_strict_and_has_attempts_and_report_times(tmp_path):
     (trial,) = json.loads(file.getvalue())
     assert trial["metrics"] == {"score": None, "more": [None]}
     attempt = {"number": 1, "node_name": "a", "started": 1.5, "ended": 2.5, "outcome": "completed"}
+    attempt |= dict.fromkeys(["peak_memory_bytes", "cpu_seconds", "gpu_percent", "peak_gpu_memory_bytes"])
     assert (trial["attempts"], trial["report_times"]) == ([attempt], [2.0])

@@ -1,0 +1,300 @@
+"""Watches this node's leases and GPUs, kills a trial that must pay for memory, and tells the manager.
+
+The agent never ends a lease by itself. It names the lease and the reason in its findings, and the manager
+ends it. So a sweep, a trainer, a reservation and a shell all hear of that as they do of any other ending.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from functools import partial
+
+import psutil
+
+from trialyard import processes
+from trialyard.model.quantities import format_bytes
+from trialyard.model.samples import Sample
+from trialyard.model.slots import Ending
+from trialyard.node.gpu_problems import GpuProblems
+from trialyard.node.gpu_sampler import GpuSampler
+from trialyard.node.gpu_table import GpuTable
+from trialyard.node.gpus import Gpu
+from trialyard.node.lease_cgroups import LeaseCgroups
+from trialyard.node.memory_pressure import Candidate, MemoryPressure
+from trialyard.node.process_trees import ProcessTree
+from trialyard.node.watched_lease import WatchedLease
+from trialyard.rpc import manager_pb2 as pb
+
+_ROUND_SECONDS = 0.5
+_MEASURING_SHARE = 0.01
+"""Of a core, for exact figures of memory that only go into samples."""
+_LAST_MESSAGES_SECONDS = 0.3
+"""From a trial's end until the manager hears of it and has the slot killed, so that its last reports get out.
+"""
+_NVML_SECONDS = 5
+
+log = logging.getLogger(__name__)
+
+Pids = dict[tuple[int, int], dict[int, list[int]]]
+"""By the family and the lease of their mark, and then by its part."""
+
+
+class LeaseWatch:
+    """Safe to use from any thread. `on_change` gets the findings whenever they change, and must not block."""
+
+    def __init__(
+        self,
+        node_name: str,
+        family: int,
+        gpus: Sequence[Gpu],
+        sampler: GpuSampler,
+        pressure: MemoryPressure,
+        cgroups: LeaseCgroups,
+        on_change: Callable[[pb.Findings], None],
+    ) -> None:
+        self.gpus = GpuTable([gpu.id for gpu in gpus], self._publish)
+        self._name, self._family, self._sampler = node_name, family, sampler
+        self._pressure, self._cgroups, self._on_change = pressure, cgroups, on_change
+        self._lock, self._closed = threading.RLock(), threading.Event()
+        self._leases: dict[int, WatchedLease] = {}
+        self._endings: dict[int, tuple[pb.LeaseToEnd, float]] = {}
+        """By lease, each with the time from which the manager is told."""
+        self._problems, self._enforcement = GpuProblems(gpus, family), ""
+        self.findings = pb.Findings()
+        self._sampled_at = self._measuring_paid_at = time.monotonic()
+        sampler.refresh(_NVML_SECONDS)
+        self._check_gpus()
+        self._publish()
+        threading.Thread(target=self._run, name="lease-watch", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def follow(self, orders: pb.AgentOrders) -> None:
+        """A lease that is running keeps going without a limit if `enforce_memory` is turned on."""
+        with self._lock:
+            if orders.enforce_memory != bool(self._enforcement):
+                self._enforce(orders.enforce_memory)
+            for lease in (each for each in orders.leases if each.id not in self._leases):
+                wants_cgroup = self._enforcement == "cgroup" and lease.memory_bytes > 0
+                has_cgroup = wants_cgroup and self._cgroups.make(lease.id, lease.memory_bytes)
+                self._leases[lease.id] = WatchedLease(lease, orders.enforce_memory, has_cgroup)
+                if lease.gpus and not self.gpus.add(lease):
+                    self._end(
+                        lease.id, Ending.REBOOKED, "a Ray worker outside all leases took its GPU first", 0
+                    )
+            self._publish()
+
+    def forget(self, leases: Iterable[int]) -> None:
+        """Once their processes are gone."""
+        with self._lock:
+            for number in leases:
+                self._endings.pop(number, None)
+                if lease := self._leases.pop(number, None):
+                    if lease.gpu_memory:
+                        self.gpus.remove(number)
+                    if lease.has_cgroup:
+                        self._cgroups.remove(number)
+
+    def samples(self, lease: int, part: int, since: float) -> list[Sample]:
+        watched = self._leases.get(lease)
+        return [each for each in list(watched.samples.get(part, ())) if each.time > since] if watched else []
+
+    def ending_of(self, lease: int, has_failed: bool) -> str:
+        """For an attempt that has just ended, so it does not wait for the next round to find the cause."""
+        if watched := self._leases.get(lease):
+            self._check_cgroup(watched)
+            if has_failed and watched.gpu_memory:
+                self._sampler.refresh(_NVML_SECONDS)
+                self._check_gpus()
+        return ending[0].ending if (ending := self._endings.get(lease)) else ""
+
+    def _enforce(self, enforces: bool) -> None:
+        self._enforcement = ("cgroup" if self._cgroups.prepare() else "watch") if enforces else ""
+        for lease in () if enforces else self._leases.values():
+            lease.is_limited = False
+            if lease.has_cgroup:
+                self._cgroups.lift(lease.id)
+
+    def _run(self) -> None:
+        pause = 0.0
+        while not self._closed.wait(pause):
+            began = time.monotonic()
+            try:
+                if not (room := self._pressure.seconds_of_room()):
+                    self._relieve_pressure()
+                if began >= self._sampled_at + _ROUND_SECONDS:
+                    self._round()
+            except Exception:
+                # A node whose watch had ended would go on with nothing to protect its memory.
+                log.exception("The leases could not be watched")
+                room = math.inf
+            now = time.monotonic()
+            # A shortage that no trial is to blame for may last, and must not take a whole core.
+            pause = min(room or max(0.02, 3 * (now - began)), _ROUND_SECONDS)
+            pause = min(pause, max(0.02, self._sampled_at + _ROUND_SECONDS - now))
+
+    def _round(self) -> None:
+        now = time.monotonic()
+        seconds, self._sampled_at = now - self._sampled_at, now
+        if self._leases:
+            leases, readings, holders = (
+                self._update(_marked_pids()),
+                self._sampler.latest(),
+                self.gpus.holders(),
+            )
+            self._measure_some(leases)
+            for lease in leases:
+                reason = lease.passed_limit(now, readings) if lease.is_limited else ""
+                lease.take_samples(now, seconds, readings, holders)
+                if reason:
+                    self._kill(lease, reason)
+                self._check_cgroup(lease)
+        self._check_gpus()
+        self._publish()
+
+    def _update(self, pids: Pids) -> list[WatchedLease]:
+        leases = list(self._leases.values())
+        for lease in leases:
+            lease.update(pids.get((self._family, processes.lease_tag(lease.id)), {}))
+        return leases
+
+    def _measure_some(self, leases: list[WatchedLease]) -> None:
+        """Those with new processes first, and then those whose figure is oldest, for as long as there is
+        time.
+        """
+
+        def turn(lease: WatchedLease) -> tuple[bool, float]:
+            return min((not tree.has_unmeasured, tree.measured_at) for tree in lease.trees.values())
+
+        now = time.monotonic()
+        # Up to ten seconds' worth is saved up, so that trials which start together are measured soon.
+        self._measuring_paid_at = max(self._measuring_paid_at, now - 10)
+        for lease in sorted(
+            (x for x in leases if any(tree.is_lasting for tree in x.trees.values())), key=turn
+        ):
+            if self._measuring_paid_at > now:
+                return
+            began = time.thread_time()
+            lease.measure(now)
+            self._measuring_paid_at += (time.thread_time() - began) / _MEASURING_SHARE
+
+    def _relieve_pressure(self) -> None:
+        pids, now = _marked_pids(), time.monotonic()
+        candidates = [
+            Candidate(
+                lease.memory, lease.at_most, partial(lease.measure, now), partial(self._kill_for_node, lease)
+            )
+            for lease in self._update(pids)
+        ]
+        for worker in _plain_workers(pids.get((self._family, 0), {}).get(0, [])):
+            candidates.append(
+                Candidate(0, worker.resident, partial(worker.measure, (), now), partial(_kill_worker, worker))
+            )
+        foreign = (parts for (family, lease), parts in pids.items() if family != self._family and lease)
+        sizes = (
+            sum(processes.anonymous_bytes(pid) for part in parts if part for pid in parts[part])
+            for parts in foreign
+        )
+        self._pressure.relieve(candidates, max(sizes, default=0))
+
+    def _kill_for_node(self, lease: WatchedLease, used: int) -> None:
+        asked = (
+            f"had asked for {format_bytes(lease.memory)}" if lease.memory else "had made no memory request"
+        )
+        self._kill(
+            lease,
+            f"node {self._name} ran out of memory, and it was the most over its request: it used "
+            f"{format_bytes(used)} and {asked}",
+        )
+
+    def _check_cgroup(self, lease: WatchedLease) -> None:
+        if lease.has_cgroup and lease.id not in self._endings and self._cgroups.has_killed(lease.id):
+            self._kill(
+                lease,
+                f"it ran out of memory, having asked for {format_bytes(lease.memory)}, which this "
+                "cluster's enforce_memory makes a limit",
+            )
+
+    def _kill(self, lease: WatchedLease, reason: str) -> None:
+        """The slot's supervisor is spared, and must find the ending as soon as the trial dies."""
+        self._end(lease.id, Ending.OUT_OF_MEMORY, reason, _LAST_MESSAGES_SECONDS)
+        ours = self._family, processes.lease_tag(lease.id)
+        processes.kill_until_gone(lambda mark: mark[:2] == ours and mark.part > 0)
+
+    def _check_gpus(self) -> None:
+        readings = self._sampler.latest()
+        with self._lock:
+            self._problems.update(readings, self.gpus.holders())
+            self.gpus.set_unusable(self._problems.by_id)
+            lost = {gpu for gpu, reading in readings.items() if reading.is_lost}
+            for lease in self._leases.values() if lost else ():
+                for gpu in lost & lease.gpu_memory.keys():
+                    reason = f"GPU {gpu} of node {self._name} {readings[gpu].problem}"
+                    self._end(lease.id, Ending.GPU_LOST, reason, _LAST_MESSAGES_SECONDS)
+
+    def _end(self, lease: int, ending: Ending, reason: str, delay: float) -> None:
+        """A lost GPU does not end a shell or a reservation, which may thus be killed for memory later."""
+        with self._lock:
+            known = self._endings.get(lease)
+            if known and not (known[0].ending == Ending.GPU_LOST and ending == Ending.OUT_OF_MEMORY):
+                return
+            self._endings[lease] = (
+                pb.LeaseToEnd(lease=lease, ending=ending, reason=reason),
+                time.monotonic() + delay,
+            )
+        # The log may be on a disk that hangs.
+        threading.Thread(
+            target=log.warning, args=("Lease %d is to end: %s", lease, reason), daemon=True
+        ).start()
+
+    def _publish(self) -> None:
+        with self._lock:
+            now = time.monotonic()
+            findings = pb.Findings(
+                gpu_problems=self._problems.by_id,
+                outside_gpus=self.gpus.outside(),
+                leases_to_end=[ending for ending, due in self._endings.values() if due <= now],
+                memory_enforcement=self._enforcement,
+            )
+            if findings != self.findings:
+                self.findings = findings
+                self._on_change(findings)
+
+
+def _marked_pids() -> Pids:
+    pids: Pids = defaultdict(lambda: defaultdict(list))
+    for pid, (family, lease, part) in processes.marked_processes():
+        pids[family, lease][part].append(pid)
+    return pids
+
+
+def _plain_workers(pids: list[int]) -> list[ProcessTree]:
+    """Of the node's processes that are in no lease, each Ray worker with its descendants."""
+    trees = []
+    for pid in pids:
+        with suppress(psutil.Error):
+            if (process := psutil.Process(pid)).name().startswith("ray::") and psutil.Process(
+                process.ppid()
+            ).name() == "raylet":
+                trees.append(tree := ProcessTree())
+                tree.update([pid, *(child.pid for child in process.children(recursive=True))])
+    return trees
+
+
+def _kill_worker(worker: ProcessTree, used: int) -> None:
+    """Ray tells its job that the worker has died, and retries its task if it may."""
+    killed = []
+    for pid in worker.members:
+        with suppress(psutil.Error):
+            (process := psutil.Process(pid)).kill()
+            killed.append(process)
+    log.warning(
+        "The node ran out of memory, so a Ray worker outside all leases, which used %s, was killed",
+        format_bytes(used),
+    )
+    psutil.wait_procs(killed, _ROUND_SECONDS)
