@@ -103,6 +103,14 @@
   smoke_test:
     run: {timeout: 600}
 
+- name: agent_watch
+  group: benchmarks
+  run:
+    script: python benchmarks/agent_watch.py
+    timeout: 1800
+  smoke_test:
+    run: {timeout: 600}
+
 - name: packing
   group: benchmarks
   run:

@@ -94,6 +94,31 @@ print(trial.metrics["ip"], ray.get_runtime_context().gcs_address.partition(":")[
 """
 
 
+INTERFACES = """
+import os, trialyard as ty
+def show(config):
+    print(os.environ["NCCL_SOCKET_IFNAME"], os.environ["GLOO_SOCKET_IFNAME"])
+for env_vars in ({}, {"NCCL_SOCKET_IFNAME": "ib", "GLOO_SOCKET_IFNAME": "ib0"}):
+    ty.run(show, resources=ty.Replicas(2), runtime_env={"env_vars": env_vars}, verbose=0)
+with open(file := os.path.abspath("nccl.conf"), "w") as text:
+    text.write("NCCL_SOCKET_IFNAME=ib")
+see = lambda config: print("from its file:", "NCCL_SOCKET_IFNAME" not in os.environ)
+ty.run(see, runtime_env={"env_vars": {"NCCL_CONF_FILE": file}}, verbose=0)
+"""
+
+
+def test_nccl_and_gloo_use_the_nodes_own_interface_unless_the_user_chose_one(hosts):
+    near, far = hosts
+    near.wire("203.0.113.1", far, "203.0.113.2", link="lan2")
+    near.start_head("--node-ip-address", "203.0.113.1", "--num-cpus", 1)
+    far.address, far.env["TRIALYARD_TOKEN"] = near.address, near.home.token()
+    far.env["GLOO_SOCKET_IFNAME"] = "lan"
+    far.join("far", "--node-ip-address", "203.0.113.2", "--num-cpus", 1)
+    lines = [line.partition(") ")[2] for line in near.python("-c", INTERFACES).splitlines()]
+    assert sorted(lines[:2]) == ["=lan2 lan", "=lan2 lan2"]
+    assert lines[2:] == ["ib ib0", "ib ib0", "from its file: True"]
+
+
 def test_a_script_that_imports_ray_first_stays_on_loopback_on_a_host_with_a_lan_address(hosts, tmp_path):
     near, _ = hosts
     near.run(f"ip route add default via {FAR}")

@@ -29,6 +29,11 @@ def uuid_of(card, position=-1):
     return f"{'GPU' if position < 0 else 'MIG'}-{card:04x}{position + 1:04x}-1111-2222-3333-444455556666"
 
 
+def build_library(source, target):
+    command = ["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", target, Path(__file__).with_name(source)]
+    subprocess.run(command, check=True)
+
+
 class Nvml:
     """Each call of the library sees what was last saved."""
 
@@ -36,10 +41,7 @@ class Nvml:
         folder.mkdir(exist_ok=True)
         self.cards, self.init_error = list(cards), 0
         self._file, self._library = folder / "devices", folder / "libnvidia-ml.so.1"
-        source = Path(__file__).with_suffix(".c")
-        subprocess.run(
-            ["cc", "-shared", "-fPIC", "-Wall", "-Werror", "-o", self._library, source], check=True
-        )
+        build_library("nvml.c", self._library)
         self.env = {"LD_LIBRARY_PATH": str(folder), "NVML_STAND_IN": str(self._file)}
         """For a process that is to find it."""
         self.save()
