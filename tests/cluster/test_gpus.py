@@ -137,8 +137,10 @@ def test_a_trial_that_passes_its_gpu_memory_is_killed_only_where_that_is_enforce
     config |= dict.fromkeys(["storage_path", "max_drivers", "fair_share_half_life"])
     with Client(lab.address, lab.env["TRIALYARD_TOKEN"]) as client:
         client.reload(json.dumps(config | {"enforce_memory": True}), "")
-        (killed,) = ty.run(train, param_space={"seconds": 1000}, resources=request)
-        client.reload(json.dumps(config), "")
+        try:
+            (killed,) = ty.run(train, param_space={"seconds": 1000}, resources=request)
+        finally:
+            client.reload(json.dumps(config), "")
     assert "it used 12 GiB and had asked for 10 GiB of gpu_memory" in killed.error
 
 

@@ -171,10 +171,24 @@ def test_attempts_record_their_whole_trees_usage_and_the_summary_names_a_smaller
     results = ty.run(train, num_samples=3, resources=resources)
     for (attempt,) in (trial.attempts for trial in ty.load(results.path)):
         assert 300 * MIB <= attempt.peak_memory_bytes < 360 * MIB
-        assert 0.9 <= attempt.cpu_seconds < attempt.ended - attempt.started
+        assert 0.9 <= attempt.cpu_seconds < 2
         assert (attempt.gpu_percent, attempt.peak_gpu_memory_bytes) == (None, None)
     advice = 'With memory="768MiB", 3 could have run at once instead of 2.'
     assert advice in capfd.readouterr().out and advice in cli(cluster.env, "results", results.path).stdout
+
+
+def test_what_a_trial_reads_from_rays_object_store_is_not_its_memory(cluster):
+    def train(config):
+        import numpy
+        import ray
+
+        held = ray.get(ray.put(numpy.zeros(config["mib"] * MIB, "uint8")))
+        total = int(held.sum())
+        time.sleep(2)
+        return {"total": total}
+
+    little, much = ty.run(train, param_space={"mib": ty.grid_search([1, 60])})
+    assert much.attempts[-1].peak_memory_bytes < little.attempts[-1].peak_memory_bytes + 30 * MIB
 
 
 @pytest.mark.parametrize("settings", [{}, {"reuse_actors": True}, {"stop": {"held": 1}}], ids=str)

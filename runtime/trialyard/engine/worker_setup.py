@@ -10,12 +10,12 @@ from pathlib import Path
 from trialyard import processes
 from trialyard.engine import ray_private, variables
 from trialyard.model.script import JOB_PACKAGES
+from trialyard.model.specs import INTERFACE_VARIABLE
 from trialyard.worker.imports import after_import
 from trialyard.worker.overlay import CACHE_VARIABLE, Overlay, hold_overlay
 from trialyard.worker.package import Package
 
 MARK_VARIABLE, PACKAGE_VARIABLE = "TRIALYARD_MARK", "TRIALYARD_PACKAGE"
-INTERFACE_VARIABLE = "TRIALYARD_INTERFACE"
 SPARE_VARIABLE = "TRIALYARD_SPARE_LEASE"
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 

@@ -72,8 +72,7 @@ def advice(
     return (
         f"Trials asked for {request}, and no {'replica' if layout.replicated else 'attempt'} used more than "
         f"{' or '.join(used[name] for name in smaller)}. With {' and '.join(arguments)}, {after:,} could "
-        "have run "
-        f"at once instead of {before:,}."
+        f"have run at once instead of {before:,}."
     )
 
 

@@ -50,9 +50,8 @@ def shared_gpu_warning(request: Request, places: Sequence[Place]) -> Warned | No
     if len(set(devices)) == len(devices):
         return None
     return Warned(
-        f"The {len(gang)} ranks of a trial share GPUs, since the cluster has too few to give each its "
-        "own. NCCL "
-        "refuses two ranks on one device: use the Gloo backend, or fewer ranks.",
+        f"The {len(gang)} ranks of a trial share GPUs, since the cluster has too few to give each its own. "
+        "NCCL refuses two ranks on one device: use the Gloo backend, or fewer ranks.",
         key="shared GPU",
     )
 

@@ -67,6 +67,8 @@ class Slot:
     runs: int = 0
     usage: dict[int, m.Usage] = field(default_factory=dict)
     """Of the running task, by rank."""
+    is_at_last_task: bool = False
+    """Its supervisor has said that the node's agent is having the lease ended during the first task."""
     crash: SlotBroke | m.Ended | None = None
     """While it is crashed: its worker's death, or the failure of a trial that spans nodes."""
     deadline: float = 0.0
@@ -183,12 +185,10 @@ class SlotTable:
             return self._fail(slot, slot.tasks[0], f"The trial timed out: {overrun}.", reason)
         if ending == Ending.NODE_LOST:
             return self._lose(slot, _nodes(slot), f"it ran on {_nodes(slot)}.")
-        # For these two the supervisor starts no further task, so the first is the one that it befell.
-        if ending == Ending.OUT_OF_MEMORY:
-            return self._fail(
-                slot, next(iter(slot.tasks), None), f"The trial was killed, since {ended.reason}.", reason
-            )
-        if ending == Ending.GPU_LOST:
+        # Unless the slot has said which task was its last, the ends of earlier ones may not have reached us.
+        if ending == Ending.OUT_OF_MEMORY and slot.tasks and (len(slot.tasks) == 1 or slot.is_at_last_task):
+            return self._fail(slot, slot.tasks[0], f"The trial was killed, since {ended.reason}.", reason)
+        if ending in (Ending.OUT_OF_MEMORY, Ending.GPU_LOST):
             return self._lose(slot, _nodes(slot), f"{ended.reason}.")
         if ending not in (Ending.UNATTENDED, None):
             gave_way = AttemptOutcome.INTERRUPTED if slot.is_paused else AttemptOutcome.PREEMPTED
@@ -225,6 +225,8 @@ class SlotTable:
             return
         elif isinstance(message, m.Ended):
             self._rank_ended(slot, task, rank, message)
+        elif isinstance(message, m.Used) and message.is_last:
+            slot.is_at_last_task = True
         elif rank == 0 and isinstance(message, m.Started):
             slot.started_at, slot.runs = self.now, slot.runs + 1
             # It may have been stopped while the news of its start was on the way.

@@ -188,11 +188,10 @@ def _idle_warning(lease: Lease) -> str:
     job = lease.job
     nodes = ", ".join(lease.nodes[:3]) + ", ..." * (len(lease.nodes) > 3)
     action = "is asked to checkpoint, and is killed" if job.spec.adaptive else "is killed"
+    timeout = format_duration(job.queue.config.idle_gpu_timeout)
     return (
-        f"{job.spec.name} has left its GPUs on {nodes} idle for "
-        f"{format_duration(job.queue.config.idle_gpu_timeout)}, "
-        f"the idle_gpu_timeout of queue {job.queue.name}, and another job waits for them. Unless they are "
-        "used, "
+        f"{job.spec.name} has left its GPUs on {nodes} idle for {timeout}, the idle_gpu_timeout of queue "
+        f"{job.queue.name}, and another job that needs a GPU waits for its place. Unless they are used, "
         f"what holds them {action} in {job.spec.options.grace_period:g} s."
     )
 

@@ -289,6 +289,8 @@ class Used(NamedTuple):
     trial: int
     attempt: int
     usage: Usage
+    is_last: bool = False
+    """The agent is having the lease ended during this attempt, so the slot starts no other."""
 
 
 class Ended(NamedTuple):

@@ -8,6 +8,9 @@ from trialyard.model.options import Options
 from trialyard.model.quantities import Amounts
 from trialyard.model.request import Request
 
+INTERFACE_VARIABLE = "TRIALYARD_INTERFACE"
+"""In a node's processes, the network interface that has its address."""
+
 
 @dataclass(frozen=True)
 class NodeSpec:

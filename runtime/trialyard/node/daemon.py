@@ -18,7 +18,7 @@ from trialyard.logs import bound_stderr, log_to
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.labels import ACCELERATOR_LABEL, parse_labels
 from trialyard.model.quantities import CPU, GPU, MEMORY, STEP
-from trialyard.model.specs import NodeSpec
+from trialyard.model.specs import INTERFACE_VARIABLE, NodeSpec
 from trialyard.node.agent import Agent
 from trialyard.node.gpu_sampler import GpuSampler
 from trialyard.node.gpus import Gpu, detect_gpus
@@ -191,8 +191,7 @@ class Daemon:
     def _spec(self, started: Message, head_id: str, gpus: list[Gpu]) -> NodeSpec:
         """With the accelerators that Ray has found."""
         total, labels = started["resources"] | self._total() | {GPU: len(gpus)}, {}
-        # Ray's spelling of a model, such as one with `(R)` in its name, need not be a label that can be
-        # selected.
+        # Ray's spelling of a model, such as one with `(R)` in its name, may be no valid label.
         with suppress(InvalidRequestError):
             labels = parse_labels({ACCELERATOR_LABEL: started["accelerator_type"]})
         return NodeSpec(
@@ -294,7 +293,7 @@ class Daemon:
             # Ray would refuse a runtime environment for ten minutes after it failed, as on a full disk.
             "BAD_RUNTIME_ENV_CACHE_TTL_SECONDS": "1",
             "TRIALYARD_NODE_NAME": node.name,
-            "TRIALYARD_INTERFACE": interface_of(node.ip),
+            INTERFACE_VARIABLE: interface_of(node.ip),
             processes.CGROUPS_VARIABLE: str(self._cgroups.folder),
         } | ray_tls_variables(self._tls_folder)
         if self._nvidia.gpus:

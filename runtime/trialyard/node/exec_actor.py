@@ -10,10 +10,12 @@ from contextlib import closing, suppress
 
 from trialyard import processes
 from trialyard.descriptors import read_chunks, write_all
+from trialyard.model.slots import Ending
 from trialyard.private_files import RAY_TOKEN_FILE_VARIABLE
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.exec_link import CONTROL, STDERR, STDIN, STDOUT, ExecLink, Lane
 from trialyard.worker.exec_process import ExecProcess, NotStartedError
+from trialyard.worker.metering import ask_agent
 
 _LEFTOVER_SECONDS = 1
 """How long what a command has left running may go on writing its output, as the `tee` of `> >(tee log)`."""
@@ -31,7 +33,7 @@ class ExecActor:
             frames = link.receive(CONTROL)
             if first := next(frames, None):
                 try:
-                    running = _Running(link, first.command)
+                    running = _Running(link, first.command, lease)
                 except NotStartedError as error:
                     link.send(pb.ExecFrame(exit=pb.ExecExit(status=error.status, error=str(error))))
                     running = None
@@ -41,8 +43,8 @@ class ExecActor:
 
 
 class _Running:
-    def __init__(self, link: ExecLink, command: pb.ExecCommand) -> None:
-        self._link = link
+    def __init__(self, link: ExecLink, command: pb.ExecCommand, lease: int) -> None:
+        self._link, self._lease = link, lease
         size = command.terminal
         self._process = process = ExecProcess(
             [os.fsdecode(each) for each in command.arguments],
@@ -91,7 +93,9 @@ class _Running:
             self._is_over = True
             for sender in self._senders:
                 sender.join()
-        self._link.send(pb.ExecFrame(exit=pb.ExecExit(status=status)))
+        # If it was killed for memory, the manager ends the job, with a reason that says more than its status.
+        if ask_agent(self._lease)[1] != Ending.OUT_OF_MEMORY:
+            self._link.send(pb.ExecFrame(exit=pb.ExecExit(status=status)))
 
 
 def _spawn(work: Callable[..., None], *arguments: object) -> threading.Thread:

@@ -21,7 +21,9 @@ class GpuProblems:
 
     def update(self, readings: Mapping[str, Reading], held: Container[str]) -> None:
         """`held` has the devices on which a lease or a Ray worker of this node may have processes."""
-        now, problems = time.monotonic(), {}
+        now = time.monotonic()
+        # While NVML hangs there are no readings, and a device keeps the problem that it had.
+        problems = {gpu: problem for gpu, problem in self.by_id.items() if gpu not in readings}
         for gpu, reading in readings.items():
             if gpu in held:
                 self._ours_until[gpu] = now + _SETTLING_SECONDS

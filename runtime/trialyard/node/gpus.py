@@ -57,6 +57,7 @@ def _found() -> Detected:
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
+        gpus = [gpu for index in range(count) for gpu in _of_card(index)]
     except pynvml.NVMLError as error:
         if error.value in _NO_DRIVER:
             return Detected([])
@@ -64,7 +65,6 @@ def _found() -> Detected:
             fix = "reboot, or load the driver's kernel module again, and then start the node again"
             return Detected([], f"NVIDIA's driver and library versions mismatch, as after an upgrade; {fix}")
         return Detected([], f"NVIDIA's driver does not work ({error}); see what nvidia-smi says")
-    gpus = [gpu for index in range(count) for gpu in _of_card(index)]
     # CUDA puts the fastest model first, and counts neither slices nor cards that it cannot open. Its numbers
     # are those of NVML only where all cards are alike. Many programs expect numbers, so they get them there.
     if len(gpus) == count and len({gpu.model for gpu in gpus} - {""}) <= 1 and not any(map(_is_slice, gpus)):

@@ -10,10 +10,8 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import partial
-
-import psutil
+from itertools import chain
 
 from trialyard import processes
 from trialyard.model.quantities import format_bytes
@@ -25,11 +23,15 @@ from trialyard.node.gpu_table import GpuTable
 from trialyard.node.gpus import Gpu
 from trialyard.node.lease_cgroups import LeaseCgroups
 from trialyard.node.memory_pressure import Candidate, MemoryPressure
-from trialyard.node.process_trees import ProcessTree
-from trialyard.node.watched_lease import WatchedLease
+from trialyard.node.plain_workers import workers_among
+from trialyard.node.watched_lease import LIMIT_CLAUSE, WatchedLease
 from trialyard.rpc import manager_pb2 as pb
 
 _ROUND_SECONDS = 0.5
+_SAMPLING_SHARE, _LONGEST_SAMPLE_SECONDS = 0.015, 2
+"""The processes are read in each round, or less often if they are so many that it would take this share of a
+core.
+"""
 _MEASURING_SHARE = 0.01
 """Of a core, for exact figures of memory that only go into samples."""
 _LAST_MESSAGES_SECONDS = 0.3
@@ -65,7 +67,7 @@ class LeaseWatch:
         """By lease, each with the time from which the manager is told."""
         self._problems, self._enforcement = GpuProblems(gpus, family), ""
         self.findings = pb.Findings()
-        self._sampled_at = self._measuring_paid_at = time.monotonic()
+        self._sampled_at = self._sample_at = self._measuring_paid_at = time.monotonic()
         sampler.refresh(_NVML_SECONDS)
         self._check_gpus()
         self._publish()
@@ -121,41 +123,42 @@ class LeaseWatch:
                 self._cgroups.lift(lease.id)
 
     def _run(self) -> None:
-        pause = 0.0
+        pause = round_at = 0.0
         while not self._closed.wait(pause):
             began = time.monotonic()
             try:
                 if not (room := self._pressure.seconds_of_room()):
                     self._relieve_pressure()
-                if began >= self._sampled_at + _ROUND_SECONDS:
-                    self._round()
+                if began >= round_at:
+                    round_at = began + _ROUND_SECONDS
+                    self._round(began)
             except Exception:
                 # A node whose watch had ended would go on with nothing to protect its memory.
                 log.exception("The leases could not be watched")
                 room = math.inf
             now = time.monotonic()
             # A shortage that no trial is to blame for may last, and must not take a whole core.
-            pause = min(room or max(0.02, 3 * (now - began)), _ROUND_SECONDS)
-            pause = min(pause, max(0.02, self._sampled_at + _ROUND_SECONDS - now))
+            pause = max(0.02, min(room or 3 * (now - began), round_at - now))
 
-    def _round(self) -> None:
-        now = time.monotonic()
-        seconds, self._sampled_at = now - self._sampled_at, now
-        if self._leases:
-            leases, readings, holders = (
-                self._update(_marked_pids()),
-                self._sampler.latest(),
-                self.gpus.holders(),
-            )
-            self._measure_some(leases)
-            for lease in leases:
-                reason = lease.passed_limit(now, readings) if lease.is_limited else ""
-                lease.take_samples(now, seconds, readings, holders)
-                if reason:
-                    self._kill(lease, reason)
-                self._check_cgroup(lease)
+    def _round(self, now: float) -> None:
+        if now >= self._sample_at:
+            self._sample(now)
         self._check_gpus()
         self._publish()
+
+    def _sample(self, now: float) -> None:
+        seconds, self._sampled_at, began = now - self._sampled_at, now, time.thread_time()
+        leases = self._update(_marked_pids()) if self._leases else []
+        for lease in leases:
+            self._check_cgroup(lease)
+        self._sample_at = now + min((time.thread_time() - began) / _SAMPLING_SHARE, _LONGEST_SAMPLE_SECONDS)
+        self._measure_some(leases)
+        readings, holders = self._sampler.latest(), self.gpus.holders()
+        for lease in leases:
+            reason = lease.passed_limit(now, readings) if lease.is_limited else ""
+            lease.take_samples(now, seconds, readings, holders)
+            if reason:
+                self._kill(lease, reason)
 
     def _update(self, pids: Pids) -> list[WatchedLease]:
         leases = list(self._leases.values())
@@ -164,9 +167,7 @@ class LeaseWatch:
         return leases
 
     def _measure_some(self, leases: list[WatchedLease]) -> None:
-        """Those with new processes first, and then those whose figure is oldest, for as long as there is
-        time.
-        """
+        """While there is time: those with new processes first, and then those whose figure is oldest."""
 
         def turn(lease: WatchedLease) -> tuple[bool, float]:
             return min((not tree.has_unmeasured, tree.measured_at) for tree in lease.trees.values())
@@ -185,16 +186,17 @@ class LeaseWatch:
 
     def _relieve_pressure(self) -> None:
         pids, now = _marked_pids(), time.monotonic()
+        leases = self._update(pids)
         candidates = [
-            Candidate(
-                lease.memory, lease.at_most, partial(lease.measure, now), partial(self._kill_for_node, lease)
-            )
-            for lease in self._update(pids)
+            Candidate(x.memory, x.upper_bound(), partial(x.measure, now), partial(self._kill_for_node, x))
+            for x in leases
         ]
-        for worker in _plain_workers(pids.get((self._family, 0), {}).get(0, [])):
-            candidates.append(
-                Candidate(0, worker.resident, partial(worker.measure, (), now), partial(_kill_worker, worker))
-            )
+        # A trial's tasks that have left its placement group carry its mark, also on nodes where it has no
+        # bundle.
+        watched = {processes.lease_tag(lease.id) for lease in leases}
+        for (family, tag), parts in pids.items():
+            if family == self._family and tag not in watched:
+                candidates += workers_among(chain(*parts.values()))
         foreign = (parts for (family, lease), parts in pids.items() if family != self._family and lease)
         sizes = (
             sum(processes.anonymous_bytes(pid) for part in parts if part for pid in parts[part])
@@ -214,11 +216,8 @@ class LeaseWatch:
 
     def _check_cgroup(self, lease: WatchedLease) -> None:
         if lease.has_cgroup and lease.id not in self._endings and self._cgroups.has_killed(lease.id):
-            self._kill(
-                lease,
-                f"it ran out of memory, having asked for {format_bytes(lease.memory)}, which this "
-                "cluster's enforce_memory makes a limit",
-            )
+            asked = format_bytes(lease.memory)
+            self._kill(lease, f"it ran out of memory, having asked for {asked}, {LIMIT_CLAUSE}")
 
     def _kill(self, lease: WatchedLease, reason: str) -> None:
         """The slot's supervisor is spared, and must find the ending as soon as the trial dies."""
@@ -241,7 +240,8 @@ class LeaseWatch:
         """A lost GPU does not end a shell or a reservation, which may thus be killed for memory later."""
         with self._lock:
             known = self._endings.get(lease)
-            if known and not (known[0].ending == Ending.GPU_LOST and ending == Ending.OUT_OF_MEMORY):
+            is_new = not known or (known[0].ending == Ending.GPU_LOST and ending == Ending.OUT_OF_MEMORY)
+            if not is_new or lease not in self._leases:
                 return
             self._endings[lease] = (
                 pb.LeaseToEnd(lease=lease, ending=ending, reason=reason),
@@ -271,30 +271,3 @@ def _marked_pids() -> Pids:
     for pid, (family, lease, part) in processes.marked_processes():
         pids[family, lease][part].append(pid)
     return pids
-
-
-def _plain_workers(pids: list[int]) -> list[ProcessTree]:
-    """Of the node's processes that are in no lease, each Ray worker with its descendants."""
-    trees = []
-    for pid in pids:
-        with suppress(psutil.Error):
-            if (process := psutil.Process(pid)).name().startswith("ray::") and psutil.Process(
-                process.ppid()
-            ).name() == "raylet":
-                trees.append(tree := ProcessTree())
-                tree.update([pid, *(child.pid for child in process.children(recursive=True))])
-    return trees
-
-
-def _kill_worker(worker: ProcessTree, used: int) -> None:
-    """Ray tells its job that the worker has died, and retries its task if it may."""
-    killed = []
-    for pid in worker.members:
-        with suppress(psutil.Error):
-            (process := psutil.Process(pid)).kill()
-            killed.append(process)
-    log.warning(
-        "The node ran out of memory, so a Ray worker outside all leases, which used %s, was killed",
-        format_bytes(used),
-    )
-    psutil.wait_procs(killed, _ROUND_SECONDS)

@@ -34,9 +34,7 @@ class Machine:
         return (self._memory_is_limited and self.cgroup.memory_used()) or host.total - host.available
 
     def memory_left(self) -> int:
-        """Before the kernel has to kill, on the host or in any cgroup above us. It drops all file cache
-        first.
-        """
+        """Until the kernel, having dropped all file cache, must kill on the host or in a cgroup above us."""
         cache = "inactive_file", "active_file"
         in_cgroups = (limit - (memory_used_in(folder, cache) or 0) for folder, limit in self._limits.items())
         return max(0, min([psutil.virtual_memory().available, *in_cgroups]))

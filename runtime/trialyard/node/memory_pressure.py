@@ -22,8 +22,8 @@ class Candidate(NamedTuple):
     """A lease's trial, or a Ray worker outside all leases, which counts as having asked for nothing."""
 
     requested: int
-    at_most: int
-    """A quick upper bound on what it uses."""
+    upper_bound: int
+    """On what it uses. It is quick to read, unlike what `measure` returns."""
     measure: Callable[[], int]
     kill: Callable[[int], None]
     """It is given what was measured."""
@@ -51,20 +51,28 @@ class MemoryPressure:
         return max(_SHORTEST_PAUSE_SECONDS, room / _FASTEST_GROWTH) if room > 0 else 0
 
     def relieve(self, candidates: Iterable[Candidate], largest_of_other_nodes: int) -> None:
-        """Kills the one that is most over its request, unless that is by too little to make a difference, as
-        when the memory is held by processes that are not the cluster's.
+        """Kills the one that is most over its request.
+
+        If all that they are over by together would make little difference, the memory is held by processes
+        that are not the cluster's, and nobody is killed.
         """
-        worst, its_use, excess = None, 0, min(self._machine.memory_left() // 4, self._machine.memory // 100)
-        for each in sorted(candidates, key=lambda each: each.requested - each.at_most):
-            if each.at_most - each.requested > excess and (used := each.measure()) - each.requested > excess:
-                worst, its_use, excess = each, used, used - each.requested
+        wanted = min(self._reserve - self._machine.memory_left(), self._reserve / 2)
+        worst, its_use, its_excess, total_excess = None, 0, 0, 0
+        for each in sorted(candidates, key=lambda each: each.requested - each.upper_bound):
+            if each.upper_bound - each.requested <= (its_excess if total_excess >= wanted else 0):
+                break
+            excess = (used := each.measure()) - each.requested
+            total_excess += max(0, excess)
+            if excess > its_excess:
+                worst, its_use, its_excess = each, used, excess
+        if not worst or total_excess < wanted:
+            return
         now = time.monotonic()
-        if worst and largest_of_other_nodes > its_use:
-            # Several nodes share this machine. The agent of the larger trial, which knows its request, goes
-            # first.
+        if largest_of_other_nodes > its_use:
+            # Nodes share this machine. The larger trial's agent, which knows its request, goes first.
             if now > self._spared_since + 2 * _OTHER_NODES_SECONDS:
                 self._spared_since = now
             if now < self._spared_since + _OTHER_NODES_SECONDS:
                 return
-        if worst and not self.seconds_of_room():
+        if not self.seconds_of_room():
             worst.kill(its_use)

@@ -1,18 +1,25 @@
 """The memory and the CPU time of a trial's processes on this node.
 
 A page that several processes share counts once, and not at all if they share it with the slot's fork server.
-Mapped files do not count, since the kernel drops them when memory runs short. That exact figure comes from
-the kernel's proportional set size (PSS), which takes about 10 ms for each GB. So between two exact figures,
-memory is estimated from the resident size, which is quick to read.
+Mapped files do not count, since the kernel drops them when memory runs short. Nor does Ray's object store,
+which has memory of its own. That exact figure comes from the kernel's proportional set size (PSS), which
+takes about 10 ms for each GB. So between two exact figures, memory is estimated from the resident size, which
+is quick to read.
 """
 
 import os
+import re
 from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from trialyard import processes
 
 _TICKS = os.sysconf("SC_CLK_TCK")
+_OBJECT_STORE_PSS = re.compile(rb"/dev/shm/plasma\w+ \(deleted\)\n(?:.*\n)*?Pss: +(\d+) kB")
+_LITTLE_SHARED_BYTES = 2**22
+"""Up to here it is not worth a second, slower reading to tell how much of it is the object store."""
 
 
 class Process(NamedTuple):
@@ -53,6 +60,11 @@ class ProcessTree:
     def resident(self) -> int:
         return sum(each.resident for each in self.members.values())
 
+    def upper_bound(self) -> int:
+        """The resident size with shared memory, which is a little slower to read."""
+        figures = (processes.memory_figures(pid, "status") for pid in self.members)
+        return sum(each.get("RssAnon", 0) + each.get("RssShmem", 0) for each in figures)
+
     @property
     def has_unmeasured(self) -> bool:
         return not self.members.keys() <= self._overstated.keys()
@@ -85,4 +97,12 @@ def _sizes(pid: int) -> tuple[int, int]:
     figures = processes.memory_figures(pid, "smaps_rollup")
     if "Pss_Anon" not in figures:
         return (resident := processes.anonymous_bytes(pid)), resident
-    return figures["Anonymous"], figures["Pss_Anon"] + figures["Pss_Shmem"]
+    if (shared := figures["Pss_Shmem"]) > _LITTLE_SHARED_BYTES:
+        shared = max(0, shared - _object_store_bytes(pid))
+    return figures["Anonymous"], figures["Pss_Anon"] + shared
+
+
+def _object_store_bytes(pid: int) -> int:
+    with suppress(OSError):
+        return sum(map(int, _OBJECT_STORE_PSS.findall(Path(f"/proc/{pid}/smaps").read_bytes()))) * 1024
+    return 0

@@ -9,7 +9,9 @@ from trialyard.node.gpu_sampler import Reading
 from trialyard.node.process_trees import ProcessTree
 from trialyard.rpc import manager_pb2 as pb
 
-_SAMPLES_KEPT = 32
+LIMIT_CLAUSE = "which this cluster's enforce_memory makes a limit"
+_SAMPLES_KEPT = 64
+"""More than are taken between two questions of a supervisor (`worker/metering.py`)."""
 
 
 class WatchedLease:
@@ -35,10 +37,8 @@ class WatchedLease:
     def measure(self, now: float) -> int:
         return sum(tree.measure(self._slot_pids, now) for tree in self.trees.values())
 
-    @property
-    def at_most(self) -> int:
-        """The estimate knows of shared memory, which the resident size leaves out."""
-        return sum(max(tree.resident, tree.estimate) for tree in self.trees.values())
+    def upper_bound(self) -> int:
+        return sum(tree.upper_bound() for tree in self.trees.values())
 
     def take_samples(
         self, now: float, seconds: float, readings: Mapping[str, Reading], holders: Mapping[str, int]
@@ -78,6 +78,5 @@ def _gpu_memory_of(tree: ProcessTree, reading: Reading, is_alone: bool) -> int |
 
 def _over(used: int, asked: int, argument: str) -> str:
     return (
-        f"it used {format_bytes(used)} and had asked for {format_bytes(asked)} of {argument}, which this "
-        "cluster's enforce_memory makes a limit"
+        f"it used {format_bytes(used)} and had asked for {format_bytes(asked)} of {argument}, {LIMIT_CLAUSE}"
     )

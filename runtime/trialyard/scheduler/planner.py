@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
 
+from trialyard.model.request import Request
 from trialyard.model.slots import Order
 from trialyard.scheduler.growth import Growth
 from trialyard.scheduler.ledger import Ledger
@@ -177,11 +178,11 @@ class Pass:
         ledger, job = self._ledger, ask.job
         if job.needs_driver and not ledger.has_room_for_driver(job, self._promised_drivers):
             return False
-        allowed = self._projected.allows(job, ask.amounts)
-        placement = (
-            place(ledger.pool, ask.to_place) or self._borrow(ask) if allowed else self._on_larger_gpus(ask)
+        within_quota = next(
+            (each for each in ask.variants if self._projected.allows(job, each.amounts)), None
         )
-        if placement:
+        (request, amounts), allowed = within_quota or ask.variants[0], within_quota is not None
+        if allowed and (placement := place(ledger.pool, request) or self._borrow(ask, request)):
             lease = ledger.grant(ask, placement, self._now)
             lease.owed = owed or ask.held == 1
             self._projected.follow_ledger(placement, -1)
@@ -190,19 +191,12 @@ class Pass:
             return True
         if self._nominations >= _NOMINATIONS or self._slow_nominations[ask] >= _SLOW_NOMINATIONS_PER_ASK:
             return False
-        right = PreemptionRight(ledger.pending, job, ask.amounts, self._projected.deferred(job.queue))
+        right = PreemptionRight(ledger.pending, job, amounts, self._projected.deferred(job.queue))
         if self._preempt(ask, right, allowed) or self._stop_starving(ask, right, allowed):
             return True
         if allowed and not owed:
             self._in_vain.add(class_of(ask)[:-1])
         return False
-
-    def _on_larger_gpus(self, ask: Ask) -> Placement | None:
-        """For a request by GPU memory whose quota has no room for its share of the smallest devices."""
-        for request, amounts in ask.variants[1:]:
-            if self._projected.allows(ask.job, amounts):
-                return place(self._ledger.pool, request)
-        return None
 
     def _is_in_vain(self, source: Source, ask: Ask) -> bool:
         """Whether to skip a class because a user who is ahead has found nothing for the same request.
@@ -232,7 +226,7 @@ class Pass:
         if job.needs_driver:
             self._promised_drivers[job] = None
 
-    def _borrow(self, ask: Ask) -> Placement | None:
+    def _borrow(self, ask: Ask, request: Request) -> Placement | None:
         """Places adaptive work on resources that are reserved for slow nominations. That delays nobody,
         provided that each job they are reserved for could evict this work again.
         """
@@ -252,7 +246,7 @@ class Pass:
             if all(reservation.slow and could_evict(reservation) for reservation in reservations)
         }
         with self._projected.pool_showing(lent):
-            return place(self._ledger.pool, ask.to_place) if lent else None
+            return place(self._ledger.pool, request) if lent else None
 
     def _preempt(self, ask: Ask, right: PreemptionRight, allowed: bool) -> bool:
         if not self._sampler.weighs_all:
@@ -353,15 +347,14 @@ class Pass:
         return sorted(idle + others, key=lambda victim: victim.cost)
 
     def _search(self, ask: Ask, right: PreemptionRight) -> PreemptionSearch:
-        return PreemptionSearch(
-            self._ledger, self._projected, right, partial(place, self._ledger.pool, ask.to_place)
-        )
+        fits = partial(place, self._ledger.pool, ask.variant_charged(right.amounts))
+        return PreemptionSearch(self._ledger, self._projected, right, fits)
 
     def _nominate(self, ask: Ask, right: PreemptionRight, plan: Plan) -> None:
         commit(self._projected, ask, right, plan)
         if plan.cost == Cost.WAIT:
             return
-        self._projected.nominate(ask)
+        self._projected.nominate(ask, right.amounts)
         self._promise_driver(ask.job)
         self._sampler.found(ask, (victim.lease for victim in plan.victims))
         self._nominations += 1

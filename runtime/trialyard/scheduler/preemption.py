@@ -209,9 +209,7 @@ def _order_for(victim: Victim, taken: set[int]) -> PlannedOrder:
             Order.EVICT, True, tuple(index for index in range(len(lease.pieces)) if index not in taken)
         )
     if victim.basis == Basis.IDLE_GPUS:
-        return PlannedOrder(
-            Order.EVICT if lease.job.spec.adaptive else Order.RETURN, True, for_idle_gpus=True
-        )
+        return PlannedOrder(Order.EVICT if lease.job.spec.adaptive else Order.RETURN, True, is_warned=True)
     if victim.basis == Basis.PRECEDENCE and lease.job.spec.adaptive:
         return PlannedOrder(Order.EVICT, True)
     return PlannedOrder(Order.PAUSE if victim.cost == Cost.RECALL else Order.RETURN)

@@ -18,7 +18,7 @@ class PlannedOrder(NamedTuple):
     timed: bool = False
     """The lease is killed if it is not handed back within its job's grace period."""
     keep: tuple[int, ...] = ()
-    for_idle_gpus: bool = False
+    is_warned: bool = False
 
 
 class Reservation(NamedTuple):
@@ -142,10 +142,10 @@ class ProjectedState:
         self._charges.append((job, amounts, sign))
         self._ledger.pending.charge(job, amounts, sign)
 
-    def nominate(self, ask: Ask) -> None:
+    def nominate(self, ask: Ask, amounts: Amounts) -> None:
         ask.nominated += 1
         self._nominated.append(ask)
-        self.charge(ask.job, ask.amounts, 1)
+        self.charge(ask.job, amounts, 1)
 
     def plan_order(self, lease: Lease, planned: PlannedOrder) -> None:
         """Of several orders for one lease, the strongest stands."""

@@ -7,7 +7,7 @@ from enum import StrEnum
 from typing import TypeVar
 
 from trialyard.model.job_updates import Controls
-from trialyard.model.quantities import total_of
+from trialyard.model.quantities import Amounts, total_of
 from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
 from trialyard.model.slots import Ending, Order, SlotActivity
@@ -262,6 +262,9 @@ class Ask:
     @property
     def to_place(self) -> Request:
         return self.variants[0].request
+
+    def variant_charged(self, amounts: Amounts) -> Request:
+        return next(each.request for each in self.variants if each.amounts == amounts)
 
     @property
     def has_fitted(self) -> bool:

@@ -1,7 +1,7 @@
 """What one attempt uses, as its supervisor gathers it.
 
-The node's agent samples all the attempt's processes and its GPUs, but only twice a second. The attempt's own
-process knows its peak and its CPU time exactly, but nothing of the others. Each figure is the larger of the
+The node's agent samples all the attempt's processes and its GPUs, but at most twice a second. The attempt's
+own process knows its exact peak and CPU time, but nothing of the others. Each figure is the larger of the
 two.
 """
 
@@ -16,10 +16,26 @@ from trialyard.model.messages import Setup, Usage
 from trialyard.model.samples import AGENT_VARIABLE, Sample
 from trialyard.model.slots import Ending
 
-_ASK_SECONDS = 2
+_FIRST_ASK_SECONDS, _ASK_SECONDS = 2, 12
+"""Each question costs the agent about a millisecond, so they grow rarer as the attempt goes on."""
 _SHORTEST_SAMPLED_SECONDS = 0.2
 _ROUTINE_TIMEOUT, _LAST_TIMEOUT = 0.5, 10
 """The trial's reports wait meanwhile. The last answer may take longer, since it says who is to blame."""
+
+
+def ask_agent(
+    lease: int, part: int = 1, since: float = 0, has_failed: bool = False, timeout: float = _LAST_TIMEOUT
+) -> tuple[list[Sample], str]:
+    """The part's samples, and the ending that the agent wants for the lease. A silent agent has neither."""
+    question = {"lease": lease, "part": part, "since": since, "failed": has_failed}
+    with suppress(OSError, KeyError, ValueError), socket.socket(socket.AF_UNIX) as link:
+        link.settimeout(timeout)
+        link.connect(f"\0{os.environ[AGENT_VARIABLE]}")
+        link.sendall(f"{json.dumps({'usage': question})}\n".encode())
+        with link.makefile("rb") as lines:
+            answer = json.loads(lines.readline())
+        return [Sample(*each) for each in answer["samples"]], answer["ending"]
+    return [], ""
 
 
 class Meter:
@@ -34,9 +50,10 @@ class Meter:
     def look(self, pid: int, inherited_bytes: int) -> Usage | None:
         """While the attempt runs. Returns its usage when that is worth sending to the driver."""
         figures = processes.memory_figures(pid, "status")
-        self._mapped_files = max(self._mapped_files, figures.get("RssFile", 0))
+        self._mapped_files = max(self._mapped_files, figures.get("RssFile", 0) + figures.get("RssShmem", 0))
         self.note_own(Usage(max(figures.get("VmHWM", 0), figures.get("VmRSS", 0))), inherited_bytes)
-        if is_due := time.monotonic() > self._asked_at + _ASK_SECONDS:
+        pause = min(_ASK_SECONDS, max(_FIRST_ASK_SECONDS, self._asked_at - self._began))
+        if is_due := time.monotonic() > self._asked_at + pause:
             self._ask_agent(_ROUTINE_TIMEOUT, has_failed=False)
         if not (is_due or self.usage.peak_memory_bytes > self._sent_peak * 1.05):
             return None
@@ -44,7 +61,10 @@ class Meter:
         return self.usage
 
     def note_own(self, own: Usage, inherited_bytes: int) -> None:
-        """The kernel's peak of a process includes mapped files, whose pages it drops if memory is short."""
+        """The kernel's peak of a process includes mapped files, and shared memory such as Ray's object store.
+
+        The agent's samples count the shared memory that is the trial's own.
+        """
         self._own_peak = max(self._own_peak, own.peak_memory_bytes - inherited_bytes - self._mapped_files)
         self._own_cpu = max(self._own_cpu, own.cpu_seconds)
 
@@ -66,24 +86,12 @@ class Meter:
         return Usage(peak, round(seconds, 6), percent, self._gpu_memory)
 
     def _ask_agent(self, timeout: float, has_failed: bool) -> str:
-        """Takes the new samples, and returns the lease's ending, if it has one. A silent agent has none."""
+        """Takes the new samples, and returns the lease's ending."""
         self._asked_at, setup = time.monotonic(), self._setup
-        question = {
-            "lease": setup.lease,
-            "part": setup.rank + 1,
-            "since": self._sampled_at,
-            "failed": has_failed,
-        }
-        with suppress(OSError, KeyError, ValueError), socket.socket(socket.AF_UNIX) as link:
-            link.settimeout(timeout)
-            link.connect(f"\0{os.environ[AGENT_VARIABLE]}")
-            link.sendall(f"{json.dumps({'usage': question})}\n".encode())
-            with link.makefile("rb") as lines:
-                answer = json.loads(lines.readline())
-            for sample in answer["samples"]:
-                self._add(Sample(*sample))
-            return str(answer["ending"])
-        return ""
+        samples, ending = ask_agent(setup.lease, setup.rank + 1, self._sampled_at, has_failed, timeout)
+        for sample in samples:
+            self._add(sample)
+        return ending
 
     def _add(self, sample: Sample) -> None:
         # The first sample's time began before the attempt did.

@@ -179,7 +179,7 @@ class Supervisor:
         of that from the manager, and must then find this task to be the slot's first.
         """
         if self._meter.is_overruled(has_failed):
-            self.outbox.put(m.Used(task.trial, task.attempt, self._meter.usage), urgent=True)
+            self.outbox.put(m.Used(task.trial, task.attempt, self._meter.usage, True), urgent=True)
             threading.Event().wait()
         return self._meter.usage
 

@@ -72,6 +72,18 @@ def test_an_attempt_that_is_killed_for_memory_fails_with_the_reason_and_keeps_it
     assert trial.attempts[0][4:] == ("failed", GIB, 3.0, 50.0, None)
 
 
+@pytest.mark.parametrize("is_named", [True, False])
+def test_of_trials_sent_ahead_only_one_that_its_slot_has_named_is_blamed_for_memory(drive, is_named):
+    sweep = drive(num_samples=30)
+    slot = sweep.grant()
+    for _ in range(3):
+        slot.start().end(seconds=0.01)
+    first, _, *_ = slot.start().tasks
+    slot.say(Used(first.trial, first.attempt, Usage(GIB), is_last=is_named))
+    sweep.handle(LeaseEnded(slot.lease, Ending.OUT_OF_MEMORY, reason="it grew"))
+    assert [each.id for each in sweep.trials if each.status == "failed"] == [sweep.trials[3].id] * is_named
+
+
 @pytest.mark.parametrize(("ending", "outcome"), [(Ending.GPU_LOST, "lost"), (Ending.IDLE, "preempted")])
 def test_a_lost_or_an_idle_gpu_costs_no_retry(drive, ending, outcome):
     sweep = drive()

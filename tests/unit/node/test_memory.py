@@ -70,7 +70,12 @@ def test_the_trial_that_is_most_over_its_request_pays_and_not_the_largest():
 
 def test_nobody_is_killed_for_a_shortage_that_others_have_caused():
     assert victims(3, ("within", 60, 59, 59), ("tiny", 0, 0.1, 0.1)) == []
+    assert victims(0.1, ("a", 0, 1, 1), ("b", 0, 1, 1)) == []
     assert victims(3, ("small", 0, 5, 5), largest_of_other_nodes=80) == []
+
+
+def test_many_small_trials_that_fill_the_node_together_lose_their_largest():
+    assert victims(3, ("largest", 0, 0.3, 0.3), *[("other", 0, 0.2, 0.2)] * 400) == ["largest"]
 
 
 @pytest.mark.parametrize(

@@ -83,6 +83,14 @@ def test_a_wait_names_the_holders_and_the_devices_that_are_too_small():
     assert "too small, with 16 GiB GPU memory on its largest" in why and "memory is known" in why
 
 
+def test_it_preempts_on_a_larger_device_if_its_quota_has_room_only_for_a_share_of_that():
+    cluster = FakeCluster(gpu_node("a", 40, 80), queues={"lab": {"limit": {"GPU": 0.3}}})
+    cluster.run("low", {"gpu": 1}, trials=1000, adaptive=True)
+    urgent = cluster.run("urgent", {"gpu_memory": "20GiB"}, queue="lab", priority=9, trials=1000)
+    cluster.finish_trials(3, 10)
+    assert urgent.finished and urgent.amounts["GPU"] == 0.25
+
+
 def test_it_preempts_only_as_much_as_it_needs():
     cluster = FakeCluster(gpu_node("a", 40))
     low = cluster.run("low", TEN, trials=4, adaptive=True)

@@ -6,7 +6,9 @@
 import json
 import os
 import re
+import select
 import socket
+import sys
 from typing import Any
 
 import ray
@@ -14,6 +16,11 @@ from ray._private import utils, worker
 from ray.util.placement_group import PlacementGroup
 
 _IN_BUNDLE = re.compile(r"GPU_group_(\d+)_([0-9a-f]+)")
+_PATIENCE_MS = 5000
+_WAITING = (
+    "This Ray worker waits for {amount:g} GPU on its node: what is free there is split over devices, or a "
+    "device has a problem. See `trialyard status`."
+)
 
 
 class _Claim:
@@ -29,6 +36,10 @@ class _Claim:
         link.settimeout(None)  # The task before may have set a default.
         link.connect(f"\0{os.environ['TRIALYARD_AGENT']}")
         link.sendall(f"{json.dumps({'gpus': question})}\n".encode())
+        answer = select.poll()
+        answer.register(link, select.POLLIN)
+        if not answer.poll(_PATIENCE_MS):
+            print(_WAITING.format(**question), file=sys.stderr, flush=True)
         with link.makefile("rb") as lines:
             self.ids = json.loads(lines.readline())
 
