@@ -69,7 +69,7 @@ def run(resources, trials, seconds):
             verbose=0,
         )
     for trial in results:
-        expect(trial.status == "completed", trial.error)
+        expect(trial.status == "completed", str(trial.error).strip().rpartition("\n")[2])
     return results.trials
 
 

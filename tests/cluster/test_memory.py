@@ -128,6 +128,16 @@ def test_with_enforce_memory_a_request_is_a_limit_for_the_whole_tree(tmp_path, w
         resources = lambda config: {} if config["kind"] == "no request" else {"memory": "300MiB"}
         show(ty.run(train, param_space=kinds, resources=resources, verbose=0))
     """
+    reservation = """
+        import contextlib, ray, sys
+        class Eater:
+            def eat(self):
+                self.held = b"x" * 2**29
+                time.sleep(9)
+        with contextlib.redirect_stderr(sys.stdout), contextlib.suppress(ray.exceptions.RayError):
+            with ty.reserve({"memory": "300MiB"}) as lease:
+                ray.get(lease.start(Eater).eat.remote())
+    """
     with host:
         host.start_head("--port", 0, "--num-cpus", 2, "--config", "cluster.yaml")
         host.prefix = []
@@ -143,6 +153,7 @@ def test_with_enforce_memory_a_request_is_a_limit_for_the_whole_tree(tmp_path, w
         assert others == ["forks completed 0 None", "no request completed 0 None"]
         eats = ["--memory", "100MiB", "python", "-c", "import time; held = b'x' * 2**29; time.sleep(9)"]
         assert "enforce_memory" in host.cli("exec", *eats, status=1)
+        assert "enforce_memory" in host.python(script(host, reservation))
         (tmp_path / "cluster.yaml").write_text("enforce_memory: false\n")
         assert "enforce_memory is now false" in host.cli("reload")
         wait_until(lambda: not host.nodes()["head"]["memory_enforcement"], "the limit to be lifted")

@@ -167,7 +167,7 @@ def keeps_a_node_that_has_left(patch):
         (never_times_a_trial_out, "a trial outlasts its time limit", 7),
         (times_the_lease_and_not_the_attempt, "a trial is stopped within its time limit", 2),
         (holds_a_running_trial_to_a_new_time_limit, "a trial is stopped within its time limit", 9),
-        (keeps_a_node_that_has_left, "a node that has left is on the list", 15),
+        (keeps_a_node_that_has_left, "a node that has left is on the list", 29),
     ],
 )
 def test_a_bug_in_the_scheduler_or_the_controller_is_caught_with_the_seed_that_replays_it(

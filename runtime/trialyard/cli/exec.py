@@ -13,6 +13,7 @@ from trialyard.model.errors import InvalidRequestError
 @address_option
 @click.option("--cpu", type=float, default=1, metavar="N", help="CPUs to hold.  [default: 1]")
 @click.option("--gpu", type=float, default=0, metavar="N", help="GPUs to hold, or a fraction of one.")
+@click.option("--gpu-memory", metavar="SIZE", help="That much of one GPU, such as 10GiB, in place of --gpu.")
 @click.option("--memory", metavar="SIZE", help="Memory to hold, such as 16GiB.")
 @click.option("--resources", default="", metavar="a=1,b=2", help="Custom resources; JSON works too.")
 @cfg_option("Scheduler options.")
@@ -29,6 +30,7 @@ def exec_command(
     address: str | None,
     cpu: float,
     gpu: float,
+    gpu_memory: str | None,
     memory: str | None,
     resources: str,
     overrides: tuple[str, ...],
@@ -56,7 +58,7 @@ def exec_command(
         from trialyard.node.starting import read_pairs
 
         custom = read_pairs(resources, "--resources", numbers=True)
-    request = layout_of(Resources(cpu, gpu, memory or 0, custom)).request
+    request = layout_of(Resources(cpu, gpu, memory or 0, custom, gpu_memory=gpu_memory or 0)).request
     resolved, variables = resolve_options(cast_options(",".join(overrides))), dict(map(_variable, env))
     if command and not command[0]:
         raise InvalidRequestError("The command's first word is empty. Name a program, or none for a shell.")

@@ -1,9 +1,11 @@
 """Resources for plain actors, granted through the same pending queue as trials."""
 
 import sys
+import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from trialyard.client import connection
@@ -19,6 +21,9 @@ from trialyard.model.quantities import plain
 from trialyard.model.resources import ResourceSpec, layout_of
 from trialyard.model.specs import JobSpec
 from trialyard.trial.api import context_env
+
+_CAUSE_SECONDS = 3
+"""An actor that is killed for memory is known to be dead before the manager has heard why."""
 
 
 class Lease:
@@ -48,10 +53,12 @@ class Lease:
         return actor
 
 
-def _say_why_ended(loss: Loss) -> None:
+def _say_why_ended(is_lost: threading.Event, loss: Loss) -> None:
     """Its actors die, and Ray's error for that does not give the cause."""
-    if isinstance(loss, JobEnded):
-        print(f"The reservation {loss.job_id} has ended: {loss.outcome}. {loss.reason}", file=sys.stderr)
+    if isinstance(loss, JobEnded) and not is_lost.is_set():
+        cause = f": {loss.reason}" if loss.reason else "."
+        print(f"The reservation {loss.job_id} has ended ({loss.outcome}){cause}", file=sys.stderr)
+        is_lost.set()
 
 
 @contextmanager
@@ -66,17 +73,21 @@ def reserve(
     cluster.client.validate(request, False, resolved)
     spec = JobSpec(uuid.uuid4().hex, "reserve", resolved, pinned=True, driver_node=cluster.attach())
     job = PinnedJob(cluster.client, spec, request)
-    group, outcome = None, "failed"
+    group, lease, outcome, is_lost = None, None, "failed", threading.Event()
     try:
         for granted in job.grants():
             group = Group(granted.lease, [plain(bundle) for bundle in granted.of(request).bundles])
             group.create([place.ray_id for place in granted.places])
-            if group.is_honoured() and job.hold(granted.lease, on_loss=_say_why_ended):
+            if group.is_honoured() and job.hold(granted.lease, on_loss=partial(_say_why_ended, is_lost)):
                 break
             group.remove()
         assert group
-        yield Lease(group, [place.node for place in granted.places])
+        yield (lease := Lease(group, [place.node for place in granted.places]))
         outcome = "finished"
+    except Exception:
+        if lease and not all(map(is_alive, lease._actors.values())):
+            is_lost.wait(_CAUSE_SECONDS)
+        raise
     finally:
         try:
             if group:

@@ -95,9 +95,7 @@ class TrainerJob:
             case updates.LeaseEnded(lease, _, overrun) if lease == held and overrun:
                 raise TrialyardError(f"Job {self.id} ({self._spec.name}) timed out: {overrun}.")
             case updates.LeaseEnded(lease, Ending.OUT_OF_MEMORY, _, reason) if lease == held:
-                raise TrialyardError(
-                    f"The workers of job {self.id} ({self._spec.name}) were killed, since {reason}."
-                )
+                raise TrialyardError(f"Job {self.id} ({self._spec.name}) was killed, since {reason}.")
             case updates.LeaseWarned(lease, text) if lease == held:
                 show_warning(text)
             case updates.LeaseEnded(lease, ending) if lease == held:

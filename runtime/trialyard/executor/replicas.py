@@ -44,7 +44,14 @@ def visible_gpus(places: Sequence[Place], rank: int) -> tuple[str, ...]:
     return tuple(dict.fromkeys(each for each in ids if not each.startswith("MIG-")))
 
 
-def shared_gpu_warning(request: Request, places: Sequence[Place]) -> Warned | None:
+def gpu_warning(request: Request, places: Sequence[Place]) -> Warned | None:
+    if any(each.startswith("MIG-") for place in places if len(place.gpu_ids) > 1 for each in place.gpu_ids):
+        return Warned(
+            "A trial's GPUs include MIG slices, of which CUDA may show one process only the first. Ask "
+            "for one "
+            "GPU for each process, as with ty.Replicas.",
+            key="MIG slices",
+        )
     gang = places[len(request.bundles) - request.gang :]
     devices = [(place.node, each) for place in gang for each in place.gpu_ids]
     if len(set(devices)) == len(devices):

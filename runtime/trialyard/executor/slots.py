@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from trialyard.executor import actions as act
 from trialyard.executor.events import Breakage, SlotBroke
-from trialyard.executor.replicas import joint_end, rank_variables, shared_gpu_warning
+from trialyard.executor.replicas import gpu_warning, joint_end, rank_variables
 from trialyard.executor.retries import Loss, Starts
 from trialyard.executor.states import SlotState, StateChanged, TrialState, record_change
 from trialyard.executor.trial_warnings import TrialWarnings
@@ -102,7 +102,7 @@ class SlotTable:
         layout = replace(shape.layout, request=granted.of(shape.layout.request))
         slot = self.open[granted.lease] = Slot(granted.lease, shape, layout, granted.places)
         self._start_workers(slot, f"granted {layout.request} on {_nodes(slot)}")
-        if warning := shared_gpu_warning(shape.layout.request, granted.places):
+        if warning := gpu_warning(shape.layout.request, granted.places):
             self._actions.extend(map(act.ShowWarning, self._warnings.due(warning)))
 
     def assign(self, slot: Slot, count: int) -> None:
@@ -187,8 +187,12 @@ class SlotTable:
             return self._lose(slot, _nodes(slot), f"it ran on {_nodes(slot)}.")
         # Unless the slot has said which task was its last, the ends of earlier ones may not have reached us.
         if ending == Ending.OUT_OF_MEMORY and slot.tasks and (len(slot.tasks) == 1 or slot.is_at_last_task):
-            return self._fail(slot, slot.tasks[0], f"The trial was killed, since {ended.reason}.", reason)
+            error = f"The trial was killed, since {ended.reason}. Ask for more, or have it use less."
+            return self._fail(slot, slot.tasks[0], error, reason)
         if ending in (Ending.OUT_OF_MEMORY, Ending.GPU_LOST):
+            if slot.tasks:
+                warning = m.Warned(f"A trial has lost its slot, since {ended.reason}.", key=ended.reason)
+                self._actions.extend(map(act.ShowWarning, self._warnings.due(warning)))
             return self._lose(slot, _nodes(slot), f"{ended.reason}.")
         if ending not in (Ending.UNATTENDED, None):
             gave_way = AttemptOutcome.INTERRUPTED if slot.is_paused else AttemptOutcome.PREEMPTED

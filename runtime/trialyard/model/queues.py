@@ -49,14 +49,17 @@ def parse_queue(settings: object) -> QueueConfig:
     if settings and settings.get("users", ()) is None:
         raise InvalidRequestError("users is empty. Write [] for admins alone, or leave it out for everyone.")
     given = {key: value for key, value in (settings or {}).items() if value is not None}
+    for amounts in (given.get(key) for key in ("guarantee", "limit", "user_limit")):
+        if isinstance(amounts, Mapping) and (
+            GPU_MEMORY in amounts or isinstance(amounts.get("gpu_memory"), str)
+        ):
+            raise InvalidRequestError(f"a request by {GPU_MEMORY} counts as its share of a GPU. Write {GPU}.")
     guarantee = {k: v for k, v in parse_amounts(given.get("guarantee", {}), "guarantee").items() if v}
     limit = parse_amounts(given.get("limit", {}), "limit")
     user_limit = parse_amounts(given.get("user_limit", {}), "user_limit")
     for name in (*guarantee, *limit, *user_limit):
         if (meant := name.upper().removeprefix("NUM_").removesuffix("S")) in (CPU, GPU) and meant != name:
             raise InvalidRequestError(f"{name!r} would be a custom resource. Write {meant}.")
-        if name == GPU_MEMORY:
-            raise InvalidRequestError(f"a request by {name} counts as its share of a GPU. Write {GPU}.")
     for name, units in guarantee.items():
         if units > limit.get(name, units):
             raise InvalidRequestError(

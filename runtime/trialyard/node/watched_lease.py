@@ -3,6 +3,7 @@
 from collections import Counter, deque
 from collections.abc import Mapping
 
+from trialyard import processes
 from trialyard.model.quantities import format_bytes
 from trialyard.model.samples import Sample
 from trialyard.node.gpu_sampler import Reading
@@ -70,13 +71,18 @@ class WatchedLease:
 
 
 def _gpu_memory_of(tree: ProcessTree, reading: Reading, is_alone: bool) -> int | None:
-    """In a container NVML's pids are not ours. A device that the lease has to itself then counts whole."""
+    """In a container NVML's pids are not ours. A device that the lease has to itself then counts whole, less
+    what is known to be another process's.
+    """
     if sizes := [size for pid, size in reading.by_process.items() if pid in tree.members]:
         return sum(sizes)
-    return reading.memory_bytes if is_alone else None
+    if not is_alone or reading.memory_bytes is None:
+        return None
+    others = sum(size for pid, size in reading.by_process.items() if processes.is_running(pid))
+    return max(0, reading.memory_bytes - others)
 
 
 def _over(used: int, asked: int, argument: str) -> str:
-    return (
-        f"it used {format_bytes(used)} and had asked for {format_bytes(asked)} of {argument}, {LIMIT_CLAUSE}"
-    )
+    limit = format_bytes(asked)
+    use = f"just over {limit}" if format_bytes(used) == limit else format_bytes(used)
+    return f"it used {use} and had asked for {limit} of {argument}, {LIMIT_CLAUSE}"

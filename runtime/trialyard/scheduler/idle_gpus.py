@@ -19,7 +19,7 @@ class IdleGpus:
     def __init__(self, ledger: Ledger, table: JobTable) -> None:
         self._ledger, self._table = ledger, table
         self._check_at = 0.0
-        self._has_idled_until: dict[Job, float] = {}
+        self._may_preempt_at: dict[Job, float] = {}
 
     def note_quiet(self, node: Node, gpu_ids: Collection[str], now: float) -> None:
         quiet = node.by_index(dict.fromkeys(gpu_ids, now))
@@ -37,16 +37,16 @@ class IdleGpus:
         ledger.with_idle_gpus = {
             x: None for node in nodes for x in node.leases.values() if self._is_idle(x, now)
         }
-        forgiven = [job for job, until in self._has_idled_until.items() if until <= now]
+        forgiven = [job for job, until in self._may_preempt_at.items() if until <= now]
         for job in forgiven:
-            job.has_idled = False
-            del self._has_idled_until[job]
+            job.may_preempt = True
+            del self._may_preempt_at[job]
         return bool(forgiven) or ledger.with_idle_gpus != before
 
     def note_taken(self, job: Job, now: float) -> None:
         """A job with a higher priority than the waiting one would otherwise take its GPUs straight back."""
-        job.has_idled = True
-        self._has_idled_until[job] = now + job.queue.config.idle_gpu_timeout
+        job.has_idled, job.may_preempt = True, False
+        self._may_preempt_at[job] = now + job.queue.config.idle_gpu_timeout
 
     def end(self, lease: Lease, now: float) -> None:
         """For a lease that was warned, and whose grace period is over."""

@@ -102,7 +102,7 @@ class PreemptionRight:
         if (
             holder is self.job
             or holder.spec.pinned
-            or self.job.has_idled
+            or not self.job.may_preempt
             or self.protected(holder.queue, taken, queue_use)
         ):
             return Basis.NONE
@@ -202,7 +202,7 @@ class PreemptionRight:
         job = lease.job
         return (
             job is not self.job
-            and not self.job.has_idled
+            and self.job.may_preempt
             and job.priority == self.job.priority
             and now >= lease.granted_at + MIN_LEASE_SECONDS
             and lease.slot != SlotActivity.STARTING

@@ -173,7 +173,11 @@ class Job:
     """What its trials' Ray Data work holds outside its leases. It is not charged, and not stored."""
     share: float = 0.0
     has_idled: bool = False
-    """It has lately lost a lease for its idle GPUs, and must not take them straight back. Not stored."""
+    """It has lost a lease for its idle GPUs, and so takes no other job's. Two jobs whose trials begin with a
+    long idle phase would otherwise kill each other for ever. Not stored.
+    """
+    may_preempt: bool = True
+    """False for a while after such a loss, so that it cannot take its GPUs straight back. Not stored."""
 
     @property
     def id(self) -> str:

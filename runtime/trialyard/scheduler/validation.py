@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, did_you_mean
-from trialyard.model.labels import mismatch
+from trialyard.model.labels import ACCELERATOR_LABEL, mismatch
 from trialyard.model.options import Options
 from trialyard.model.quantities import BUILT_IN, GPU, GPU_MEMORY, STEP, Bundle, describe, total_of
 from trialyard.model.request import STRICT_PACK, STRICT_SPREAD, Request
@@ -170,8 +170,7 @@ def _why_no_placement(ledger: Ledger, request: Request) -> str:
         return why
     for name in needed:
         if name != GPU_MEMORY and name not in ledger.pending.capacity:
-            known = [*ledger.pending.capacity, *ARGUMENT_NAMES]
-            hint = "" if name in BUILT_IN else did_you_mean(name.removeprefix("num_"), known)
+            hint = _hint_for(name, [*ledger.pending.capacity, *ARGUMENT_NAMES])
             return (
                 f"each trial needs {describe({name: needed[name]})}, but no node has any {name!r}.{hint}\n"
                 f"The cluster has {describe(ledger.pending.capacity)}. Ask for those, or "
@@ -202,6 +201,14 @@ def _why_no_placement(ledger: Ledger, request: Request) -> str:
     return _too_many(request, matching, which) + "\nAsk for less, or " + _WAIT.format("another node is")
 
 
+def _hint_for(unknown: str, known: list[str]) -> str:
+    if unknown.lower() == "gpu_memory":
+        return " To ask for GPU memory, give ty.Resources or a dict a size with its unit, such as '10GiB'."
+    if unknown.startswith("accelerator_type:"):
+        return f" For a model, use label_selector={ {ACCELERATOR_LABEL: unknown.partition(':')[2]} }."
+    return "" if unknown in BUILT_IN else did_you_mean(unknown.removeprefix("num_"), known)
+
+
 def _why_no_gpu(ledger: Ledger, request: Request) -> str:
     """Empty unless the cause is a driver that does not work, or the memory of the devices."""
     specs = [ledger.nodes[name].spec for name in ledger.empty.free_by_node]
@@ -209,13 +216,15 @@ def _why_no_gpu(ledger: Ledger, request: Request) -> str:
     if broken and GPU not in ledger.pending.capacity:
         return f"each trial needs a GPU, but none works. On node {broken.name}, {broken.driver_problem}."
     asked = max(dict(bundle).get(GPU_MEMORY, 0) for bundle in request.bundles)
-    largest = max(free.amount(GPU_MEMORY) for free in ledger.empty.free_by_node.values())
-    if asked <= largest:
+    sizes = [group.free.amount(GPU_MEMORY) for group in ledger.empty.groups(request.selector)]
+    if asked <= (largest := max(sizes, default=asked)):
         return ""
-    need = f"each trial needs {describe({GPU_MEMORY: asked})} on one device"
+    where = " of a matching node" if request.selector else ""
+    need = f"each trial needs {describe({GPU_MEMORY: asked})} on one device{where}"
     if not largest:
         return (
-            f"{need}, but no node has a GPU whose memory is known, which takes NVIDIA's driver.\n"
+            f"{need}, but no {'such ' * bool(where)}node has a GPU whose memory is known, which takes "
+            "NVIDIA's driver.\n"
             "Ask for a fraction of a GPU, or " + _WAIT.format("a node with such a GPU is")
         )
     return (

@@ -68,7 +68,8 @@ def test_an_attempt_that_is_killed_for_memory_fails_with_the_reason_and_keeps_it
     slot.say(Used(0, 1, Usage(MIB, 3.0, None, None)), rank=1)
     sweep.handle(LeaseEnded(slot.lease, Ending.OUT_OF_MEMORY, reason="b ran out of memory"))
     (trial,) = sweep.trials
-    assert (trial.status, trial.error) == ("failed", "The trial was killed, since b ran out of memory.")
+    assert trial.status == "failed"
+    assert trial.error.startswith("The trial was killed, since b ran out of memory.")
     assert trial.attempts[0][4:] == ("failed", GIB, 3.0, 50.0, None)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from trialyard.executor.replicas import joint_end, rank_variables, shared_gpu_warning, visible_gpus
+from trialyard.executor.replicas import gpu_warning, joint_end, rank_variables, visible_gpus
 from trialyard.model.job_updates import Place
 from trialyard.model.messages import Ended, Outcome, Ready
 from trialyard.model.resources import Learners, layout_of
@@ -48,8 +48,9 @@ def test_only_ranks_that_share_a_device_get_a_warning():
         Learners(2, gpus_per_learner=0.25, num_env_runners=1, gpus_per_env_runner=0.25)
     ).request
     others = ("a", []), ("a", ["0"])
-    assert not shared_gpu_warning(request, places_of(*others, ("a", ["0"]), ("b", ["0"])))
-    assert "NCCL" in shared_gpu_warning(request, places_of(*others, ("a", ["1"]), ("a", ["1"]))).text
+    assert not gpu_warning(request, places_of(*others, ("a", ["0"]), ("b", ["0"])))
+    assert "NCCL" in gpu_warning(request, places_of(*others, ("a", ["1"]), ("a", ["1"]))).text
+    assert "MIG" in gpu_warning(request, places_of(*others, ("a", ["MIG-a", "MIG-b"]), ("b", ["0"]))).text
 
 
 @pytest.mark.parametrize("outcome", [Outcome.PAUSED, Outcome.STOPPED])

@@ -83,6 +83,17 @@ def test_a_wait_names_the_holders_and_the_devices_that_are_too_small():
     assert "too small, with 16 GiB GPU memory on its largest" in why and "memory is known" in why
 
 
+@pytest.mark.parametrize(
+    ("asked", "said"),
+    [
+        ({"gpu_memory": 10}, "with its unit, such as '10GiB'"),
+        ({"accelerator_type:A100": 0.01}, "label_selector={'ray.io/accelerator-type': 'A100'}"),
+    ],
+)
+def test_what_becomes_a_custom_resource_by_mistake_is_refused_with_the_right_form(asked, said):
+    assert said in FakeCluster(gpu_node("a", 40)).validate(asked).missing
+
+
 def test_it_preempts_on_a_larger_device_if_its_quota_has_room_only_for_a_share_of_that():
     cluster = FakeCluster(gpu_node("a", 40, 80), queues={"lab": {"limit": {"GPU": 0.3}}})
     cluster.run("low", {"gpu": 1}, trials=1000, adaptive=True)

@@ -51,6 +51,14 @@ def test_it_cannot_take_the_gpu_straight_back_but_has_its_priority_again_later(a
     assert (idle.held, waiting.held) == (1, 0)
 
 
+def test_two_jobs_that_are_both_idle_do_not_kill_each_other_for_ever():
+    cluster = cluster_with()
+    first, second = (cluster.run(name, GPU, queue="lab", grace_period=1) for name in "ab")
+    quiet(cluster, 0)
+    cluster.pass_time(600)
+    assert (first.endings, second.endings, second.held) == ([Ending.IDLE], [], 1)
+
+
 @pytest.mark.parametrize("change", ["used", "unmeasured", "nobody waits", "reloaded", "restarted"])
 def test_the_warning_is_withdrawn(change):
     cluster = cluster_with()
