@@ -151,7 +151,7 @@ def keeps_a_node_that_has_left(patch):
         (frees_room_before_it_is_cleaned, "processes", 0),
         (forgets_its_counters, "a restart changed what was stored", 1),
         pytest.param(never_ends_an_abandoned_job, "work is left", 4, marks=pytest.mark.slow),
-        pytest.param(ignores_limits, "a queue is over its limit", 0, marks=pytest.mark.slow),
+        pytest.param(ignores_limits, "a queue is over its limit", 9, marks=pytest.mark.slow),
         (keeps_the_reports_after_a_checkpoint, "a history has a gap or a repeat", 3),
         pytest.param(
             never_stops_waiting_for_the_cause_of_a_crash, "work is left", 23, marks=pytest.mark.slow
