@@ -71,6 +71,18 @@ class Growth:
     def _pieces(self, lease: Lease) -> Placement:
         return lease.pieces + self._gained.get(lease, ())
 
+    def _one_larger(self, lease: Lease) -> Request:
+        """Replicas never grow into sharing a device, which would break a trial that works. Learners, which
+        follow a main bundle and need not use NCCL, do if the cluster has too few devices for that size.
+        """
+        ask, pieces = lease.ask, self._pieces(lease)
+        larger, first = ask.to_place.sized(len(pieces) + 1), len(ask.request.bundles) - ask.request.gang
+        if first and SEPARATE_GPU in dict(larger.bundles[-1]):
+            devices = [(piece.node, piece.devices) for piece in pieces[first:]]
+            if len(set(devices)) < len(devices) or not place(self._ledger.empty, larger):
+                return ask.request.sized(len(pieces) + 1)
+        return larger
+
     def _may_grow(self, lease: Lease) -> bool:
         if lease in self._projected.orders or len(lease.pieces) == lease.ask.request.largest:
             return False
@@ -92,13 +104,13 @@ class Growth:
             return False
         with ledger.taken_out(lease):
             self._projected.follow_ledger(old, 1)
-            lease.pieces = place(ledger.pool, lease.ask.to_place.sized(len(old) + 1)) or old
+            lease.pieces = place(ledger.pool, self._one_larger(lease)) or old
         self._projected.follow_ledger(lease.pieces, -1)
         return lease.pieces is not old
 
     def _reserve_one_more(self, lease: Lease) -> bool:
         """Reserves one more bundle for a running lease, from what is free or by shrinking another job."""
-        ledger, projected, request = self._ledger, self._projected, lease.ask.to_place
+        ledger, projected, request = self._ledger, self._projected, self._one_larger(lease)
         one_more = Request(request.bundles[-1:], selector=request.selector)
         is_separate = SEPARATE_GPU in dict(request.bundles[-1])
         gang = self._pieces(lease)[len(request.bundles) - request.gang :] if is_separate else ()

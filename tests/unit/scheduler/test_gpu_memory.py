@@ -131,6 +131,18 @@ def test_ranks_share_devices_only_where_there_is_no_other_way():
     assert gpus_of(FakeCluster(gpu_node("a", 40)).run("s", ty.Replicas(2, gpu=0.5))) == [[("a", 0)] * 2]
 
 
+def test_elastic_learners_grow_beyond_one_for_each_device_and_shrink_again():
+    cluster = FakeCluster(gpu_node("a", 40), gpu_node("b", 40))
+    learners = cluster.run("learners", ty.Learners((2, 4), gpus_per_learner=0.5), adaptive=True)
+    assert len(*gpus_of(learners)) == 4
+    urgent = cluster.run("urgent", {"gpu": 0.5}, trials=2, priority=9)
+    cluster.pass_time(20)
+    assert (len(*gpus_of(learners)), urgent.held) == (2, 2)
+    urgent.cancel()
+    cluster.pass_time(40)
+    assert len(*gpus_of(learners)) == 4
+
+
 def test_an_elastic_gang_grows_onto_further_devices_and_then_rests():
     cluster = FakeCluster(gpu_node("a", 40, 40, 40))
     whole = cluster.run("whole", {"gpu": 1})
