@@ -98,6 +98,14 @@ class PendingQueue:
     def waiting(self) -> Iterator[Ask]:
         return (entry[-1] for entries in self.classes.values() for entry in entries)
 
+    def is_outranked_from_outside(self, job: Job) -> bool:
+        """Whether a job of another queue, which waits or holds leases, has a higher priority."""
+        return any(
+            each.priority > job.priority and each.queue is not job.queue
+            for groups in (self.classes, self._holders)
+            for each in groups
+        )
+
     def holders(self) -> Iterator[tuple[Job, Iterator[Job]]]:
         """The jobs whose leases could be asked back, grouped by queue, user, priority and being adaptive.
 

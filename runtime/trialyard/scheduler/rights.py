@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
 from trialyard.model.quantities import GPU, Amounts
@@ -109,8 +110,18 @@ class PreemptionRight:
         return self._basis(holder, held)
 
     def protected(self, queue: Queue, taken: Amounts, queue_use: Amounts) -> bool:
-        """Work within its queue's guarantee is never taken by another queue."""
-        return queue is not self.job.queue and covered(queue, taken, queue_use)
+        """Work within its queue's guarantee is never taken by another queue, and not always by its own."""
+        return covered(queue, taken, queue_use) and (queue is not self.job.queue or self._would_start_a_cycle)
+
+    @cached_property
+    def _would_start_a_cycle(self) -> bool:
+        """Guaranteed work that this job evicted would evict another queue's job. If that outranks this one,
+        it would evict it in turn, and so on for ever.
+        """
+        job = self.job
+        if not job.spec.adaptive or covered(job.queue, self.amounts, plus(job.charged, self.amounts)):
+            return False
+        return self._pending.is_outranked_from_outside(job)
 
     def _basis(self, holder: Job, held: Holdings | None = None) -> Basis:
         """By default it goes by all that is held now, for which the shares are known already."""

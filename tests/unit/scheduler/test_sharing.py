@@ -111,6 +111,14 @@ def test_priority_still_evicts_inside_a_guaranteed_queue():
     assert (cluster.run("high", priority=5, queue="q").held, low.held) == (1, 1)
 
 
+def test_a_guarantee_and_two_priorities_do_not_evict_each_other_in_a_circle():
+    cluster = FakeCluster(node("a", 6, 1), queues={"lab": {"guarantee": {"GPU": 1}}})
+    urgent = cluster.run("urgent", {"cpu": 2}, priority=100, adaptive=True)
+    beyond = cluster.run("beyond", trials=5, queue="lab", priority=9, adaptive=True)
+    within = cluster.run("within", {"gpu": 1}, queue="lab", adaptive=True)
+    assert (urgent.held, beyond.held, within.held) == (1, 3, 1)
+
+
 def test_a_guarantee_of_gpus_gives_no_right_to_work_without_them():
     cluster = FakeCluster(node("a", 1, 1), queues={"q": {"guarantee": {"GPU": 1}}})
     other = cluster.run("other", adaptive=True)
