@@ -178,10 +178,11 @@ class Pass:
         ledger, job = self._ledger, ask.job
         if job.needs_driver and not ledger.has_room_for_driver(job, self._promised_drivers):
             return False
-        within_quota = next(
-            (each for each in ask.variants if self._projected.allows(job, each.amounts)), None
-        )
-        (request, amounts), allowed = within_quota or ask.variants[0], within_quota is not None
+        (request, amounts), allowed = ask.variants[0], False
+        for variant in ask.variants:
+            if allowed := self._projected.allows(job, variant.amounts):
+                request, amounts = variant
+                break
         if allowed and (placement := place(ledger.pool, request) or self._borrow(ask, request)):
             lease = ledger.grant(ask, placement, self._now)
             lease.owed = owed or ask.held == 1

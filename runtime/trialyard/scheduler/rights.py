@@ -1,6 +1,6 @@
 """Preemption rights: which leases a waiting job may take from others, and what each would cost."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from enum import IntEnum
 from functools import cached_property
 from typing import NamedTuple
@@ -111,7 +111,9 @@ class PreemptionRight:
 
     def protected(self, queue: Queue, taken: Amounts, queue_use: Amounts) -> bool:
         """Work within its queue's guarantee is never taken by another queue, and not always by its own."""
-        return covered(queue, taken, queue_use) and (queue is not self.job.queue or self._would_start_a_cycle)
+        if queue is self.job.queue and not (queue.config.guarantee and self._would_start_a_cycle):
+            return False
+        return covered(queue, taken, queue_use)
 
     @cached_property
     def _would_start_a_cycle(self) -> bool:
@@ -180,9 +182,9 @@ class PreemptionRight:
                     victims.append(victim)
         return sorted(victims, key=self._cheapest_first)
 
-    def idle_victims(self, leases: Iterable[Lease], taken: dict[Lease, set[int]]) -> list[Victim]:
+    def idle_victims(self, leases: Collection[Lease], taken: dict[Lease, set[int]]) -> list[Victim]:
         """What it could take of these leases, whose GPUs are idle. Those that have been warned come first."""
-        if GPU not in self.amounts or self.job.has_idled:
+        if not leases or GPU not in self.amounts or self.job.has_idled:
             return []
         victims = [
             Victim(
