@@ -48,8 +48,7 @@ def gpu_warning(request: Request, places: Sequence[Place]) -> Warned | None:
     if any(each.startswith("MIG-") for place in places if len(place.gpu_ids) > 1 for each in place.gpu_ids):
         return Warned(
             "A trial's GPUs include MIG slices, of which CUDA may show one process only the first. Ask "
-            "for one "
-            "GPU for each process, as with ty.Replicas.",
+            "for one GPU for each process, as with ty.Replicas.",
             key="MIG slices",
         )
     gang = places[len(request.bundles) - request.gang :]

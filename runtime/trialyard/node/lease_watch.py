@@ -29,9 +29,7 @@ from trialyard.rpc import manager_pb2 as pb
 
 _ROUND_SECONDS = 0.5
 _SAMPLING_SHARE, _LONGEST_SAMPLE_SECONDS = 0.015, 2
-"""The processes are read in each round, or less often if they are so many that it would take this share of a
-core.
-"""
+"""Processes are read in each round, or less often if that would take more than this share of a core."""
 _MEASURING_SHARE = 0.01
 """Of a core, for exact figures of memory that only go into samples."""
 _LAST_MESSAGES_SECONDS = 0.3
@@ -191,8 +189,7 @@ class LeaseWatch:
             Candidate(x.memory, x.upper_bound(), partial(x.measure, now), partial(self._kill_for_node, x))
             for x in leases
         ]
-        # A trial's tasks that have left its placement group carry its mark, also on nodes where it has no
-        # bundle.
+        # Tasks that have left a lease's placement group carry its mark, even where it has no bundle.
         watched = {processes.lease_tag(lease.id) for lease in leases}
         for (family, tag), parts in pids.items():
             if family == self._family and tag not in watched:

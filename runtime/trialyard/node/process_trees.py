@@ -91,9 +91,7 @@ class ProcessTree:
 
 
 def _sizes(pid: int) -> tuple[int, int]:
-    """Resident and proportional. A process that is not ours to inspect, or an old kernel, tells only the
-    first.
-    """
+    """Resident and proportional. Of another user's process, or on an old kernel, both are the resident."""
     figures = processes.memory_figures(pid, "smaps_rollup")
     if "Pss_Anon" not in figures:
         return (resident := processes.anonymous_bytes(pid)), resident

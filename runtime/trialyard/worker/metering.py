@@ -1,8 +1,7 @@
 """What one attempt uses, as its supervisor gathers it.
 
 The node's agent samples all the attempt's processes and its GPUs, but at most twice a second. The attempt's
-own process knows its exact peak and CPU time, but nothing of the others. Each figure is the larger of the
-two.
+own process knows its exact peak and CPU time, but nothing of the others. The larger figure counts.
 """
 
 import json
