@@ -135,6 +135,14 @@
   smoke_test:
     run: {timeout: 600}
 
+- name: dashboard_scale
+  group: benchmarks
+  run:
+    script: python benchmarks/dashboard_scale.py
+    timeout: 1800
+  smoke_test:
+    run: {timeout: 600}
+
 - name: long_history
   group: benchmarks
   run:

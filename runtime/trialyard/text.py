@@ -5,6 +5,9 @@ from datetime import datetime
 
 from trialyard.model.limits import is_printable
 
+OUTPUT_FOLLOWS = " Its output ended with:\n"
+"""In the error of a command, what follows these words is a part of its log."""
+
 
 def printable(text: str) -> str:
     """Control characters as escapes, so that users' text cannot drive a terminal or break XML."""

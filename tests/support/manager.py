@@ -14,6 +14,7 @@ from support.cluster import wait_until
 from trialyard.cli.main import main
 from trialyard.manager.administration import Administration
 from trialyard.manager.configuration import Configuration
+from trialyard.manager.dashboard.listener import Listener
 from trialyard.manager.downloads import Downloads
 from trialyard.manager.exec_service import ExecService
 from trialyard.manager.history import HistoryService
@@ -38,10 +39,11 @@ TOKEN = "the-token-of-this-test"
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
-def fetch(url, method="GET", **headers):
-    """The status, the headers and the text."""
+def fetch(url, method="GET", body=None, **headers):
+    """The status, the headers and the text. An underscore in a header's name stands for a dash."""
+    headers = {name.replace("_", "-"): value for name, value in headers.items()}
     try:
-        answer = _NO_PROXY.open(urllib.request.Request(url, headers=headers, method=method), timeout=60)
+        answer = _NO_PROXY.open(urllib.request.Request(url, body, headers, method=method), timeout=60)
     except urllib.error.HTTPError as refusal:
         answer = refusal
     with answer:
@@ -57,8 +59,8 @@ def scrape(dashboard_url):
 
 
 class LiveManager:
-    def __init__(self, folder, queues=None, token=TOKEN, tls=None, **config):
-        self._token, self._tls = token, tls
+    def __init__(self, folder, queues=None, token=TOKEN, tls=None, dashboard_port=0, **config):
+        self._token, self._tls, self._dashboard_port = token, tls, dashboard_port
         self._path, self._config = folder / "manager.db", {"family": new_family(), "queues": queues, **config}
         self.jobs = folder / "jobs"
         """Where submitted jobs are stored. No driver is ever started for them."""
@@ -82,14 +84,19 @@ class LiveManager:
         self.manager = manager = Manager(store, parse_queues(self._config["queues"]), self._token)
         folders = JobFolders(self._path.parent)
         configuration = Configuration(manager, folders, self._config)
-        parts = [Service(manager), Submissions(manager, folders), Downloads(manager), configuration]
+        parts = [
+            service := Service(manager),
+            Submissions(manager, folders),
+            Downloads(manager),
+            configuration,
+        ]
         parts += [HistoryService(manager), Administration(manager), ExecService(manager)]
         server, port = await bound_server(parts, manager, "127.0.0.1", 0, self._tls)
-        manager.dashboard.listen("127.0.0.1", 0, "127.0.0.1", manager.users.dashboard_key_for, self._tls)
+        Listener(manager, service, self._tls).listen("127.0.0.1", self._dashboard_port, "127.0.0.1")
         await configuration.start()
         self.address = f"127.0.0.1:{port}"
-        self.url = manager.dashboard.url(manager.users.dashboard_key_for(self._token))
-        self.root = self.url.partition("?")[0]
+        self.root, admin = manager.dashboard_root, manager.users.caller_with_whole_token(self._token)
+        self.url = f"{self.root}?token={manager.users.dashboard_key_of(admin)}"
         await server.start()
         self._running = asyncio.create_task(self.manager.run())
         self._ready.set()
@@ -98,7 +105,6 @@ class LiveManager:
                 await self._running
         finally:
             await server.stop(None)
-            self.manager.dashboard.close()
             store.close()
 
     def cli(self, *arguments, status=0):

@@ -138,9 +138,12 @@ def results(
     if as_csv and as_json:
         raise click.UsageError("Give --csv or --json, not both.")
     use_address(address)
-    found = _results_of(path)
+    source = _experiment_or_job(path)
     if html:
-        _write_page(found, html)
+        _write_page(source, html)
+        if not (as_csv or as_json or tensorboard):
+            return
+    found = _results_of(source)
     if tensorboard:
         from trialyard.storage.tensorboard import write_tensorboard
 
@@ -150,32 +153,57 @@ def results(
         exports.write_csv(found, sys.stdout)
     elif as_json:
         exports.write_json(found, sys.stdout)
-    elif not (html or tensorboard):
+    elif not tensorboard:
         click.echo(exports.summary(found))
 
 
-def _results_of(path: str) -> "Results":
+def _experiment_or_job(path: str) -> "Path | Job":
     from trialyard.storage import folder
-    from trialyard.storage.results import load
 
     if folder.is_experiment(path):
-        return load(path)
-    from trialyard.client.finding import folder_or_job, require_client
+        return folder.existing_folder(path)
+    from trialyard.client.finding import folder_or_job  # It loads gRPC, which a folder does not need.
+
+    return folder.existing_folder(found) if isinstance(found := folder_or_job(path), Path) else found
+
+
+def _results_of(source: "Path | Job") -> "Results":
+    from trialyard.storage.results import load
+
+    if isinstance(source, Path):
+        return load(source)
+    from trialyard.client.finding import require_client
     from trialyard.client.pulling import results_of
 
-    if isinstance(found := folder_or_job(path), Path):
-        return load(found)
     with require_client() as client:
-        return results_of(client, found, fetches=False)
+        return results_of(client, source, fetches=False)
 
 
-def _write_page(found: "Results", file: Path) -> None:
+def _report_of(source: "Path | Job") -> str:
+    from trialyard.storage import folder
+    from trialyard.summary.report import report_data
+    from trialyard.web.render import report_page
+
+    if isinstance(source, Path):
+        return report_page(report_data(source, folder.has_driver(source)))
+    from trialyard.client.finding import require_client
+    from trialyard.client.following import title_of
+    from trialyard.client.pulling import store_of, sweep_of
+
+    with require_client() as client:
+        if not (sweep := sweep_of(client, source)):
+            raise click.ClickException(f"{title_of(source)} has begun no sweep, so there is nothing to plot.")
+        with store_of(client, sweep) as copy:
+            return report_page(report_data(copy.folder, copy.has_driver))
+
+
+def _write_page(source: "Path | Job", file: Path) -> None:
     from trialyard.model.errors import InvalidRequestError
-    from trialyard.web.report import report_page
 
-    if file.resolve().is_relative_to(found.path.resolve()) and file.exists() and file.suffix != ".html":
+    experiment = source if isinstance(source, Path) else Path(source.spec.path)
+    if file.resolve().is_relative_to(experiment.resolve()) and file.exists() and file.suffix != ".html":
         raise InvalidRequestError(f"{file} is a part of the experiment. Give --html another file.")
-    page = report_page(found._for_pages())
+    page = _report_of(source)
     try:
         file.write_text(page, encoding="utf-8")
     except OSError as error:

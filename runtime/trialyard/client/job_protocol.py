@@ -31,8 +31,8 @@ class JobProtocol:
         """The job has ended, and the cluster has its resources back."""
         self._spec, self._state, self._revision = spec, JobState(), 0
         self._job_id = self._outcome = self._reason = ""
-        self._orders: dict[int, Order] = {}
-        """Of the leases that the job holds."""
+        self._orders: dict[int, updates.LeaseOrdered] = {}
+        """The latest for each lease that the job holds."""
         self._warned: set[int] = set()
         self._released: set[int] = set()
         """Named in every message until the manager has confirmed their end."""
@@ -107,7 +107,7 @@ class JobProtocol:
             overrun = updates.Overrun(lease.runs, lease.time_limit) if ending == Ending.TIMED_OUT else None
             return [updates.LeaseEnded(lease.id, ending, overrun, lease.reason)] if was_held else []
         if is_new:
-            self._orders[lease.id] = Order.KEEP
+            self._orders[lease.id] = updates.LeaseOrdered(lease.id, Order.KEEP)
             places = tuple(
                 Place(each.node, each.ray_id, tuple(each.gpu_ids), each.gpu_amount) for each in lease.places
             )
@@ -115,9 +115,10 @@ class JobProtocol:
         if lease.reason and lease.id in self._orders:
             self._warned.add(lease.id)
             found += [updates.LeaseWarned(lease.id, lease.reason)] * (not was_warned)
-        if self._orders.get(lease.id, order) != order:
-            self._orders[lease.id] = order
-            found.append(updates.LeaseOrdered(lease.id, order))
+        ordered = updates.LeaseOrdered(lease.id, order, lease.preempted_by)
+        if self._orders.get(lease.id, ordered) != ordered:
+            self._orders[lease.id] = ordered
+            found.append(ordered)
         return found
 
     def _report(self, known: JobState) -> pb.JobReport:
@@ -146,7 +147,8 @@ class JobProtocol:
 
 
 def _slot(lease: int, view: SlotView) -> pb.SlotReport:
-    return pb.SlotReport(lease=lease, state=pb.SlotState.ValueType(view.activity), runs=view.runs)
+    state = pb.SlotState.ValueType(view.activity)
+    return pb.SlotReport(lease=lease, state=state, runs=view.runs, trial=view.trial)
 
 
 def _bounded(text: str) -> str:

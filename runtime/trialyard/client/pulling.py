@@ -2,7 +2,8 @@
 
 import json
 import tempfile
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,13 +39,22 @@ def results_of(client: Client, job: pb.Job, space: ParamSpace | None = None, fet
     """Without `fetches`, its paths are those on the head."""
     if not (sweep := sweep_of(client, job)):
         return Results(Path(job.spec.path), [], {"name": job.spec.name, "metric": None, "mode": None})
+    with store_of(client, sweep) as copy:
+        if not fetches or copy.folder == Path(sweep.spec.path):
+            return read_results(Path(sweep.spec.path), space, copy)
+        fetcher = _Fetcher(client, sweep)
+        return read_results(fetcher.folder, space, copy._replace(fetch=fetcher))
+
+
+@contextmanager
+def store_of(client: Client, sweep: pb.Job) -> Iterator[Copy]:
+    """A temporary copy from the head or, if the head does not serve it, the experiment itself."""
     if not is_served(client, sweep):
-        return read_results(local_experiment(sweep), space)
-    fetcher = _Fetcher(client, sweep)
+        yield Copy(path := local_experiment(sweep), folder.has_driver(path), None)
+        return
     with tempfile.TemporaryDirectory(prefix="trialyard-") as temporary:
         download(client, pb.DownloadRequest(job=sweep.id, paths=[folder.DATABASE]), Path(temporary))
-        copy = Copy(Path(temporary), sweep.state in ACTIVE, fetcher if fetches else None)
-        return read_results(fetcher.folder if fetches else Path(sweep.spec.path), space, copy)
+        yield Copy(Path(temporary), sweep.state in ACTIVE, None)
 
 
 class _Fetcher:

@@ -18,6 +18,7 @@ from trialyard.model.param_space import ParamSpace
 from trialyard.model.runtime_env import RuntimeEnv
 from trialyard.model.script import MANIFEST, OWN_FILES, WORKING_DIR, Folders, Manifest, Script
 from trialyard.storage import folder
+from trialyard.storage.store import Store
 
 _PARTS = {
     "trainable": "trainable.pickle",
@@ -79,11 +80,13 @@ class Code:
             passes_variables=False,
         )
 
-    def write(self, experiment: Path, generation: int) -> None:
-        with folder.writing(experiment):
-            self.write_to(target := _folder(experiment, generation))
+    def write(self, store: Store, generation: int, **meta: object) -> None:
+        """Makes it the experiment's present code, in one transaction with `meta`."""
+        with folder.writing(store.path):
+            self.write_to(target := _folder(store.path, generation))
             folder.sync_tree(target.parent)
-            folder.sync(experiment)
+            folder.sync(store.path)
+        store.set_meta(generation=generation, arguments=self.provenance.get("arguments", {}), **meta)
 
     def write_to(self, target: Path) -> None:
         facts = {name: getattr(self, name) for name in _PLAIN_FACTS}

@@ -19,13 +19,13 @@ from trialyard.executor.steering import Steering
 from trialyard.executor.trials import PolicyNeeds, Shape, Trials
 from trialyard.model import job_updates as updates
 from trialyard.model.errors import DismissedError, InfeasibleError, TrialyardError
-from trialyard.model.job_updates import JobState, Progress
+from trialyard.model.job_updates import JobState
 from trialyard.model.request import Request
 from trialyard.model.resources import Layout
 from trialyard.model.settings import Settings
 from trialyard.model.slots import Order
 from trialyard.search.questions import DiscardCheckpoints, Suggest
-from trialyard.storage.records import FAILED, AttemptOutcome, SweepRow, TrialRow
+from trialyard.storage.records import AttemptOutcome, SweepRow, TrialRow
 from trialyard.text import printable
 
 LOOKAHEAD = 1000
@@ -127,6 +127,8 @@ class Controller:
                 self._granted(event)
             # After an interrupt every slot has the harshest order, and no milder one may replace it.
             case updates.LeaseOrdered(lease, order) if lease in slots.open and not slots.is_interrupted:
+                # A trial that has been asked to give way does so even if the order is then withdrawn.
+                slots.open[lease].preempted_by = event.preempted_by or slots.open[lease].preempted_by
                 slots.follow(slots.open[lease], order, f"the manager's order is {order.name}")
             case updates.LeaseWarned(_, text):
                 self._actions.append(act.ShowWarning(printable(text)))
@@ -294,11 +296,8 @@ class Controller:
         if is_urgent or applied != sent.applied or now >= self._job_state_at + _PROGRESS_SECONDS:
             # A trial that has been stopped counts as done, though its code may still unwind in its slot.
             running = sum(any(t.trial in trials.unfinished for t in slot.tasks) for slot in slots.values())
-            best = trials.best.score if trials.best else None
-            metric = trials.settings.metric or ""
-            progress = Progress(trials.total, trials.done, trials.ended[FAILED], metric, best)
             pending = max(0, trials.total - trials.done - running)
-            self.job_state = JobState(demands, views, running, pending, progress, applied, unstopped)
+            self.job_state = JobState(demands, views, running, pending, trials.progress(), applied, unstopped)
             self._job_state_at = now
             if self.job_state != sent:
                 self._actions.append(act.UpdateJob(self.job_state))

@@ -38,8 +38,7 @@ _MAY_FORK = True
 
 
 def store_new(store: Store, settings: Settings, code: Code) -> None:
-    code.write(store.path, 1)
-    store.set_meta(settings=settings.as_dict(), generation=1)
+    code.write(store, 1, settings=settings.as_dict())
 
 
 class Experiment:

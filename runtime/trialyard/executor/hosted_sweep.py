@@ -76,8 +76,7 @@ def _latest_code(store: Store, resumes: list[Path]) -> Code:
     if sent := [path for each in resumes if (path := each / job_folder.NEW_CODE).exists()]:
         # The client could not read the values of the stored variables, so it has sent only its own.
         code = Code.read_from(sent[-1]).with_variables(code.env.env_vars)
-        code.write(store.path, generation + 1)
-        store.set_meta(generation=generation + 1)
+        code.write(store, generation + 1)
     return code
 
 

@@ -68,7 +68,7 @@ class Executor:
         """
         first = [*self._recall_unfinished(), self._watch.look(), *filter(None, [steered])]
         with catching_interrupts(lambda insists: self.post(events.Interrupted(insists))):
-            job = JobStream(self._cluster.client, self.spec, self._post_updates)
+            job = JobStream(self._cluster.client, self.spec, self._post_updates, self._store.path)
             shell = Shell(
                 self.controller, self._store, self._slots, job, self.questions.put, self.display.show
             )

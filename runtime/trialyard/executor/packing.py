@@ -19,6 +19,7 @@ from trialyard.client.requirements import package_entries
 from trialyard.client.shipping import Shipment, mentioned_modules, zipped
 from trialyard.client.steps import steps_of_script
 from trialyard.engine.pickling import Pickled, pickled, pickled_if_small
+from trialyard.executor.arguments import described_arguments
 from trialyard.executor.code import Code, Plan
 from trialyard.libraries import installed_versions
 from trialyard.model.param_space import ParamSpace
@@ -95,7 +96,8 @@ def pack(
         env=env,
         set_by_script=sorted(variables.drivers_variables({}).set_by_script),
         warnings=warnings + variables.withheld(env.env_vars),
-        provenance=provenance(Path(env.working_dir or next(iter(own.main_roots), ".")), script.versions),
+        provenance=provenance(Path(env.working_dir or next(iter(own.main_roots), ".")), script.versions)
+        | {"arguments": described_arguments(origin, space, plan, env, kept)},
     )
 
 

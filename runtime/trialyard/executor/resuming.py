@@ -93,8 +93,7 @@ def _resume_stored(place: Path, change: Resumption) -> Results:
         else:
             code = submitting.validated_code(cluster.client, experiment)
         if change.trainable is not None or not is_attached:
-            code.write(place, generation + 1)
-            store.set_meta(generation=generation + 1)
+            code.write(store, generation + 1)
         if change.options:
             store.set_meta(settings=stored)
         store.reopen(total, retry_failed=change.retry_failed, add_samples=change.add_samples)

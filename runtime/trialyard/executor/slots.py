@@ -19,7 +19,7 @@ from trialyard.model.quantities import format_bytes
 from trialyard.model.resources import Layout
 from trialyard.model.slots import Ending, Order, SlotActivity
 from trialyard.search.questions import AttemptEnded
-from trialyard.storage.records import AttemptOutcome
+from trialyard.storage.records import AttemptOutcome, resources_text
 
 NODE_LOSS_WAIT_SECONDS = 4
 """A crash costs the trial a retry, but a lost node does not. The manager may need this long to notice one."""
@@ -49,6 +49,8 @@ class Slot:
     layout: Layout
     """The shape's, with the bundles that the lease has."""
     places: Sequence[Place]
+    resources: str
+    """As each of its attempts is stored with them."""
     state: SlotState = SlotState.STARTING
     history: list[StateChanged] = field(default_factory=list)
     order: Order = Order.KEEP
@@ -65,6 +67,9 @@ class Slot:
     rank_ends: dict[int, m.Ended] = field(default_factory=dict)
     """For replicas, the ranks that have ended the first task."""
     runs: int = 0
+    last_trial: int | None = None
+    preempted_by: str = ""
+    """Whom its present trials have been asked to give way to."""
     usage: dict[int, m.Usage] = field(default_factory=dict)
     """Of the running task, by rank."""
     is_at_last_task: bool = False
@@ -82,7 +87,11 @@ class Slot:
 
     def view(self) -> SlotView:
         idle = SlotActivity.IDLE if self.ranks else SlotActivity.STARTING
-        return SlotView(SlotActivity.RUNNING if self.tasks else idle, self.runs)
+        return SlotView(SlotActivity.RUNNING if self.tasks else idle, self.runs, self.last_trial)
+
+    @property
+    def why_it_gave_way(self) -> str:
+        return f"it gave way to {self.preempted_by}" if self.preempted_by else "it gave way"
 
 
 class SlotTable:
@@ -100,7 +109,9 @@ class SlotTable:
 
     def add(self, granted: LeaseGranted, shape: Shape) -> None:
         layout = replace(shape.layout, request=granted.of(shape.layout.request))
-        slot = self.open[granted.lease] = Slot(granted.lease, shape, layout, granted.places)
+        slot = self.open[granted.lease] = Slot(
+            granted.lease, shape, layout, granted.places, resources_text(layout.request)
+        )
         self._start_workers(slot, f"granted {layout.request} on {_nodes(slot)}")
         if warning := gpu_warning(shape.layout.request, granted.places):
             self._actions.extend(map(act.ShowWarning, self._warnings.due(warning)))
@@ -196,6 +207,7 @@ class SlotTable:
             return self._lose(slot, _nodes(slot), f"{ended.reason}.")
         if ending not in (Ending.UNATTENDED, None):
             gave_way = AttemptOutcome.INTERRUPTED if slot.is_paused else AttemptOutcome.PREEMPTED
+            reason += f", for {slot.preempted_by}" * bool(slot.preempted_by)
             return self.close(slot, reason, gave_way if ending in _PREEMPTIONS else AttemptOutcome.LOST)
         if isinstance(slot.crash, m.Ended):
             self.expire(slot)
@@ -232,10 +244,10 @@ class SlotTable:
         elif isinstance(message, m.Used) and message.is_last:
             slot.is_at_last_task = True
         elif rank == 0 and isinstance(message, m.Started):
-            slot.started_at, slot.runs = self.now, slot.runs + 1
+            slot.started_at, slot.runs, slot.last_trial = self.now, slot.runs + 1, task.trial
             # It may have been stopped while the news of its start was on the way.
             if trial := self._trials.unfinished.get(task.trial):
-                self._trials.start(trial, slot.places[0].node, message.time)
+                self._trials.start(trial, slot.places[0].node, slot.resources, message.time)
 
     def broke(self, slot: Slot, event: SlotBroke) -> None:
         breakage = event.breakage
@@ -314,12 +326,13 @@ class SlotTable:
             elif outcome == Outcome.PAUSED and slot.is_paused:
                 trials.take_back(trial, AttemptOutcome.INTERRUPTED, "the job was paused", ended.time)
             elif outcome == Outcome.PAUSED:
-                trials.take_back(trial, AttemptOutcome.PREEMPTED, "it gave way", ended.time)
+                trials.take_back(trial, AttemptOutcome.PREEMPTED, slot.why_it_gave_way, ended.time)
             else:
                 trials.finish(trial, outcome, ended.time)
         if not slot.tasks and slot.state == SlotState.RECOVERING:
             self.close(slot, "its last messages have arrived")
         elif not slot.tasks and not slot.crash:
+            slot.preempted_by = ""
             self._change(slot, SlotState.IDLE, "its trials have ended")
 
     def _crash(self, slot: Slot, crash: SlotBroke | m.Ended, reason: str) -> None:
@@ -339,7 +352,7 @@ class SlotTable:
         """The first task is the one that was running, even if the news of its start did not get through."""
         if slot.tasks and (trial := self._remove_task(slot, slot.tasks[0], has_run=True)):
             loss = Loss(node, is_fault)
-            self._trials.lose(trial, loss, f"The last time, {cause}", self.nodes_in_cluster, self.now)
+            self._trials.lose(trial, loss, cause, self.nodes_in_cluster, self.now)
         self.close(slot, f"{node} could not go on")
 
     def _fail_start(self, slot: Slot, event: SlotBroke) -> None:
@@ -365,7 +378,7 @@ class SlotTable:
         slot.tasks.remove(task)
         trial = self._trials.unfinished.get(task.trial)
         if trial and has_run and trial.state == TrialState.ASSIGNED:
-            self._trials.open_attempt(trial, slot.places[0].node, self.now)
+            self._trials.open_attempt(trial, slot.places[0].node, slot.resources, self.now)
         if self._trials.policy.schedules:
             self._actions.append(AttemptEnded(task.trial, task.attempt))
         return trial

@@ -13,6 +13,7 @@ from trialyard.executor.events import TrialChanged
 from trialyard.executor.needs import Needs
 from trialyard.executor.states import StateChanged, TrialState, record_change
 from trialyard.model import limits
+from trialyard.model.job_updates import Progress
 from trialyard.model.messages import Outcome, Reported, Task, Usage
 from trialyard.model.resources import Layout, layout_of
 from trialyard.model.settings import Settings
@@ -27,7 +28,7 @@ from trialyard.storage.records import (
     SweepRow,
     TrialRow,
 )
-from trialyard.text import error_line
+from trialyard.text import OUTPUT_FOLLOWS, error_line, printable
 
 _STORED_STATUS = dict.fromkeys(TrialState, records.PENDING) | {
     TrialState.RUNNING: records.RUNNING,
@@ -35,6 +36,8 @@ _STORED_STATUS = dict.fromkeys(TrialState, records.PENDING) | {
     TrialState.STOPPED: records.STOPPED,
     TrialState.FAILED: records.FAILED,
 }
+_CAUSE_LENGTH = 500
+_NOT_MEASURED = (None,) * len(Usage._fields)
 _PROGRESS_SECONDS = 60
 """An attempt that ran this long and stored a checkpoint clears a trial's record of losses."""
 
@@ -138,6 +141,8 @@ class Trials:
         self.unfinished: dict[int, Trial] = {}
         self.ended: Counter[str] = Counter()
         self.best: Trial | None = None
+        self._started: set[Trial] = set()
+        """The unfinished trials that have had an attempt."""
         self.first_report = ""
         self.unranked = 0
         """How many have completed without a score."""
@@ -160,6 +165,16 @@ class Trials:
     def done(self) -> int:
         return self.drawn - len(self.unfinished)
 
+    def progress(self) -> Progress:
+        best = self.best
+        for trial in self._started:
+            if self.settings.is_better(trial.score, best.score if best else None):
+                best = trial
+        score, metric = best.score if best else None, self.settings.metric or ""
+        return Progress(
+            self.total, self.done, self.ended[records.FAILED], metric, score, best is not self.best
+        )
+
     def add(self, row: TrialRow, config: ConfigRow, layout: Layout | str | None, is_new: bool) -> None:
         trial = Trial(config, *row)
         self.drawn += 1
@@ -169,6 +184,8 @@ class Trials:
             self._batch.configs.append(config)
         trial.status, self.unfinished[trial.number], self._changed[trial] = records.PENDING, trial, None
         self._set_shape(trial, layout)
+        if trial.attempts:
+            self._started.add(trial)
         if trial.number in self.cancelled:
             self._cut_short(trial, "a user stopped it before it was drawn")
         elif self.policy.schedules:
@@ -237,20 +254,21 @@ class Trials:
             trial.number, trial.attempts + 1, trial.config.sampled, trial.covered, trial.checkpoint, {}
         )
 
-    def start(self, trial: Trial, node: str, time: float) -> None:
+    def start(self, trial: Trial, node: str, resources: str, time: float) -> None:
         """The new attempt goes on from the checkpoint, so it replaces the reports that came after that."""
         if trial.reports > trial.covered:
             batch = self._batch
             batch.reports = [r for r in batch.reports if r.trial != trial.number or r.step <= trial.covered]
             batch.rewinds.append((trial.number, trial.covered))
             trial.reports, trial.score = trial.covered, trial.covered_score
-        self.open_attempt(trial, node, time)
+        self.open_attempt(trial, node, resources, time)
 
-    def open_attempt(self, trial: Trial, node: str, time: float) -> None:
+    def open_attempt(self, trial: Trial, node: str, resources: str, time: float) -> None:
         trial.attempts, trial.last_heard, trial.has_saved = trial.attempts + 1, time, False
         trial.attempt = AttemptRow(
-            trial.number, trial.attempts, node, time, None, AttemptOutcome.RUNNING.value
+            trial.number, trial.attempts, node, time, None, AttemptOutcome.RUNNING.value, resources=resources
         )
+        self._started.add(trial)
         self._attempts[trial.number] = trial.attempt
         self._change(trial, TrialState.RUNNING, f"attempt {trial.attempts} on {node}")
         if self.policy.schedules and not trial.is_leaving:
@@ -293,7 +311,7 @@ class Trials:
     def stop(self, trial: Trial, reason: str, now: float, is_pruned: bool = False) -> None:
         """Ends a trial from outside, in any state. Go through `SlotTable.stop`, which also ends its code."""
         if trial.state == TrialState.RUNNING:
-            self._close_attempt(trial, AttemptOutcome.STOPPED, now)
+            self._close_attempt(trial, AttemptOutcome.STOPPED, now, reason)
         elif trial.state == TrialState.BACKOFF:
             entry = next(each for each in self.backing_off if each[1] == trial.number)
             trial.shape.retrying_soon -= entry[2]
@@ -315,7 +333,9 @@ class Trials:
         """The attempt failed through the trial's own fault, which spends a retry."""
         trial.failures += 1
         trial.failures_in_a_row = retries.failures_in_a_row(trial.failures_in_a_row, trial.has_saved)
-        self._close_attempt(trial, AttemptOutcome.FAILED, time)
+        self._close_attempt(
+            trial, AttemptOutcome.FAILED, time, error_line(error.partition(OUTPUT_FOLLOWS)[0])
+        )
         cause = error_line(error)[:200]
         allowed = self.settings.max_failures if trial.max_failures is None else trial.max_failures
         if not retries.may_retry(trial.failures, allowed):
@@ -344,18 +364,20 @@ class Trials:
         made_progress = trial.has_saved and time - trial.attempt.started > _PROGRESS_SECONDS
         trial.losses = (loss,) if made_progress else (*trial.losses, loss)
         self.lost_before.add(trial.number)
-        self._close_attempt(trial, AttemptOutcome.LOST, time)
+        self._close_attempt(trial, AttemptOutcome.LOST, time, cause)
         if not retries.is_likely_cause(trial.losses, nodes_in_cluster):
             return self._requeue(trial, TrialState.PENDING, f"it was lost on {loss.node}")
         trial.failures += 1
         reason = f"it was lost {len(trial.losses)} times in a row, and may be the cause"
-        self._finish(trial, TrialState.FAILED, reason, f"The trial was given up: {reason}. {cause}")
+        self._finish(
+            trial, TrialState.FAILED, reason, f"The trial was given up: {reason}. The last time, {cause}"
+        )
 
     def take_back(self, trial: Trial, outcome: AttemptOutcome, reason: str, time: float) -> None:
         """The trial leaves its slot through no fault of its own or its node's, started or not."""
         if trial.state == TrialState.ASSIGNED:
             return self._requeue(trial, TrialState.PENDING, reason)
-        self._close_attempt(trial, outcome, time)
+        self._close_attempt(trial, outcome, time, reason)
         is_preempted = outcome == AttemptOutcome.PREEMPTED
         trial.preemptions += is_preempted
         self._requeue(trial, TrialState.PAUSED if is_preempted else TrialState.PENDING, reason)
@@ -425,11 +447,20 @@ class Trials:
             name for name in before if name and name != trial.best_checkpoint
         ]
 
-    def _close_attempt(self, trial: Trial, outcome: AttemptOutcome, time: float) -> None:
+    def _close_attempt(self, trial: Trial, outcome: AttemptOutcome, time: float, cause: str = "") -> None:
         """`time` may be by the driver's clock, which must not put the end before what the node has said."""
         assert trial.attempt
         ended, usage, trial.usage = max(time, trial.last_heard), trial.usage, None
-        self._batch.attempts.append(AttemptRow(*trial.attempt[:4], ended, outcome.value, *usage or ()))
+        told = printable(cause[:_CAUSE_LENGTH]) if cause else None
+        row = (
+            *trial.attempt[:4],
+            ended,
+            outcome.value,
+            *(usage or _NOT_MEASURED),
+            trial.attempt.resources,
+            told,
+        )
+        self._batch.attempts.append(AttemptRow._make(row))
         if usage:
             trial.shape.needs.add(usage, ended - trial.attempt.started, outcome)
         self._attempts.pop(trial.number, None)
@@ -443,6 +474,7 @@ class Trials:
         self._change(trial, state, reason)
         del self.unfinished[trial.number]
         self.lost_before.discard(trial.number)
+        self._started.discard(trial)
         trial.shape.unfinished -= 1
         if error is not None:
             trial.error = error.encode(errors="backslashreplace").decode()

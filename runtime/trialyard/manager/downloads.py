@@ -18,7 +18,7 @@ from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.files import inner_path
 from trialyard.scheduler.state import Job
 from trialyard.storage import folder, job_folder
-from trialyard.storage.output_log import log_path
+from trialyard.storage.output_log import log_path, read_inside
 from trialyard.worker.pieces import WIRE_BYTES
 
 _DOWNLOADS = 32
@@ -53,7 +53,7 @@ class Downloads:
             raise InvalidRequestError(f"{job.title} is {what}.")
         for path in message.paths:
             inner_path(path)
-        top = Path(job.spec.path) if job.is_script else await _experiment_of(job)
+        top = Path(job.spec.path) if job.is_script else await experiment_of(job)
         async with self._turns:
             await _relay(top, message, context)
 
@@ -67,10 +67,10 @@ class Downloads:
             return (own := Path(job.hosting.submission.folder)), own / job_folder.TERMINAL
         if trial is not None and (job.is_script or 0 < total <= trial):
             raise InvalidRequestError(f"{job.title} has no {trial_id(trial)}.")
-        return (experiment := await _experiment_of(job)), log_path(experiment, trial)
+        return (experiment := await experiment_of(job)), log_path(experiment, trial)
 
 
-async def _experiment_of(job: Job) -> Path:
+async def experiment_of(job: Job) -> Path:
     """An attached job's path is whatever its driver said, so it is served only if it is an experiment."""
     if job.trials and not job.spec.path:
         log = f" Its output is in `trialyard logs {job.spec.script}`." if job.spec.script else ""
@@ -90,14 +90,7 @@ async def _has_attached_driver(job: Job) -> bool:
 
 
 def _read(top: Path, path: Path, offset: int) -> bytes:
-    try:
-        if not path.resolve().is_relative_to(top.resolve()):
-            raise TrialyardError(f"{path} is a link that leads out of its job's folder.")
-        with suppress(FileNotFoundError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
-            return os.pread(file.fileno(), WIRE_BYTES, offset)
-    except (OSError, OverflowError, RuntimeError) as error:
-        raise TrialyardError(f"The head cannot read {path}: {error}.") from None
-    return b""
+    return read_inside(top.resolve(), path, offset, WIRE_BYTES)
 
 
 async def _relay(top: Path, message: pb.DownloadRequest, context: Context) -> None:

@@ -20,14 +20,14 @@ from trialyard.manager.usage_table import Span, read_spans
 from trialyard.model.errors import TrialyardError
 from trialyard.model.queues import QueueConfig
 from trialyard.model.slots import Ending
-from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.access import SupersededError
 from trialyard.scheduler import events
 from trialyard.scheduler.ledger import Decisions
 from trialyard.scheduler.records import Row, restore, rows_for
 from trialyard.scheduler.state import Job, NodeState
 from trialyard.text import printable
-from trialyard.web.dashboard import Dashboard
+from trialyard.web.history import History
+from trialyard.web.metrics import Metrics
 
 NODE_SILENCE_SECONDS = 10.0
 """A node whose agent has sent nothing for this long is dead."""
@@ -106,10 +106,12 @@ class Manager:
         self.agents: dict[str, AgentPeer] = {}
         """By `ray_id`."""
         self.enforces_memory = False
-        self.progress: dict[Job, pb.Progress] = {}
         self.ended_unstopped: dict[Job, frozenset[int]] = {}
         """As in `JobState`."""
-        self.dashboard = Dashboard(self)
+        self.metrics = Metrics(self)
+        self.history = History(self, self.metrics)
+        self.dashboard_root = ""
+        """Its address, once it listens."""
         self.after_commit: Callable[[Decisions], None] = lambda _: None
         """Starts and kills the drivers of submitted jobs."""
         self._first_version = time.time_ns()
@@ -183,7 +185,7 @@ class Manager:
             last = started
             decisions = self._tick()
             took = time.monotonic() - started
-            self.dashboard.history.note_tick(decisions, took)
+            self.history.note_tick(decisions, took)
             await self._gather(min(took, _IDLE_TICK))
 
     async def _gather(self, seconds: float) -> None:
@@ -315,7 +317,6 @@ class Manager:
                 )
         for node in [*decisions.nodes, *decisions.forgotten]:
             if isinstance(node, Job):
-                self.progress.pop(node, None)
                 self.ended_unstopped.pop(node, None)
             elif node.state == NodeState.DEAD and (agent := self.agents.pop(node.spec.ray_id, None)):
                 agent.close(SupersededError(f"Node {node.spec.name} was declared dead."))

@@ -13,6 +13,7 @@ from trialyard.children import Message, Parent
 from trialyard.logs import log_to
 from trialyard.manager.administration import Administration
 from trialyard.manager.configuration import Configuration, present_config, storage_folder
+from trialyard.manager.dashboard.listener import Listener
 from trialyard.manager.downloads import Downloads
 from trialyard.manager.drivers import Drivers
 from trialyard.manager.exec_service import ExecService
@@ -35,7 +36,7 @@ async def serve(parent: Parent) -> None:
     folders = JobFolders(home, storage_folder(config))
     configuration, execs = Configuration(manager, folders, settings), ExecService(manager)
     parts = [
-        Service(manager),
+        service := Service(manager),
         Submissions(manager, folders),
         Downloads(manager),
         HistoryService(manager),
@@ -46,7 +47,7 @@ async def serve(parent: Parent) -> None:
     tls = TlsFiles.inside(settings["tls_folder"]) if settings.get("tls_folder") else None
     # First, so that of two ports that are both taken, the user hears of the one that they chose.
     server, port = await bound_server(parts, manager, settings["host"], settings["port"], tls)
-    dashboard_port = _open_dashboard(manager, settings, tls)
+    dashboard_port = _open_dashboard(Listener(manager, service, tls), settings)
     execs.address = f"{settings['host']}:{port}"
     packages = settings.get("packages", str(home / "overlays"))
     await configuration.start()
@@ -61,10 +62,9 @@ async def serve(parent: Parent) -> None:
         raise TrialyardError(f"The manager cannot write {settings['store']}: {error}.") from None
 
 
-def _open_dashboard(manager: Manager, settings: Message, tls: TlsFiles | None) -> int:
+def _open_dashboard(listener: Listener, settings: Message) -> int:
     def listen(port: int) -> int:
-        key_for = manager.users.dashboard_key_for
-        return manager.dashboard.listen(settings["dashboard_host"], port, settings["host"], key_for, tls)
+        return listener.listen(settings["dashboard_host"], port, settings["host"])
 
     try:
         return listen(settings["dashboard_port"])

@@ -63,6 +63,20 @@ class PastJobs:
         return [job_from_record(json.loads(row[-1]), {}) for row in rows]
 
 
+def latest_ended(db: sqlite3.Connection, search: str, count: int) -> tuple[list[Job], int]:
+    """Of the jobs that `matches`, those that ended last, and how many there are. It reads every record, so
+    give it a thread and a connection of its own.
+    """
+    where = "WHERE instr(lower(printf('%s job-%d %s', name, number, user)), lower(?))"
+    ended = "CASE WHEN json_valid(record) THEN json_extract(record, '$.ended_unix') END"
+    jobs = PastJobs(db)._read(f"{where} ORDER BY {ended} DESC, number DESC LIMIT ?", search, count)
+    return jobs, db.execute(f"SELECT count(*) FROM past_jobs {where}", [search]).fetchone()[0]
+
+
+def matches(job: Job, search: str) -> bool:
+    return search.lower() in f"{job.spec.name} {job.id} {job.user}".lower()
+
+
 def _row(job: Job) -> tuple[Any, ...]:
     folder = job.hosting.submission.folder if job.hosting else None
     return (

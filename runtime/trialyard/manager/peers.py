@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from trialyard.manager.driver_queries import DriverQueries
 from trialyard.model.durations import format_duration
 from trialyard.model.errors import TrialyardError
 from trialyard.model.job_updates import DISMISSED
@@ -132,6 +133,8 @@ class JobPeer(Peer):
         """The driver sends something every few seconds, so its silence means that it is stopped."""
         self.suspended = False
         self.last_reason: WaitReason | None = None
+        self.queries: DriverQueries | None = None
+        """None if the driver answers none."""
         self._sent_controls = 0
         self._changed: dict[Lease, None] | None = None
         """The leases to send next. None means all of them, as on a new stream."""
@@ -160,6 +163,8 @@ class JobPeer(Peer):
             self._sent_controls = job.controls.revision
             update.controls.CopyFrom(pb.Controls(**vars(job.controls)))
             update.options.CopyFrom(convert.options_to(job.spec.options))
+        if self.queries:
+            update.queries.extend(self.queries.take_unsent())
         for lease in job.leases.values() if changed is None else changed:
             _add_lease(update, core, lease)
         return update
@@ -203,6 +208,7 @@ def _add_lease(update: pb.JobNews, core: Core, lease: Lease) -> None:
         if lease.ending == Ending.TIMED_OUT:
             view.runs, view.time_limit = lease.runs, lease.time_limit
     else:
+        view.preempted_by = lease.preempted_by
         if lease.is_warned:
             view.reason = _idle_warning(lease)
         for name, bundle, devices in lease.pieces:

@@ -12,11 +12,13 @@ import grpc
 
 from trialyard.libraries import PYTHON_VERSION
 from trialyard.manager import views
+from trialyard.manager.driver_queries import DriverQueries
 from trialyard.manager.loop import Manager, StreamClosed, StreamOpened
 from trialyard.manager.peers import AgentPeer, JobPeer, Peer
 from trialyard.manager.permissions import Caller
 from trialyard.model import limits
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
+from trialyard.model.job_updates import Change, Progress
 from trialyard.model.messages import WORKER_PROTOCOL
 from trialyard.model.options import Options
 from trialyard.model.request import Request
@@ -62,7 +64,8 @@ class Service:
         return cluster
 
     def _dashboard_url(self, caller: Caller) -> str:
-        return self._manager.dashboard.url(self._manager.users.dashboard_key_of(caller))
+        root, key = self._manager.dashboard_root, self._manager.users.dashboard_key_of(caller)
+        return root and key and f"{root}?token={key}"
 
     async def Validate(self, message: pb.ValidateRequest, caller: Caller, context: Context) -> pb.DryRun:
         request = convert.request_from(message.request) if message.HasField("request") else None
@@ -100,8 +103,12 @@ class Service:
         return views.full_job_view(self._manager, job, self._reasons.of(job))
 
     async def Steer(self, message: pb.SteerRequest, caller: Caller, context: Context) -> pb.Steered:
+        return await self.steer(
+            self._manager.jobs.find(message.job, caller), convert.change_from(message), caller
+        )
+
+    async def steer(self, job: Job, change: Change, caller: Caller) -> pb.Steered:
         manager = self._manager
-        job, change = manager.jobs.find(message.job, caller), convert.change_from(message)
         check_active(job, change)
         if (queue := change.options.get("queue", job.queue.name)) != job.queue.name:
             caller.check_may_use(self._core.ledger, queue)
@@ -131,10 +138,14 @@ class Service:
         )
 
     async def Cancel(self, message: pb.JobName, caller: Caller, context: Context) -> pb.Job:
-        job = self._manager.jobs.find(message.job, caller)
+        return await self.cancel(
+            self._manager.jobs.find(message.job, caller), caller, "ran `trialyard cancel`"
+        )
+
+    async def cancel(self, job: Job, caller: Caller, how: str) -> pb.Job:
         # The cluster's token is shared, so it tells nobody apart from the job's own Unix user.
         is_anonymous = caller.owner.has_cluster_token and caller.user == job.user
-        reason = f"{'Someone' if is_anonymous else caller.user} ran `trialyard cancel`."
+        reason = f"{'Someone' if is_anonymous else caller.user} {how}."
         await self._manager.apply(events.JobEnded(job.number, "cancelled", reason))
         return views.full_job_view(self._manager, job)
 
@@ -193,6 +204,7 @@ class Service:
             if spec.script:
                 caller.check_owns(self._manager.jobs.find(spec.script, caller))
         peer = JobPeer(spec, first.heartbeats, caller.owner)
+        peer.queries = DriverQueries(peer.wake) if first.answers_queries else None
 
         def next_update() -> pb.JobNews:
             return peer.next_update(self._core, self._manager.version)
@@ -201,7 +213,7 @@ class Service:
 
     async def _receive_job_report(self, peer: JobPeer, report: pb.JobReport) -> None:
         """A heartbeat is an empty report, and costs no tick."""
-        job, progress = peer.job, report.progress
+        job = peer.job
         # Faults come first, so that a slot which this report hands back is not granted anew on the same node.
         limits.check_count(len(report.faults), limits.NODES, "faults in one report")
         for fault in report.faults:
@@ -210,23 +222,16 @@ class Service:
             peer.suspended = False
             log.info("the driver of %s (%s) carries on", job.id, job.spec.name)
             self._manager.post(events.JobResumed(job.number))
+        if report.HasField("answer") and peer.queries:
+            peer.queries.receive(report.answer)
         if report.ended_unstopped:
             self._manager.ended_unstopped[job] = frozenset(report.ended_unstopped)
-        if report.HasField("progress") and not job.outcome:
-            best = progress.best if progress.HasField("best") and math.isfinite(progress.best) else None
-            self._manager.progress[job] = pb.Progress(
-                total=progress.total,
-                done=progress.done,
-                failed=progress.failed,
-                metric=progress.metric[: limits.NAME_LENGTH],
-                best=best,
-            )
-            if best is not None:
-                self._manager.dashboard.history.note_best(job, best)
+        if (progress := _progress_from(report)) and progress.best is not None and not job.outcome:
+            self._manager.history.note_best(job, progress.best)
         if report.outcome:
-            await self._manager.apply(_end_from(peer, report))
+            await self._manager.apply(_end_from(peer, report, progress))
         elif report.revision:
-            await self._pass_on(peer, _update_from(peer, report), report.ByteSize())
+            await self._pass_on(peer, _update_from(peer, report, progress), report.ByteSize())
 
     async def _serve_stream(
         self,
@@ -300,17 +305,28 @@ def _findings_from(node: NodeSpec, findings: pb.Findings) -> events.NodeFindings
     )
 
 
-def _end_from(peer: JobPeer, report: pb.JobReport) -> events.JobEnded:
+def _progress_from(report: pb.JobReport) -> Progress | None:
+    """None if it tells of none, as a driver does until it has read its experiment."""
+    if not (given := report.progress).total:
+        return None
+    best = given.best if given.HasField("best") and math.isfinite(given.best) else None
+    metric = given.metric[: limits.NAME_LENGTH]
+    return Progress(given.total, given.done, given.failed, metric, best, given.best_is_unfinished)
+
+
+def _end_from(peer: JobPeer, report: pb.JobReport, progress: Progress | None) -> events.JobEnded:
     if report.outcome not in _OUTCOMES:
         raise InvalidRequestError(f"A job's outcome is one of {', '.join(_OUTCOMES)}.")
-    reason, progress = convert.text_from(report.reason, "a job's reason"), report.progress
+    reason = convert.text_from(report.reason, "a job's reason")
     status = report.exit_status if report.HasField("exit_status") else None
-    if report.outcome == "finished" and progress.failed:
+    if report.outcome == "finished" and progress and progress.failed:
         reason, status = f"{reason} {progress.failed:,} of {progress.done:,} trials failed.".strip(), 1
-    return events.JobEnded(peer.job.number, report.outcome, reason, status, peer.spec.driver, report.applied)
+    return events.JobEnded(
+        peer.job.number, report.outcome, reason, status, peer.spec.driver, report.applied, progress
+    )
 
 
-def _update_from(peer: JobPeer, report: pb.JobReport) -> events.JobUpdated:
+def _update_from(peer: JobPeer, report: pb.JobReport, progress: Progress | None) -> events.JobUpdated:
     limits.check_count(len(report.demands), limits.SHAPES_PER_JOB, "request shapes in one job")
     if any(slot.state not in _SLOT_STATES for slot in report.slots):
         raise InvalidRequestError("A slot has a state that does not exist.")
@@ -318,10 +334,16 @@ def _update_from(peer: JobPeer, report: pb.JobReport) -> events.JobUpdated:
         peer.job.number,
         report.revision,
         tuple(events.Demand(d.shape, convert.request_from(d.request), d.wanted) for d in report.demands),
-        tuple(events.SlotReport(s.lease, _SLOT_STATES[s.state], s.runs) for s in report.slots),
+        tuple(
+            events.SlotReport(
+                s.lease, _SLOT_STATES[s.state], s.runs, s.trial if s.HasField("trial") else None
+            )
+            for s in report.slots
+        ),
         tuple(report.returned),
         report.running,
         report.pending,
         report.applied,
         peer.spec.driver,
+        progress,
     )

@@ -38,7 +38,7 @@ class Users:
         self._store, self._ledger, self._token = store, ledger, parse_token(token)
         self._by_name: dict[str, User] = {}
         self._by_hash: dict[str, User] = {}
-        self._dashboard_keys = {self._dashboard_key(None)}
+        self._by_dashboard_key: dict[str, User | None] = {self._dashboard_key(None): None}
         self._calls: dict[asyncio.Task[Any], str] = {}
         """The open calls that were made with users' tokens, and whose they are."""
         self._revoked: set[asyncio.Task[Any]] = set()
@@ -73,7 +73,7 @@ class Users:
             raise InvalidRequestError(f"There is no user {name!r:.200}.{did_you_mean(name, self._by_name)}")
         self._store.commit_or_refuse([(RECORD, name, None)])
         del self._by_name[name], self._by_hash[user.token_hash]
-        self._dashboard_keys.remove(self._dashboard_key(user))
+        del self._by_dashboard_key[self._dashboard_key(user)]
         for call, whose in self._calls.items():
             # Admins who remove themselves should still get the answer.
             if whose == name and call is not asyncio.current_task():
@@ -122,16 +122,38 @@ class Users:
             return self._dashboard_key(None)
         return self._dashboard_key(user) if (user := self._by_name.get(caller.user)) else ""
 
-    def dashboard_key_for(self, given: str) -> str:
-        """For the dashboard's threads. `given` is a key or a token, and the result is empty if it is not."""
-        if given in self._dashboard_keys:
-            return given
-        caller = self.caller(given.removeprefix(self._token.prefix))
-        return self.dashboard_key_of(caller) if caller else ""
+    def caller_with_whole_token(self, token: str) -> Caller | None:
+        return self.caller(token.removeprefix(self._token.prefix))
+
+    def holder_of(self, dashboard_key: str) -> Caller | None:
+        if dashboard_key not in self._by_dashboard_key:
+            return None
+        user = self._by_dashboard_key[dashboard_key]
+        return Caller(Owner(user.name, False), user.is_admin) if user else self.caller(self._token.secret)
+
+    def session_for(self, caller: Caller, until: int) -> str:
+        """What a browser keeps after signing in, in place of the token, which could run code.
+
+        It needs no storing, so it outlives the manager. It ends with its user's key.
+        """
+        claim = f"{self.dashboard_key_of(caller)}.{until}"
+        return f"{claim}.{self._signed(f'session {claim}')}"
+
+    def caller_in(self, session: str, now: float) -> Caller | None:
+        claim, _, signature = session.rpartition(".")
+        if not (claim.isascii() and same_secret(signature, self._signed(f"session {claim}"))):
+            return None
+        key, _, until = claim.partition(".")
+        return self.holder_of(key) if now < int(until) else None
+
+    @property
+    def cookie_name(self) -> str:
+        """Browsers share cookies between the ports of a host, so each cluster's have a name of their own."""
+        return f"trialyard-{_hash(self._dashboard_key(None))[:8]}"
 
     def _enter(self, user: User) -> None:
         self._by_name[user.name] = self._by_hash[user.token_hash] = user
-        self._dashboard_keys.add(self._dashboard_key(user))
+        self._by_dashboard_key[self._dashboard_key(user)] = user
 
     def _dashboard_key(self, user: User | None) -> str:
         return self._signed(f"trialyard dashboard{user.token_hash if user else ''}")[:32]

@@ -54,6 +54,10 @@ def queue_views(manager: Manager) -> list[pb.Queue]:
     ]
 
 
+def kind_of(job: Job) -> str:
+    return SCRIPT if job.is_script else SWEEP if job.hosting else EXEC if job.spec.is_exec else ATTACHED
+
+
 def job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -> pb.Job:
     cap = job.controls.max_concurrent_trials
     cap = job.spec.max_concurrent_trials if cap is None else cap
@@ -71,8 +75,8 @@ def job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -> pb.
         waiting_reason=reason.text,
         wait_causes=reason.causes,
         held=job.charged,
-        progress=manager.progress.get(job),
-        kind=SCRIPT if job.is_script else SWEEP if job.hosting else EXEC if job.spec.is_exec else ATTACHED,
+        progress=pb.Progress(**job.progress._asdict()) if job.progress.total else None,
+        kind=kind_of(job),
         over=job.is_over,
         exit_status=job.exit_status if job.outcome else 0,
         uid=uid_of(job.spec.key),

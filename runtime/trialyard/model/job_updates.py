@@ -27,6 +27,8 @@ class SlotView(NamedTuple):
     activity: SlotActivity
     runs: int
     """How many trials the slot has started."""
+    trial: int | None = None
+    """The last of them."""
 
 
 class Progress(NamedTuple):
@@ -35,6 +37,8 @@ class Progress(NamedTuple):
     failed: int = 0
     metric: str = ""
     best: float | None = None
+    best_is_unfinished: bool = False
+    """`best` is the score so far of a trial that has not ended, so it may yet get worse."""
 
 
 @dataclass(frozen=True)
@@ -105,6 +109,8 @@ class LeaseGranted:
 class LeaseOrdered:
     lease: int
     order: Order
+    preempted_by: str = ""
+    """As in the scheduler's `Lease`."""
 
 
 @dataclass(frozen=True)

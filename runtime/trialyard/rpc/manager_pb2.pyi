@@ -947,10 +947,13 @@ class SlotReport(google.protobuf.message.Message):
     STATE_FIELD_NUMBER: builtins.int
     RUNS_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
+    TRIAL_FIELD_NUMBER: builtins.int
     lease: builtins.int
     state: global___SlotState.ValueType
     runs: builtins.int
     """Rises when the slot starts another trial."""
+    trial: builtins.int
+    """The number of the trial that it started last."""
     @property
     def devices(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Devices]:
         """Ignored, since the manager chooses the GPUs. See `Place`."""
@@ -962,14 +965,17 @@ class SlotReport(google.protobuf.message.Message):
         state: global___SlotState.ValueType = ...,
         runs: builtins.int = ...,
         devices: collections.abc.Mapping[builtins.int, global___Devices] | None = ...,
+        trial: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["devices", b"devices", "lease", b"lease", "runs", b"runs", "state", b"state"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_trial", b"_trial", "trial", b"trial"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_trial", b"_trial", "devices", b"devices", "lease", b"lease", "runs", b"runs", "state", b"state", "trial", b"trial"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_trial", b"_trial"]) -> typing.Literal["trial"] | None: ...
 
 global___SlotReport = SlotReport
 
 @typing.final
 class Progress(google.protobuf.message.Message):
-    """For display only; the manager does not store it."""
+    """For display only. The manager stores it whenever it stores its job for another reason."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -978,11 +984,14 @@ class Progress(google.protobuf.message.Message):
     FAILED_FIELD_NUMBER: builtins.int
     METRIC_FIELD_NUMBER: builtins.int
     BEST_FIELD_NUMBER: builtins.int
+    BEST_IS_UNFINISHED_FIELD_NUMBER: builtins.int
     total: builtins.int
     done: builtins.int
     failed: builtins.int
     metric: builtins.str
     best: builtins.float
+    best_is_unfinished: builtins.bool
+    """`best` is the score so far of a trial that has not ended, so it may yet get worse."""
     def __init__(
         self,
         *,
@@ -991,9 +1000,10 @@ class Progress(google.protobuf.message.Message):
         failed: builtins.int = ...,
         metric: builtins.str = ...,
         best: builtins.float | None = ...,
+        best_is_unfinished: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_best", b"_best", "best", b"best"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_best", b"_best", "best", b"best", "done", b"done", "failed", b"failed", "metric", b"metric", "total", b"total"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_best", b"_best", "best", b"best", "best_is_unfinished", b"best_is_unfinished", "done", b"done", "failed", b"failed", "metric", b"metric", "total", b"total"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_best", b"_best"]) -> typing.Literal["best"] | None: ...
 
 global___Progress = Progress
@@ -1037,6 +1047,8 @@ class JobReport(google.protobuf.message.Message):
     APPLIED_FIELD_NUMBER: builtins.int
     ENDED_UNSTOPPED_FIELD_NUMBER: builtins.int
     EXIT_STATUS_FIELD_NUMBER: builtins.int
+    ANSWERS_QUERIES_FIELD_NUMBER: builtins.int
+    ANSWER_FIELD_NUMBER: builtins.int
     revision: builtins.int
     """Rises with each report. One that is not newer than the last is ignored."""
     running: builtins.int
@@ -1053,6 +1065,8 @@ class JobReport(google.protobuf.message.Message):
     """The revision of the `Controls` that the driver has stored and acted on."""
     exit_status: builtins.int
     """With `outcome`. By default it is 0 if the job finished with no failed trial, and otherwise 1."""
+    answers_queries: builtins.bool
+    """In a stream's first message: the driver answers `JobNews.queries`."""
     @property
     def spec(self) -> global___JobSpec: ...
     @property
@@ -1077,6 +1091,10 @@ class JobReport(google.protobuf.message.Message):
     def ended_unstopped(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Those of the controls' `stopped` trials that had ended by themselves."""
 
+    @property
+    def answer(self) -> global___Answer:
+        """Such a message holds nothing else."""
+
     def __init__(
         self,
         *,
@@ -1095,12 +1113,62 @@ class JobReport(google.protobuf.message.Message):
         applied: builtins.int = ...,
         ended_unstopped: collections.abc.Iterable[builtins.int] | None = ...,
         exit_status: builtins.int | None = ...,
+        answers_queries: builtins.bool = ...,
+        answer: global___Answer | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "exit_status", b"exit_status", "progress", b"progress", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "applied", b"applied", "demands", b"demands", "ended_unstopped", b"ended_unstopped", "exit_status", b"exit_status", "faults", b"faults", "heartbeats", b"heartbeats", "outcome", b"outcome", "pending", b"pending", "progress", b"progress", "reason", b"reason", "returned", b"returned", "revision", b"revision", "running", b"running", "slots", b"slots", "spec", b"spec"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "answer", b"answer", "exit_status", b"exit_status", "progress", b"progress", "spec", b"spec"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_exit_status", b"_exit_status", "answer", b"answer", "answers_queries", b"answers_queries", "applied", b"applied", "demands", b"demands", "ended_unstopped", b"ended_unstopped", "exit_status", b"exit_status", "faults", b"faults", "heartbeats", b"heartbeats", "outcome", b"outcome", "pending", b"pending", "progress", b"progress", "reason", b"reason", "returned", b"returned", "revision", b"revision", "running", b"running", "slots", b"slots", "spec", b"spec"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_status", b"_exit_status"]) -> typing.Literal["exit_status"] | None: ...
 
 global___JobReport = JobReport
+
+@typing.final
+class Query(google.protobuf.message.Message):
+    """The dashboard asks a driver about an experiment that is not on the head's machine."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    TEXT_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    text: builtins.str
+    """JSON."""
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "text", b"text"]) -> None: ...
+
+global___Query = Query
+
+@typing.final
+class Answer(google.protobuf.message.Message):
+    """A part of the answer to a query. The parts come in order."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    LAST_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    data: builtins.bytes
+    last: builtins.bool
+    error: builtins.str
+    """In place of any data."""
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        data: builtins.bytes = ...,
+        last: builtins.bool = ...,
+        error: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "error", b"error", "id", b"id", "last", b"last"]) -> None: ...
+
+global___Answer = Answer
 
 @typing.final
 class Place(google.protobuf.message.Message):
@@ -1142,6 +1210,7 @@ class Lease(google.protobuf.message.Message):
     RUNS_FIELD_NUMBER: builtins.int
     TIME_LIMIT_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
+    PREEMPTED_BY_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Never used again."""
     shape: builtins.int
@@ -1155,6 +1224,8 @@ class Lease(google.protobuf.message.Message):
     time_limit: builtins.float
     reason: builtins.str
     """For people: more about the ending or, before that, why a lease with idle GPUs is asked back."""
+    preempted_by: builtins.str
+    """For people: the job that the lease is to give way to, or what else is taking it, such as a drain."""
     @property
     def places(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Place]:
         """One for each bundle; more than the request has when an elastic gang has grown."""
@@ -1170,8 +1241,9 @@ class Lease(google.protobuf.message.Message):
         runs: builtins.int = ...,
         time_limit: builtins.float = ...,
         reason: builtins.str = ...,
+        preempted_by: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ending", b"ending", "id", b"id", "order", b"order", "places", b"places", "reason", b"reason", "runs", b"runs", "shape", b"shape", "time_limit", b"time_limit"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ending", b"ending", "id", b"id", "order", b"order", "places", b"places", "preempted_by", b"preempted_by", "reason", b"reason", "runs", b"runs", "shape", b"shape", "time_limit", b"time_limit"]) -> None: ...
 
 global___Lease = Lease
 
@@ -1242,6 +1314,7 @@ class JobNews(google.protobuf.message.Message):
     VERSION_FIELD_NUMBER: builtins.int
     CONTROLS_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    QUERIES_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     complete: builtins.bool
     outcome: builtins.str
@@ -1265,6 +1338,8 @@ class JobNews(google.protobuf.message.Message):
 
     @property
     def options(self) -> global___Options: ...
+    @property
+    def queries(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Query]: ...
     def __init__(
         self,
         *,
@@ -1278,9 +1353,10 @@ class JobNews(google.protobuf.message.Message):
         version: builtins.int = ...,
         controls: global___Controls | None = ...,
         options: global___Options | None = ...,
+        queries: collections.abc.Iterable[global___Query] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["controls", b"controls", "options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["complete", b"complete", "controls", b"controls", "job_id", b"job_id", "leases", b"leases", "options", b"options", "outcome", b"outcome", "reason", b"reason", "refusals", b"refusals", "released", b"released", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["complete", b"complete", "controls", b"controls", "job_id", b"job_id", "leases", b"leases", "options", b"options", "outcome", b"outcome", "queries", b"queries", "reason", b"reason", "refusals", b"refusals", "released", b"released", "version", b"version"]) -> None: ...
 
 global___JobNews = JobNews
 

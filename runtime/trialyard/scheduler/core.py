@@ -219,6 +219,7 @@ class Core:
             return self._hosted.connect(self.by_key.get(spec.key), spec.driver)
         job, node = self._job_table.connect(spec, owner, self._now), self.by_ray_id.get(spec.driver_node)
         job.on_head |= bool(node and self.head and node.spec.ip == self.head.ip)
+        job.driver_node_name = node.spec.name if node else job.driver_node_name
 
     def _end(self, event: events.JobEnded) -> None:
         is_by_driver = event.driver is not None
@@ -229,7 +230,7 @@ class Core:
         )
         if not job:
             return
-        job.applied = max(job.applied, event.applied)
+        job.applied, job.progress = max(job.applied, event.applied), event.progress or job.progress
         if not (job.hosting and is_by_driver) or self._hosted.is_job_over(job, event.outcome):
             self._job_table.end(job, event.outcome, event.reason, self._now, event.exit_status)
         elif event.outcome == "finished":
@@ -249,6 +250,7 @@ class Core:
     def _update(self, job: Job, event: events.JobUpdated) -> None:
         limits.check_count(len(event.demands), limits.SHAPES_PER_JOB, "request shapes in one job")
         job.revision, job.running, job.pending = event.revision, event.running, event.pending
+        job.progress = event.progress or job.progress
         if event.applied != job.applied:
             job.applied, self.ledger.decisions.jobs[job] = event.applied, None
         for lease in filter(None, map(job.leases.get, event.returned)):

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trialyard.model.job_updates import Change
+from trialyard.model.job_updates import Change, Progress
 from trialyard.model.quantities import Amounts
 from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
@@ -166,6 +166,7 @@ class SlotReport:
     state: SlotActivity
     runs: int = 0
     """Rises when the slot starts another trial."""
+    trial: int | None = None
 
 
 @dataclass(frozen=True)
@@ -183,6 +184,7 @@ class JobUpdated:
     """The revision of the job's controls that the driver has acted on."""
     driver: int = 0
     """As in `JobSpec`. What an earlier driver of the job says changes nothing."""
+    progress: Progress | None = None
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,7 @@ class JobEnded:
     driver: int | None = None
     """None if it is not the driver that ends the job."""
     applied: int = 0
+    progress: Progress | None = None
 
 
 @dataclass(frozen=True)

@@ -155,7 +155,10 @@ class Growth:
             # No deadline: the restart waits for the trial's next checkpoint, as growing is never worth losing
             # work for.
             self._projected.plan_order(
-                lease, PlannedOrder(Order.EVICT, False, tuple(range(len(lease.pieces))))
+                lease,
+                PlannedOrder(
+                    Order.EVICT, False, tuple(range(len(lease.pieces))), preempted_by="its own growth"
+                ),
             )
 
 

@@ -56,7 +56,6 @@ class JobTable:
         for job in self._ledger.jobs.values():
             self.by_key[job.spec.key] = job
             if job.outcome:
-                self._note_ended(job)
                 continue
             if not job.hosting:
                 self.note_absent(job, now)
@@ -65,6 +64,9 @@ class JobTable:
                 if ask.unmet and not ask.held and _seconds_for_nodes(job):
                     self._await_nodes(ask, now)
             self._place(job)
+        for job in sorted(self._ledger.jobs.values(), key=lambda each: each.ended_unix):
+            if job.outcome:
+                self._note_ended(job)
 
     def add(self, spec: JobSpec, owner: Owner, now: float) -> Job:
         ledger = self._ledger

@@ -72,7 +72,7 @@ class LeaseTable:
             self._note_trial_began(lease, report.runs, now)
         lease.is_restored = False
         self.changed |= report.state != lease.slot
-        lease.slot, lease.runs = report.state, report.runs
+        lease.slot, lease.runs, lease.trial = report.state, report.runs, report.trial
         if lease.slot == SlotActivity.IDLE and not lease.job.spec.pinned:
             self._ledger.idle[lease] = None
         else:

@@ -84,7 +84,7 @@ class Pass:
         self._clear_draining_nodes()
         self._recall_from_steered_jobs()
         for lease in self._ledger.overdue:
-            self._recall(lease)
+            self._recall(lease, "its queue's max_trial_time")
         self._recall_beyond_limits()
         self._clear_nodes_with_problems()
         self._serve_pending()
@@ -99,21 +99,25 @@ class Pass:
     def _clear_draining_nodes(self) -> None:
         for node in self._ledger.draining:
             for lease in node.leases.values():
-                self._recall(lease)
+                self._recall(lease, f"the drain of node {node.spec.name}")
 
     def _recall_from_steered_jobs(self) -> None:
         for job in list(self._ledger.to_recall):
             leases = [each for each in job.leases.values() if job.controls.paused or each.over_quota]
             for lease in leases:
-                self._recall(lease)
+                self._recall(
+                    lease, "a pause of its job" if job.controls.paused else "a move to another queue"
+                )
             if not leases:
                 del self._ledger.to_recall[job]
 
-    def _recall(self, lease: Lease) -> None:
+    def _recall(self, lease: Lease, cause: str) -> None:
         """An adaptive trial checkpoints and leaves, and any other finishes."""
         if not lease.ending and not lease.job.spec.pinned:
-            order = PlannedOrder(Order.EVICT, True) if lease.job.spec.adaptive else PlannedOrder(Order.RETURN)
-            self._projected.plan_order(lease, order)
+            evict = PlannedOrder(Order.EVICT, True, preempted_by=cause)
+            self._projected.plan_order(
+                lease, evict if lease.job.spec.adaptive else PlannedOrder(Order.RETURN)
+            )
 
     def _recall_beyond_limits(self) -> None:
         """While a queue or a user holds more than a limit that was lowered, no slot of theirs starts a trial.
@@ -372,19 +376,15 @@ class Pass:
         for lease in dict.fromkeys((*self._last.ordered, *orders, *changed)):
             if lease.ending:
                 continue
-            order, timed, keep, is_warned = orders.get(lease) or PlannedOrder(
+            order, timed, keep, is_warned, by = orders.get(lease) or PlannedOrder(
                 Order.PAUSE if lease in pauses.leases else Order.KEEP
             )
             deadline = lease.deadline if timed else None
             if timed and deadline is None:
                 deadline = self._now + lease.job.spec.options.grace_period
-            if (order, deadline, keep, is_warned) != (
-                lease.order,
-                lease.deadline,
-                lease.keep,
-                lease.is_warned,
-            ):
-                lease.order, lease.deadline, lease.keep, lease.is_warned = order, deadline, keep, is_warned
+            planned = order, deadline, keep, is_warned, by
+            if planned != (lease.order, lease.deadline, lease.keep, lease.is_warned, lease.preempted_by):
+                lease.order, lease.deadline, lease.keep, lease.is_warned, lease.preempted_by = planned
                 self._ledger.decisions.leases[lease] = None
         self._next.ordered = list(orders)
 

@@ -190,7 +190,8 @@ def commit(projected: ProjectedState, ask: Ask, right: PreemptionRight, plan: Pl
         # If the plan also waits for some trial to end, evicting now would only leave resources idle.
         premature = plan.slow and planned.timed and victim.cost != Cost.LEAVING
         if not premature and (victim.whole or victim.lease not in whole):
-            projected.plan_order(victim.lease, planned)
+            preempted_by = ask.job.title if planned.timed else ""
+            projected.plan_order(victim.lease, planned._replace(preempted_by=preempted_by))
 
 
 def _take(projected: ProjectedState, victim: Victim) -> tuple[Piece, ...]:

@@ -19,6 +19,7 @@ class PlannedOrder(NamedTuple):
     """The lease is killed if it is not handed back within its job's grace period."""
     keep: tuple[int, ...] = ()
     is_warned: bool = False
+    preempted_by: str = ""
 
 
 class Reservation(NamedTuple):

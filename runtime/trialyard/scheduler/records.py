@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from trialyard.model.job_updates import Controls
+from trialyard.model.job_updates import Controls, Progress
 from trialyard.model.options import Options
 from trialyard.model.quantities import GPU, make_bundle
 from trialyard.model.queues import QueueConfig
@@ -70,11 +70,28 @@ _JOB_FIELDS = (
     "running",
     "pending",
 )
-_LATER_JOB_FIELDS = ("exit_status", "applied", "on_head", "submitted_unix", "ended_unix", "is_past", "fitted")
-"""Older formats lack these, and a job's owner, controls and hosting."""
+_LATER_JOB_FIELDS = (
+    "exit_status",
+    "applied",
+    "on_head",
+    "submitted_unix",
+    "ended_unix",
+    "is_past",
+    "fitted",
+    "driver_node_name",
+)
+"""Older formats lack these, and a job's owner, controls, progress and hosting."""
 _HOSTING_FIELDS = ("drivers", "crashes", "has_run", "is_due", "trials_left")
 _LEASE_FIELDS = ("id", "granted_at", "since", "owed", "deadline")
-_LATER_LEASE_FIELDS = ("over_quota", "charged_unix", "limit_at_start", "runs", "is_warned", "ending_reason")
+_LATER_LEASE_FIELDS = (
+    "over_quota",
+    "charged_unix",
+    "limit_at_start",
+    "runs",
+    "is_warned",
+    "ending_reason",
+    "preempted_by",
+)
 
 
 def job_to_record(job: Job) -> Record:
@@ -86,6 +103,8 @@ def job_to_record(job: Job) -> Record:
     record = {name: getattr(job, name) for name in (*_JOB_FIELDS, *_LATER_JOB_FIELDS)}
     if job.controls.revision:
         record["controls"] = vars(job.controls)
+    if job.progress.total:
+        record["progress"] = job.progress._asdict()
     if hosting := job.hosting:
         record["hosting"] = {name: getattr(hosting, name) for name in (*_HOSTING_FIELDS, "driver")}
         record["submission"] = asdict(hosting.submission)
@@ -103,6 +122,7 @@ def job_from_record(record: Record, queues: dict[str, Queue]) -> Job:
     job.exit_status, job.owner = int(job.outcome != "finished"), Owner(**record.get("owner", {}))
     for name in record.keys() & _LATER_JOB_FIELDS:
         setattr(job, name, record[name])
+    job.progress = Progress(**record.get("progress", {}))
     if controls := record.get("controls"):
         job.controls = Controls(**controls | {"stopped": tuple(controls["stopped"])})
     if hosting := record.get("hosting"):

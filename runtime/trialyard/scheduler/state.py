@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TypeVar
 
-from trialyard.model.job_updates import Controls
+from trialyard.model.job_updates import Controls, Progress
 from trialyard.model.quantities import Amounts, total_of
 from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
@@ -158,9 +158,13 @@ class Job:
     """None if it is attached: its driver is a process of its user's."""
     on_head: bool = False
     """Its driver is attached on the head's machine, so the manager can reach its experiment."""
+    driver_node_name: str = ""
+    """Where that driver is, and so its experiment. The node itself may be long gone when somebody asks."""
     revision: int = 0
     running: int = 0
     pending: int = 0
+    progress: Progress = field(default_factory=Progress)
+    """For display only, so a change of it alone is not worth a write to the store."""
     asks: dict[int, "Ask"] = field(default_factory=dict)
     leases: dict[int, "Lease"] = field(default_factory=dict)
     feasible: set[int] = field(default_factory=set)
@@ -295,12 +299,16 @@ class Lease:
     """Its queue's `max_trial_time` when its current trial started, or what a reload has raised that to."""
     slot: SlotActivity = SlotActivity.STARTING
     runs: int = 0
+    trial: int | None = None
+    """The number of the trial that its slot started last, for display. Not stored."""
     is_restored: bool = False
     """It was read from the store, and its driver has not reported on it since."""
     owed: bool = False
     """It is its ask's first lease, or others gave way for it. Fair share leaves it alone while it starts."""
     order: Order = Order.KEEP
     deadline: float | None = None
+    preempted_by: str = ""
+    """For display, while its trial is asked to leave: the job that it gives way to, or what else takes it."""
     keep: tuple[int, ...] = ()
     """In a resize, the pieces that pass to the lease that follows this one."""
     over_quota: bool = False

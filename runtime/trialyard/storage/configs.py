@@ -32,7 +32,7 @@ def _tagged(value: Any, known: Descriptions) -> Any:
         return value
     if not (is_container(value) or isinstance(value, ShownDict | ShownList)):
         if id(value) not in known:
-            known[id(value)] = value, _described(value)
+            known[id(value)] = value, described(value)
         return known[id(value)][1]
     if not isinstance(value, dict):
         items = [_tagged(each, known) for each in value]
@@ -42,7 +42,7 @@ def _tagged(value: Any, known: Descriptions) -> Any:
     return {_ITEMS: [[_tagged(key, known), _tagged(each, known)] for key, each in value.items()]}
 
 
-def _described(value: Any) -> Any:
+def described(value: Any) -> Any:
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, str):

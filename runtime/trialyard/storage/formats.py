@@ -76,8 +76,21 @@ def _format_3(db: sqlite3.Connection) -> None:
     db.execute("DROP TABLE old_attempts")
 
 
+def _format_4(db: sqlite3.Connection) -> None:
+    """Adds what each attempt was given, and why it ended."""
+    db.execute("ALTER TABLE attempts RENAME TO old_attempts")
+    db.execute("""CREATE TABLE attempts (
+        trial INTEGER, number INTEGER, node_name TEXT, started, ended, outcome TEXT,
+        peak_memory_bytes INTEGER, cpu_seconds, gpu_percent, peak_gpu_memory_bytes INTEGER,
+        resources TEXT, cause TEXT, checksum INTEGER,
+        PRIMARY KEY (trial, number)
+    ) WITHOUT ROWID""")
+    put_rows(db, "attempts", ((*row, None, None) for row in checked_rows(db, "old_attempts")))
+    db.execute("DROP TABLE old_attempts")
+
+
 EXPERIMENT = Format(
-    [_format_1, _format_2, _format_3],
+    [_format_1, _format_2, _format_3, _format_4],
     "Restore it from a copy. Without one, the trials' checkpoints and output.log are still in its folder, "
     "and the `.recover` command of sqlite3 may save most of the rest.",
 )

@@ -1,9 +1,12 @@
 """The logs that a sweep's driver keeps in its experiment's folder."""
 
+import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
+from trialyard.model.errors import TrialyardError
 from trialyard.storage import folder
 from trialyard.storage.trial_files import files_folder
 
@@ -13,6 +16,18 @@ _POLL_SECONDS = 0.1
 def log_path(experiment: Path, trial: int | None) -> Path:
     """Of the whole sweep, or of one trial. A trial has none until it has printed."""
     return (experiment if trial is None else files_folder(experiment, trial)) / folder.OUTPUT
+
+
+def read_inside(top: Path, path: Path, offset: int, size: int) -> bytes:
+    """For a reader who is not the file's owner. `top` has no link in it. A missing file reads as empty."""
+    try:
+        if not path.resolve().is_relative_to(top):
+            raise TrialyardError(f"{path} is a link that leads out of its job's folder.")
+        with suppress(FileNotFoundError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
+            return os.pread(file.fileno(), size, offset)
+    except (OSError, OverflowError, RuntimeError) as error:
+        raise TrialyardError(f"The head cannot read {path}: {error}.") from None
+    return b""
 
 
 def read_log(experiment: Path, trial: int | None, follow: bool) -> Iterator[bytes]:

@@ -1,10 +1,14 @@
 """The rows of an experiment's store, and the contract of whatever stores them. Nothing here does I/O."""
 
+import json
 from dataclasses import dataclass, field
 from enum import StrEnum
+from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
 from trialyard.model.messages import trial_id
+from trialyard.model.quantities import plain
+from trialyard.model.request import Request
 
 PENDING, RUNNING, COMPLETED, STOPPED, FAILED = "pending", "running", "completed", "stopped", "failed"
 PRUNED, CUT_SHORT = 1, 2
@@ -67,6 +71,10 @@ class TrialRow(NamedTuple):
     def is_finished(self) -> bool:
         return self.status not in (PENDING, RUNNING)
 
+    def as_seen(self, has_driver: bool) -> "TrialRow":
+        """A driver that was killed has left its trials stored as running."""
+        return self._replace(status=PENDING) if self.status == RUNNING and not has_driver else self
+
 
 class AttemptRow(NamedTuple):
     trial: int
@@ -80,6 +88,10 @@ class AttemptRow(NamedTuple):
     cpu_seconds: float | None = None
     gpu_percent: float | None = None
     peak_gpu_memory_bytes: int | None = None
+    resources: str | None = None
+    """The amounts of each bundle that it was given, as JSON: pairs of a count and the amounts."""
+    cause: str | None = None
+    """For people: who preempted it, or else why it did not complete."""
 
 
 class ReportRow(NamedTuple):
@@ -134,6 +146,11 @@ class Storage(Protocol):
 
         Raises a `TrialyardError`, having stored nothing, if the disk fails or a later epoch has begun.
         """
+
+
+def resources_text(request: Request) -> str:
+    groups = [(len(list(alike)), plain(bundle)) for bundle, alike in groupby(request.bundles)]
+    return json.dumps(groups, separators=(",", ":"))
 
 
 def checkpoint_name(trial: int, serial: int) -> str:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import msgpack
 
@@ -19,7 +19,7 @@ from trialyard.model.settings import BEST, LAST
 from trialyard.storage import folder
 from trialyard.storage.configs import config_from
 from trialyard.storage.constants import Unpacker, whole_patch
-from trialyard.storage.records import FAILED, PENDING, PRUNED, RUNNING, AttemptOutcome, ReportRow, TrialRow
+from trialyard.storage.records import FAILED, PRUNED, AttemptOutcome, ReportRow, TrialRow
 from trialyard.storage.store import Reader, StoredTrial, rescored
 from trialyard.storage.trial_files import files_folder
 from trialyard.text import stopped_early
@@ -27,11 +27,9 @@ from trialyard.text import stopped_early
 if TYPE_CHECKING:
     import pandas
 
-    from trialyard.web.report import Sweep
-
 FIELDS = ("id", "config", "status", "metrics", "history", "checkpoint", "error", "failures", "preemptions")
 
-
+Ranked = TypeVar("Ranked", "Trial", TrialRow)
 Fetch = Callable[[str], None]
 """Brings a folder of the experiment from the head, by its name there. The empty name is all of it."""
 
@@ -58,6 +56,10 @@ class Attempt(NamedTuple):
     """How busy its GPUs were on average, the work of trials that share them included."""
     peak_gpu_memory_bytes: int | None = None
     """On one device."""
+
+
+_SHOWN_FIELDS = 1 + len(Attempt._fields)
+"""An `AttemptRow` begins with its trial's number and the fields of `Attempt`."""
 
 
 class _Source(NamedTuple):
@@ -90,7 +92,7 @@ class Trial:
         self._history: list[dict[str, Any]] | None = None
         # Its attempts and the times of its reports, kept as bytes. A long sweep has millions of these
         # numbers, which as Python objects would take more memory than all the rest.
-        self._timeline = pack((attempts, [each.time for each in reports]))
+        self._timeline = pack(([row[:_SHOWN_FIELDS] for row in attempts], [each.time for each in reports]))
 
     def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
         """Also takes a trial that format 1 pickled, as part of a stored trainable or for a user."""
@@ -120,8 +122,7 @@ class Trial:
     @property
     def status(self) -> str:
         """`pending`, `running`, `completed`, `stopped` or `failed`."""
-        is_orphan = self._row.status == RUNNING and not self._source.has_driver
-        return PENDING if is_orphan else self._row.status
+        return self._row.as_seen(self._source.has_driver).status
 
     @property
     def metrics(self) -> dict[str, Any]:
@@ -282,18 +283,11 @@ class Results:
         return f"Results({self._tally()}{ended}, path={str(self._path)!r})"
 
     def _repr_html_(self) -> str:
-        from trialyard.web.report import notebook_table
-
-        return notebook_table(self._for_pages())
-
-    def _for_pages(self) -> "Sweep":
-        from trialyard.web.report import Sweep
+        from trialyard.web.notebook import Sweep, notebook_table
 
         ranked = self._ranked()
         remark = self._remark(ranked)
-        return Sweep(
-            self._name, self._tally(), self._metric, self._mode, self.trials, ranked, self._rank_by, remark
-        )
+        return notebook_table(Sweep(self._name, self._tally(), self._metric, self.trials, ranked, remark))
 
     def _table(self) -> tuple[list[dict[str, Any]], list[str]]:
         """A record for each trial, and the names of all their columns."""
@@ -307,21 +301,28 @@ class Results:
         return records, columns
 
     def _remark(self, ranked: list[Trial]) -> str:
-        """What to know before trusting the best trial. Mostly empty."""
-        if not (ranked and ranked[0]._row.pruned):
-            return self._ended_by
-        row = ranked[0]._row
-        early = stopped_early(ranked[0].id, row.reports, row.pruned == PRUNED and self._rank_by != BEST)
-        return f"{self._ended_by} {early}".lstrip()
+        return remark_on_best(ranked[0]._row if ranked else None, self._rank_by, self._ended_by)
 
     def _tally(self) -> str:
         counts = Counter(each.status for each in self.trials)
         return ", ".join(f"{count:,} {status}" for status, count in counts.most_common()) or "no trials"
 
     def _ranked(self) -> list[Trial]:
-        """The trials that have a score, best first."""
-        usable = [each for each in self.trials if each.status != FAILED and each.score is not None]
-        return sorted(usable, key=lambda each: each.score or 0, reverse=self._mode == "max")
+        return best_first(self.trials, self._mode)
+
+
+def best_first(trials: Sequence[Ranked], mode: str | None) -> list[Ranked]:
+    """Only those that have a score, and have not failed."""
+    usable = [each for each in trials if each.status != FAILED and each.score is not None]
+    return sorted(usable, key=lambda each: each.score or 0, reverse=mode == "max")
+
+
+def remark_on_best(best: TrialRow | None, rank_by: str | None, ended_by: str) -> str:
+    """What to know before trusting the best trial. Mostly empty."""
+    if not (best and best.pruned):
+        return ended_by
+    early = stopped_early(trial_id(best.number), best.reports, best.pruned == PRUNED and rank_by != BEST)
+    return f"{ended_by} {early}".lstrip()
 
 
 def _reported_names(trial: Trial) -> set[str]:

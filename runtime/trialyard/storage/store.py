@@ -79,6 +79,11 @@ class Reader:
         """What smaller requests would have gained, as its last driver found."""
         return list(self._meta.get("advice", ()))
 
+    @property
+    def arguments(self) -> dict[str, str]:
+        """Those that are not in `settings`, described for people. Older formats have none."""
+        return dict(self._meta.get("arguments", {}))
+
     def trials(self) -> Iterator[StoredTrial]:
         """In order. A trial's row says how many attempts and reports it has, so a lost record shows too."""
         with EXPERIMENT.reading(self._file):
@@ -99,6 +104,43 @@ class Reader:
                 yield StoredTrial(row, sampled, patch, _take(attempts, number, row.attempts), own)
             if count != self._counts["trials"]:
                 raise DamageError("trials are missing")
+
+    # For those who need only a few of a large experiment's records.
+
+    def rows(self) -> list[TrialRow]:
+        return self._rows(0, self._counts["trials"] - 1)
+
+    def row_of(self, trial: int) -> TrialRow | None:
+        return self._rows(trial, trial)[0] if trial < self._counts["trials"] else None
+
+    def config_of(self, trial: int) -> str:
+        return self.configs.unpack(self._select("configs", "trial = ?", [trial], 1)[0][2])
+
+    def attempts_of(self, row: TrialRow) -> list[AttemptRow]:
+        return list(map(AttemptRow._make, self._select("attempts", "trial = ?", [row.number], row.attempts)))
+
+    def reports_of(self, trial: int, first: int, last: int) -> list[ReportRow]:
+        found = self._select(
+            "reports", "trial = ? AND step BETWEEN ? AND ?", [trial, first, last], last - first + 1
+        )
+        return list(map(ReportRow._make, found))
+
+    def _rows(self, first: int, last: int) -> list[TrialRow]:
+        found = self._select("trials", "number BETWEEN ? AND ?", [first, last], last - first + 1)
+        rows, metric = list(map(TrialRow._make, found)), self.meta("settings")["metric"]
+        for index, row in enumerate(rows):
+            # Only format 1 stored reports without attempts.
+            if metric and row.score is None and row.reports and not row.attempts:
+                reports = self.reports_of(row.number, 1, row.reports)
+                rows[index] = rescored(row, [each.metrics for each in reports], metric)
+        return rows
+
+    def _select(self, table: str, condition: str, values: Sequence[int], count: int) -> list[Any]:
+        with EXPERIMENT.reading(self._file):
+            found = list(checked_rows(self._db, table, f"WHERE {condition} ORDER BY 1, 2", values))
+            if len(found) != count:
+                raise DamageError(f"records in the table {table} are missing")
+        return found
 
     def close(self) -> None:
         self._db.close()

@@ -1,1 +1,1 @@
-"""The dashboard, the Prometheus metrics, a sweep's report and the table for notebooks."""
+"""What browsers, notebooks and Prometheus are given: the pages, the cluster as data, and the metrics."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
+from trialyard.model.messages import trial_id
 from trialyard.model.slots import Ending
 from trialyard.scheduler.ledger import Decisions
 from trialyard.scheduler.state import Job, Lease
@@ -18,7 +19,16 @@ from trialyard.web.source import Source
 POINTS = 200
 INTERRUPTIONS = 500
 _GRAIN = 0.25
-_INTERRUPTING = (Ending.PREEMPTED, Ending.KILLED, Ending.TIMED_OUT, Ending.RESIZED, Ending.NODE_LOST)
+_INTERRUPTING = (
+    Ending.PREEMPTED,
+    Ending.KILLED,
+    Ending.TIMED_OUT,
+    Ending.RESIZED,
+    Ending.NODE_LOST,
+    Ending.OUT_OF_MEMORY,
+    Ending.GPU_LOST,
+    Ending.IDLE,
+)
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +67,7 @@ class JobHistory:
     held: int = 0
     leases: Series = field(default_factory=Series)
     best: Series = field(default_factory=Series)
-    ended: float | None = None
+    has_ended: bool = False
 
 
 class Interruption(NamedTuple):
@@ -67,6 +77,10 @@ class Interruption(NamedTuple):
     lease: int
     node: str
     ending: str
+    trial: str
+    """Empty if it is not known."""
+    by: str
+    """As in `Lease.preempted_by`."""
 
 
 class History:
@@ -79,7 +93,7 @@ class History:
         self._live = {lease for lease in ledger.leases.values() if not lease.ending}
         for job in ledger.jobs.values():
             held = sum(not lease.ending for lease in job.leases.values())
-            self.jobs[job] = JobHistory(held, ended=clock() if job.outcome else None)
+            self.jobs[job] = JobHistory(held, has_ended=bool(job.outcome))
             self._note_job(job, clock())
 
     def note_tick(self, decisions: Decisions, seconds: float) -> None:
@@ -119,13 +133,17 @@ class History:
         if ending in _INTERRUPTING:
             where = lease.pieces[0].node
             log.info("lease %d of %s (%s) on %s: %s", lease.id, job.id, job.spec.name, where, ending)
-            self.interruptions.append(Interruption(now, job.number, job.spec.name, lease.id, where, ending))
+            trial = "" if lease.trial is None else trial_id(lease.trial)
+            by = "" if ending == Ending.NODE_LOST else lease.preempted_by
+            self.interruptions.append(
+                Interruption(now, job.number, job.spec.name, lease.id, where, ending, trial, by)
+            )
 
     def _note_job(self, job: Job, now: float) -> None:
         past = self._job_history(job)
         if past.held or past.leases:
             past.leases.add(now, past.held)
-        if job.outcome and not past.ended:
+        if job.outcome and not past.has_ended:
             log.info("%s (%s): %s", job.id, job.spec.name, job.outcome)
-        past.ended = (past.ended or now) if job.outcome else None
+        past.has_ended = bool(job.outcome)
         self._metrics.note_waiting(job, not past.held and any(ask.unmet for ask in job.asks.values()))

@@ -6,7 +6,7 @@ from typing import Protocol
 from trialyard.model.quantities import CPU, GPU, MEMORY, STEP, add_into
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler.core import Core
-from trialyard.scheduler.state import Job, Node, NodeState
+from trialyard.scheduler.state import Node, NodeState
 
 
 class MeasuredNode(Protocol):
@@ -17,7 +17,6 @@ class MeasuredNode(Protocol):
 class Source(Protocol):
     core: Core
     now: float
-    progress: dict[Job, pb.Progress]
 
     @property
     def agents(self) -> Mapping[str, MeasuredNode]: ...

@@ -1,13 +1,13 @@
 """The cluster as the plain data that the page draws. Amounts are in users' terms, and jobs are numbers."""
 
 from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
-from trialyard.model.quantities import CPU, GPU, MEMORY, STEP, describe, from_units
-from trialyard.rpc import manager_pb2 as pb
+from trialyard.model.quantities import CPU, GPU, GPU_MEMORY, MEMORY, STEP, describe, from_units
 from trialyard.rpc.waits import wait_text
 from trialyard.scheduler.state import Job, Node, Queue
-from trialyard.web.history import History, JobHistory
+from trialyard.web.history import History
 from trialyard.web.source import MeasuredNode, Source, Totals
 
 IDLE_SECONDS = 10
@@ -31,12 +31,13 @@ def cluster_view(source: Source, history: History) -> Record:
     return {
         "now": history.clock(),
         "totals": [_total(totals, name) for name in (GPU, CPU, MEMORY) if name in totals.capacity],
+        "custom_totals": [_total(totals, name) for name in _custom(totals.capacity)],
         "nodes": [
             _node(node, source.agents.get(node.spec.ray_id), source.now) for node in ledger.nodes.values()
         ],
         "names": holders | {_OUTSIDE: "plain Ray jobs"},
         "queues": [
-            _queue(queue, totals, queued[queue])
+            _queue(queue, totals, queued[queue], is_alone=len(ledger.queues) == 1)
             for queue in ledger.queues.values()
             if not queue.retired or queue.allocated.total
         ],
@@ -45,6 +46,10 @@ def cluster_view(source: Source, history: History) -> Record:
         "job_states": {state: len(each) for state, each in by_state.items()},
         "interruptions": [each._asdict() for each in history.interruptions],
     }
+
+
+def _custom(amounts: Mapping[str, int]) -> list[str]:
+    return sorted(amounts.keys() - {GPU, CPU, MEMORY, GPU_MEMORY})
 
 
 def _total(totals: Totals, name: str) -> Record:
@@ -96,6 +101,11 @@ def _node(node: Node, agent: MeasuredNode | None, now: float) -> Record:
         "problem": node.problem,
         "labels": " ".join(f"{key}={value}" for key, value in spec.labels.items()),
         "gpus": [],
+        "driver_problem": spec.driver_problem,
+        "custom": [
+            {"name": name, "total": from_units(spec.total[name]), "holders": holders(name)}
+            for name in _custom(spec.total)
+        ],
     }
     for name in (CPU, MEMORY):
         if total := spec.total.get(name):
@@ -106,6 +116,12 @@ def _node(node: Node, agent: MeasuredNode | None, now: float) -> Record:
     for device in range(len(node.free.devices)):
         name = spec.gpu_id(device)
         gpu: Record = {"id": name, "holders": holders(device), "used": percents.get(name)}
+        if spec.gpu_models:
+            gpu["model"] = spec.gpu_models[device]
+        if spec.gpu_memory_bytes:
+            gpu["memory_bytes"] = spec.gpu_memory_bytes[device]
+        if device in node.gpu_problems:
+            gpu["problem"] = node.gpu_problems[device]
         if agent and device in granted and device in node.quiet_since:
             seconds = now - max(granted[device], node.quiet_since[device])
             gpu["idle"] = round(seconds) if seconds >= IDLE_SECONDS else 0
@@ -113,13 +129,21 @@ def _node(node: Node, agent: MeasuredNode | None, now: float) -> Record:
     return record
 
 
-def _queue(queue: Queue, totals: Totals, waiting: int) -> Record:
+def _queue(queue: Queue, totals: Totals, waiting: int, is_alone: bool) -> Record:
     config, used = queue.config, queue.allocated.total
+
+    def borrowed(name: str) -> int:
+        """What a guarantee does not name, such as the CPUs beside guaranteed GPUs, goes with what it does."""
+        if is_alone or (config.guarantee and name not in config.guarantee):
+            return 0
+        return max(0, used.get(name, 0) - config.guarantee.get(name, 0))
+
     resources = [
         {
             "name": name,
             "capacity": from_units(totals.capacity.get(name, 0)),
             "used": from_units(used.get(name, 0)),
+            "borrowed": from_units(borrowed(name)),
             "guarantee": from_units(config.guarantee[name]) if name in config.guarantee else None,
             "limit": from_units(config.limit[name]) if name in config.limit else None,
         }
@@ -133,35 +157,44 @@ def _jobs(source: Source, history: History, by_state: dict[str, list[Job]]) -> l
     running = sorted(by_state.get("running", []), key=lambda job: -job.share)[:RUNNING_JOBS]
     waiting = sorted(by_state.get("waiting", []), key=lambda job: -job.priority)[:WAITING_JOBS]
     waiting += by_state.get("paused", [])[:WAITING_JOBS]
-    ended = [job for job in ledger.jobs.values() if job.outcome and not job.is_past][-ENDED_JOBS:]
+    ended = [job for job in ledger.jobs.values() if job.outcome and not job.is_past]
+    ended = sorted(ended, key=lambda job: job.ended_unix)[-ENDED_JOBS:]
     reasons, budget = {job: job.outcome_reason for job in ended}, _NODES_WALKED
     for job in waiting + running:
         if reason := wait_text(job.spec, explainer.explain(job, budget > 0)):
             reasons[job] = reason.removeprefix(f"{job.spec.name}: ")
             budget -= len(ledger.nodes) + 20
     return [
-        _job(job, source.progress.get(job, pb.Progress()), history.jobs[job], reasons.get(job, ""))
+        job_record(job)
+        | {
+            "reason": reasons.get(job, ""),
+            "best": history.jobs[job].best.points(),
+            "leases": history.jobs[job].leases.points(),
+        }
         for job in [*sorted(running, key=lambda job: job.number), *waiting, *reversed(ended)]
     ]
 
 
-def _job(job: Job, progress: pb.Progress, past: JobHistory, reason: str) -> Record:
+def job_record(job: Job) -> Record:
+    progress = job.progress
     return {
         "number": job.number,
         "id": job.id,
         "name": job.spec.name,
+        "user": job.user,
         "state": job.state,
-        "reason": reason,
+        "reason": job.outcome_reason,
         "queue": job.queue.name,
         "priority": job.priority,
         "adaptive": job.spec.adaptive,
         "holds": describe(job.charged) if job.charged else "",
         "running": job.running,
-        "total": progress.total,
+        "total": max(progress.total, job.trials * (not job.outcome)) if job.needs_driver else progress.total,
         "done": progress.done,
         "failed": progress.failed,
         "metric": progress.metric,
-        "best": past.best.points(),
-        "leases": past.leases.points(),
-        "ended": past.ended,
+        "score": progress.best,
+        "best_is_unfinished": progress.best_is_unfinished,
+        "submitted": job.submitted_unix or None,
+        "ended": job.ended_unix or None,
     }

@@ -14,6 +14,7 @@ from typing import Any
 
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import Outcome, trial_id
+from trialyard.text import OUTPUT_FOLLOWS
 from trialyard.trial.api import current_session, get_context
 from trialyard.trial.command_side import OFFER_KEY, TERMINATED, Exchange
 from trialyard.trial.session import AttemptFailedError, Session
@@ -108,7 +109,7 @@ class _Attempt:
             session.leave(Outcome.PAUSED)
         if not orderly:
             output = self._group.last_output
-            ending = f" Its output ended with:\n{output}" if output else ""
+            ending = OUTPUT_FOLLOWS + output if output else ""
             raise AttemptFailedError(f"The command {_describe(status)}.{ending}")
 
     def _watch(self) -> int:

@@ -11,7 +11,7 @@ from trialyard.web.view import cluster_view
 class WatchedCluster(FakeCluster):
     def __init__(self, *nodes):
         super().__init__()
-        self.source = SimpleNamespace(core=self.core, now=0.0, progress={}, agents={})
+        self.source = SimpleNamespace(core=self.core, now=0.0, agents={})
         self.history = history.History(self.source, Metrics(self.source), lambda: self.now)
         for spec in nodes:
             self.send(events.NodeJoined(spec))

@@ -1,0 +1,54 @@
+"""What the routes have in common: reading numbers from an address, and sharing answers among viewers."""
+
+import asyncio
+import json
+import time
+from collections.abc import Awaitable, Callable, Hashable
+
+from aiohttp import web
+
+from trialyard.model.errors import InvalidRequestError
+
+_SHARE = 0.05
+"""The most of the manager's time that one answer may take, however many read it."""
+
+
+class SharedAnswers:
+    """Gives an answer again until its cost has been spread thin."""
+
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, asyncio.Task[bytes]] = {}
+
+    async def get(self, key: Hashable, build: Callable[[], Awaitable[bytes]]) -> bytes:
+        if key not in self._answers:
+            self._answers[key] = asyncio.create_task(self._build(key, build))
+        # One viewer who leaves must not cancel what the others wait for.
+        return await asyncio.shield(self._answers[key])
+
+    async def _build(self, key: Hashable, build: Callable[[], Awaitable[bytes]]) -> bytes:
+        started = time.monotonic()
+        try:
+            return await build()
+        finally:
+            seconds = (time.monotonic() - started) * (1 / _SHARE - 1)
+            asyncio.get_running_loop().call_later(seconds, self._answers.pop, key)
+
+    async def json(self, key: Hashable, build: Callable[[], Awaitable[object]]) -> web.Response:
+        async def encoded() -> bytes:
+            return json.dumps(await build(), separators=(",", ":")).encode()
+
+        return web.Response(body=await self.get(key, encoded), content_type="application/json")
+
+
+def whole_number(text: str, what: str) -> int:
+    if not (text.isascii() and text.isdecimal() and len(text) < 16):
+        raise InvalidRequestError(f"{what} must be a whole number, but is {text!r:.100}.")
+    return int(text)
+
+
+def number_in(request: web.Request, name: str, default: int = 0) -> int:
+    return whole_number(request.query.get(name, str(default)), name)
+
+
+def trial_in(request: web.Request) -> int:
+    return whole_number(request.match_info["trial"].removeprefix("trial-"), "A trial's number")

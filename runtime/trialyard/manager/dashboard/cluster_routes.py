@@ -1,0 +1,78 @@
+"""The routes about the whole cluster: its state, its past jobs, its usage and its metrics."""
+
+import asyncio
+import math
+import time
+from contextlib import closing
+
+from aiohttp import web
+
+from trialyard.manager import past_jobs
+from trialyard.manager.dashboard.answers import SharedAnswers, number_in
+from trialyard.manager.loop import Manager
+from trialyard.manager.usage_reports import usage_report
+from trialyard.model import limits
+from trialyard.rpc.records import usage_record
+from trialyard.scheduler.state import Job
+from trialyard.web import metrics
+from trialyard.web.view import Record, cluster_view, job_record
+
+PAST_JOBS, MOST_PAST_JOBS, USAGE_ROWS = 20, 1000, 50
+
+
+class ClusterRoutes:
+    def __init__(self, manager: Manager) -> None:
+        self._manager, self._shared = manager, SharedAnswers()
+
+    async def state(self, _: web.Request) -> web.Response:
+        async def build() -> Record:
+            return cluster_view(self._manager, self._manager.history)
+
+        return await self._shared.json("state", build)
+
+    async def metrics(self, _: web.Request) -> web.Response:
+        async def build() -> bytes:
+            return self._manager.metrics.text()
+
+        body = await self._shared.get("metrics", build)
+        return web.Response(body=body, headers={"Content-Type": metrics.CONTENT_TYPE})
+
+    async def past_jobs(self, request: web.Request) -> web.Response:
+        manager, search = self._manager, request.query.get("search", "")[: limits.NAME_LENGTH]
+        count = min(number_in(request, "count", PAST_JOBS), MOST_PAST_JOBS)
+
+        async def build() -> Record:
+            held = [
+                job
+                for job in manager.core.ledger.jobs.values()
+                if job.outcome and past_jobs.matches(job, search)
+            ]
+            reader = manager.store.reader()
+
+            def read() -> tuple[list[Job], int]:
+                with closing(reader):
+                    return past_jobs.latest_ended(reader, search, count)
+
+            stored, total = await asyncio.to_thread(read)
+            jobs = sorted(held + stored, key=lambda job: (job.ended_unix, job.number), reverse=True)[:count]
+            left_out = total + len(held) - len(jobs)
+            return {"jobs": list(map(job_record, jobs)), "left_out": left_out, "most": MOST_PAST_JOBS}
+
+        return await self._shared.json(("past", search, count), build)
+
+    async def usage(self, request: web.Request) -> web.Response:
+        by, days = request.query.get("by", "user"), number_in(request, "days")
+
+        async def build() -> Record:
+            since, damaged = time.time() - days * 24 * 3600 if days else -math.inf, list[None]()
+            report = await self._manager.read_usage(
+                lambda spans: usage_report(spans, by, since, math.inf), lambda: damaged.append(None)
+            )
+            return {
+                "entries": list(map(usage_record, report.entries[:USAGE_ROWS])),
+                "left_out": len(report.entries[USAGE_ROWS:]),
+                "is_estimate": report.is_estimate,
+                "damaged": len(damaged),
+            }
+
+        return await self._shared.json(("usage", by, days), build)

@@ -1,0 +1,134 @@
+"""A sweep's table of trials, kept up to date so that a page which has it needs only the changes."""
+
+import json
+import math
+import secrets
+import time
+from collections import Counter
+from typing import NamedTuple
+
+from trialyard.storage.configs import config_from
+from trialyard.storage.records import FAILED, PRUNED, RUNNING, STOPPED, TrialRow
+from trialyard.storage.results import best_first, remark_on_best
+from trialyard.storage.store import Reader
+from trialyard.summary import errors
+from trialyard.summary.values import Record, cell, cells
+from trialyard.text import printable, printable_lines
+
+TRIALS = 20_000
+
+
+class _Entry(NamedTuple):
+    version: int
+    row: TrialRow | None
+    """None once the trial has left the table."""
+    record: Record
+
+
+class SweepTable:
+    """It grows by a part at a time, the best trials first, so that no single answer takes long."""
+
+    def __init__(self) -> None:
+        self._name, self._version = secrets.token_hex(4), 0
+        self._entries: dict[int, _Entry] = {}
+        self._first_config: Record | None = None
+        self._facts: Record = {}
+        self._error_groups: list[list[TrialRow]] = []
+        self.unread = 0
+
+    @property
+    def version(self) -> str:
+        return f"{self._name}-{self._version}"
+
+    @property
+    def numbers(self) -> list[int]:
+        return [number for number, entry in self._entries.items() if entry.row]
+
+    def read(self, reader: Reader, has_driver: bool, seconds: float = math.inf) -> None:
+        settings, rows = reader.meta("settings"), [each.as_seen(has_driver) for each in reader.rows()]
+        ranked = best_first(rows, settings["mode"])
+        shown, deadline = _shown(rows, ranked), time.monotonic() + seconds
+        self._version += 1
+        for number in set(self.numbers) - shown.keys():
+            self._entries[number] = _Entry(self._version, None, {})
+        self.unread = 0
+        for number, row in shown.items():
+            if number in self._entries and self._entries[number].row == row:
+                continue
+            if time.monotonic() < deadline:
+                self._entries[number] = _Entry(self._version, row, self._trial_record(reader, row))
+            else:
+                self.unread += 1
+        self._error_groups = errors.error_groups(rows)
+        best = ranked[0] if ranked else None
+        self._facts = {
+            "name": printable(settings["name"]),
+            "metric": settings["metric"],
+            "mode": settings["mode"],
+            "rank_by": settings.get("rank_by", "last"),
+            "settings": _settings(reader),
+            "remark": printable(remark_on_best(best, settings.get("rank_by"), reader.sweep.ended_by)),
+            "advice": list(map(printable, reader.advice)),
+            "counts": Counter(row.status for row in rows),
+            "best": best.number if best else None,
+            "left_out": len(rows) - len(shown),
+        }
+
+    def changes_since(self, version: str, with_output: bool) -> Record:
+        """All of it, unless `version` is one of this table's."""
+        if version == self.version:
+            return {}
+        name, _, number = version.partition("-")
+        known = int(number) if name == self._name and number.isdecimal() else 0
+        changed = {number: entry for number, entry in self._entries.items() if entry.version > known}
+        groups = self._error_groups
+        return self._facts | {
+            "version": self.version,
+            "is_whole": not known,
+            "unread": self.unread,
+            "first_config": self._first_config or {},
+            "trials": [entry.record for entry in changed.values() if entry.row],
+            "removed": [number for number, entry in changed.items() if not entry.row],
+            "errors": [errors.group_record(each, with_output) for each in groups[: errors.GROUPS]],
+            "errors_left_out": sum(map(len, groups[errors.GROUPS :])),
+        }
+
+    def _trial_record(self, reader: Reader, row: TrialRow) -> Record:
+        config = cells(config_from(reader.config_of(row.number)))
+        first = self._first_config = config if self._first_config is None else self._first_config
+        last = reader.reports_of(row.number, row.reports, row.reports) if row.reports else []
+        attempts = reader.attempts_of(row)
+        end = last[0].time if last and row.status == RUNNING else None
+        return {
+            "number": row.number,
+            "status": row.status,
+            "is_pruned": row.status == STOPPED and row.pruned == PRUNED,
+            "score": None if row.score is None else cell(row.score),
+            # Most of a large configuration is the same for all trials, so only the difference is sent.
+            "config": {
+                name: config.get(name) for name in first | config if config.get(name) != first.get(name)
+            },
+            "metrics": cells(json.loads(last[0].metrics)) if last else {},
+            "reports": row.reports,
+            "attempts": row.attempts,
+            "preemptions": row.preemptions,
+            "seconds": round(sum(max(0, (each.ended or end or 0) - each.started) for each in attempts), 2),
+            "error": row.error and errors.cause_of(row.error).key,
+        }
+
+
+def _shown(rows: list[TrialRow], ranked: list[TrialRow]) -> dict[int, TrialRow]:
+    """Of too many: those that run, the best, the first failures, and an even sample of all."""
+    if len(rows) > TRIALS:
+        failed = [row for row in rows if row.status == FAILED]
+        running = [row for row in rows if row.status == RUNNING]
+        part = TRIALS // 10
+        # A power of two, so that the sample seldom changes as the sweep grows.
+        sample = rows[:: 2 ** math.ceil(math.log2(len(rows) / (TRIALS - 3 * part)))]
+        ranked, rows = ranked[:part], running[:part] + failed[:part] + sample
+    return {row.number: row for row in (*ranked, *rows)}
+
+
+def _settings(reader: Reader) -> dict[str, str]:
+    stored = {name: repr(value) for name, value in reader.meta("settings").items()}
+    return {name: printable_lines(text) for name, text in (reader.arguments | stored).items()}

@@ -1,0 +1,34 @@
+"""What a trial's page shows of it, apart from its curves, its log and its files."""
+
+import json
+
+from trialyard.storage.configs import config_from
+from trialyard.storage.records import RUNNING, AttemptOutcome, AttemptRow, TrialRow
+from trialyard.storage.store import Reader
+from trialyard.summary.errors import shown_error
+from trialyard.summary.values import Record, as_code, cell
+from trialyard.text import printable
+
+ATTEMPTS = 200
+
+
+def trial_record(reader: Reader, row: TrialRow, with_output: bool) -> Record:
+    attempts = reader.attempts_of(row)
+    return {
+        "number": row.number,
+        "status": row.status,
+        "metric": reader.meta("settings")["metric"],
+        "score": None if row.score is None else cell(row.score),
+        "config": as_code(config_from(reader.config_of(row.number))),
+        "error": row.error and shown_error(row.error, with_output),
+        "attempts": [_attempt(each, row) for each in attempts[-ATTEMPTS:]],
+    }
+
+
+def _attempt(attempt: AttemptRow, trial: TrialRow) -> Record:
+    is_orphan = attempt.outcome == AttemptOutcome.RUNNING and trial.status != RUNNING
+    return attempt._asdict() | {
+        "node_name": printable(attempt.node_name),
+        "outcome": AttemptOutcome.INTERRUPTED if is_orphan else attempt.outcome,
+        "resources": json.loads(attempt.resources or "[]"),
+    }

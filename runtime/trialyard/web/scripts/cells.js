@@ -1,0 +1,22 @@
+// The values of trials, as `summary/values.py` sends them: a number, a text, or a record with its `text`.
+// A value that a trial lacks is null or undefined.
+
+const numberOf = (cell) => (typeof cell === "number" ? cell : cell?.number ? Number(cell.number) : NaN);
+const isPlottable = (cell) => typeof cell === "number" && Math.abs(cell) < 1e150;
+const exactText = (cell) => (cell == null ? "" : cell.text ?? String(cell));
+const shortText = (cell) => (typeof cell === "number" ? rounded(cell) : exactText(cell));
+const identityOf = (cell) => `${typeof cell} ${exactText(cell)}`;
+const kindOf = (cell) => (cell == null ? 3 : !Number.isNaN(numberOf(cell)) ? 0 : cell.items ? 1 : 2);
+
+// Numbers come first, then lists, then other text, and missing values last, whichever way `sign` sorts.
+function compareCells(a, b, sign = 1) {
+  const kind = kindOf(a);
+  if (kind !== kindOf(b) || kind === 3) return kind - kindOf(b);
+  if (kind === 0) return sign * ((numberOf(a) > numberOf(b)) - (numberOf(a) < numberOf(b)));
+  if (kind === 2) return sign * BY_NAME.compare(exactText(a), exactText(b));
+  const orders = a.items.slice(0, b.items.length).map((item, index) => compareCells(item, b.items[index]));
+  return sign * (orders.find(Boolean) ?? a.items.length - b.items.length);
+}
+
+// A user's key may be any word, such as "constructor", which every object seems to have.
+const entryOf = (record, name) => (Object.hasOwn(record, name) ? record[name] : undefined);
