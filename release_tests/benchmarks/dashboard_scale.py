@@ -90,7 +90,8 @@ def in_process(target, *arguments):
     process = context.Process(target=target, args=[*arguments, started := context.Event()])
     process.start()
     try:
-        assert started.wait(300)
+        while not started.wait(0.1):
+            assert process.is_alive()
         yield process
         assert process.is_alive()
     finally:
@@ -169,7 +170,7 @@ async def first_visit(browser, experiment, trials):
         return await asyncio.to_thread(visit, root)
 
 
-def view(root, started):
+def view(root, headers, started):
     """Each viewer has the job's page open, and every fourth the cluster's too."""
 
     async def viewer(session, number, opened):
@@ -195,7 +196,7 @@ def view(root, started):
                 await asyncio.sleep(1)
 
     async def all_viewers():
-        async with aiohttp.ClientSession(headers=SIGNED_IN) as session:
+        async with aiohttp.ClientSession(headers=headers) as session:
             opened = set()
             await asyncio.gather(*(viewer(session, number, opened) for number in range(VIEWERS)))
 
@@ -230,7 +231,7 @@ async def cost_of_viewers(experiment, stride, pairs, seconds):
     alone, watched = [], []
     async with cluster_with(experiment, made_up_nodes()[::stride]) as (manager, address, root):
         await window(manager, address, root, min(seconds, 3))
-        with in_process(view, root) as viewers:
+        with in_process(view, root, SIGNED_IN) as viewers:
             # Stopped and continued in turns, so that the machine's drift falls on both alike.
             for _ in range(pairs):
                 watched.append(await window(manager, address, root, seconds))

@@ -5,7 +5,8 @@ import json
 import threading
 import urllib.error
 import urllib.request
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from click.testing import CliRunner
 from prometheus_client.parser import text_string_to_metric_families
@@ -92,7 +93,8 @@ class LiveManager:
         ]
         parts += [HistoryService(manager), Administration(manager), ExecService(manager)]
         server, port = await bound_server(parts, manager, "127.0.0.1", 0, self._tls)
-        Listener(manager, service, self._tls).listen("127.0.0.1", self._dashboard_port, "127.0.0.1")
+        dashboard = Listener(manager, service, self._tls)
+        dashboard.listen("127.0.0.1", self._dashboard_port, "127.0.0.1")
         await configuration.start()
         self.address = f"127.0.0.1:{port}"
         self.root, admin = manager.dashboard_root, manager.users.caller_with_whole_token(self._token)
@@ -114,6 +116,15 @@ class LiveManager:
         assert done.exit_code == status, done.output
         return done.output
 
+    @contextmanager
+    def frozen(self):
+        thawed = threading.Event()
+        self._loop.call_soon_threadsafe(thawed.wait)
+        try:
+            yield
+        finally:
+            thawed.set()
+
     def state(self):
         return json.loads(fetch(self.url.replace("/?", "/state?"))[2])
 
@@ -121,13 +132,16 @@ class LiveManager:
         """Returns the first state of the dashboard that meets the condition."""
         return wait_until(lambda: condition(state := self.state()) and state, what)
 
-    def node(self, name, cpu=1, gpu=0, labels=None, **more):
+    def node(self, name, cpu=1, gpu=0, labels=None, model="", is_head=False, ip="", **more):
         total = {k: v for k, v in parse_amounts({"CPU": cpu, "GPU": gpu, **more}, name).items() if v}
         spec = NodeSpec(name, f"ray-{name}", total, labels or {}, gpu_ids=tuple(map(str, range(gpu))))
+        spec = replace(spec, head_id=spec.ray_id * is_head, ip=ip)
+        if model:
+            spec = replace(spec, gpu_models=(model,) * gpu, gpu_memory_bytes=(15 * 2**30,) * gpu)
         return StandInAgent(self.client, spec)
 
-    def job(self, name, resources=None, trials=1, adaptive=False, client=None, **options):
-        spec = JobSpec(f"key-{name}"[:128], name, resolve_options(options), adaptive)
+    def job(self, name, resources=None, trials=1, adaptive=False, client=None, spec=None, **options):
+        spec = JobSpec(f"key-{name}"[:128], name, resolve_options(options), adaptive, **spec or {})
         return StandInDriver(client or self.client, spec, layout_of(resources).request, trials)
 
 

@@ -47,7 +47,8 @@ async def serve(parent: Parent) -> None:
     tls = TlsFiles.inside(settings["tls_folder"]) if settings.get("tls_folder") else None
     # First, so that of two ports that are both taken, the user hears of the one that they chose.
     server, port = await bound_server(parts, manager, settings["host"], settings["port"], tls)
-    dashboard_port = _open_dashboard(Listener(manager, service, tls), settings)
+    dashboard = Listener(manager, service, tls)
+    dashboard_port = _open_dashboard(dashboard, settings)
     execs.address = f"{settings['host']}:{port}"
     packages = settings.get("packages", str(home / "overlays"))
     await configuration.start()

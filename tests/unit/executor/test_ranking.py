@@ -23,7 +23,7 @@ from trialyard.model.param_space import ParamSpace
 from trialyard.storage import exports
 from trialyard.storage.results import read_results
 from trialyard.storage.store import Reader
-from trialyard.web.report import report_page
+from trialyard.summary.report import report_data
 
 NAN = math.nan
 FIXTURES = Path(__file__).parents[2] / "fixtures"
@@ -102,8 +102,7 @@ def test_every_table_shows_the_score_of_a_trial_whose_last_report_lacks_the_metr
     assert list(results.to_dataframe().iloc[:, -1]) == [0.75, 0.125]
     assert exports.summary(results).splitlines()[3].split()[:4] == ["trial-00001", "completed", "2", "0.125"]
     assert "<td>trial-00001</td><td>completed</td><td>0.125</td>" in results._repr_html_()
-    page = report_page(results._for_pages())
-    assert "<dd>0.125</dd>" in page and page.partition('id="parameters"')[2].count("<circle") == 2
+    assert [each["score"] for each in report_data(results.path, False)["sweep"]["trials"]] == [0.125, 0.75]
 
 
 def test_a_metric_that_is_called_score_keeps_its_column(tmp_path):
@@ -139,7 +138,7 @@ def test_a_best_trial_that_was_stopped_early_gets_a_remark(drive, capsys, rank_b
     Display(sweep.settings, sweep.path).close(sweep.controller.trials)
     results = ty.load(sweep.path)
     assert results.best.id == best
-    pages = report_page(results._for_pages()), results._repr_html_()
+    pages = report_data(sweep.path, False)["sweep"]["remark"], results._repr_html_()
     for text in (capsys.readouterr().out, exports.summary(results), *pages):
         says = "trial-00001, was stopped early, after 1 report." in text and "rank_by=" in text
         assert says == (rank_by == "last")

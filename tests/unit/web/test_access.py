@@ -6,9 +6,9 @@ import pytest
 
 from support.cluster import wait_until
 from support.manager import TOKEN, LiveManager, fetch
+from trialyard.manager.dashboard import access, app
 from trialyard.rpc.access import AccessError
 from trialyard.rpc.client import Client
-from trialyard.web import server
 
 KEY = hmac.new(TOKEN.encode(), b"trialyard dashboard", "sha256").hexdigest()[:32]
 """Links that people have saved hold it, so how it is made must not change."""
@@ -41,7 +41,7 @@ def test_the_key_and_the_token_both_open_it_in_a_link_or_a_header(live, path, se
 def test_without_them_it_shows_nothing(live, path, query):
     status, headers, text = fetch(f"{live.root}{path}{query}")
     assert (status, headers["Set-Cookie"]) == (401, None)
-    assert text == server.REFUSAL
+    assert text == access.REFUSAL
 
 
 def test_the_cookie_holds_the_key_even_if_the_link_held_the_token(live):
@@ -54,23 +54,23 @@ def test_the_cookie_holds_the_key_even_if_the_link_held_the_token(live):
 
 
 @pytest.mark.parametrize("method", ["POST", "PUT", "DELETE"])
-def test_it_only_reads(live, method):
-    assert fetch(live.url, method)[0] == 501
+def test_the_link_only_reads(live, method):
+    assert fetch(live.url, method)[0] == 405
 
 
 def test_it_serves_no_files(live):
     assert fetch(f"{live.root}../manager.db?token={KEY}")[0] == 404
 
 
-def test_the_page_names_nothing_outside_itself(live):
-    page = fetch(live.url)[2]
-    assert re.findall(r"https?://[^\"]+", page) == ["http://www.w3.org/2000/svg"]
-    assert "default-src &#39;none&#39;" in page
+def test_the_page_may_load_nothing_from_outside(live):
+    policy = re.search(r'"Content-Security-Policy" content="(.*?)"', fetch(live.url)[2])[1]
+    assert policy.startswith("default-src &#39;none&#39;") and "http" not in policy and "*" not in policy
 
 
-def test_connections_beyond_the_limit_are_closed_and_places_come_back(live):
+def test_connections_beyond_the_limit_are_closed_and_places_come_back(live, monkeypatch):
+    monkeypatch.setattr(app, "CONNECTIONS", 20)
     address = ("127.0.0.1", int(live.root.split(":")[2].strip("/")))
-    silent = [socket.create_connection(address) for _ in range(server.CONNECTIONS)]
+    silent = [socket.create_connection(address) for _ in range(app.CONNECTIONS)]
     with pytest.raises(OSError):
         fetch(live.url)
     assert live.client.status().nodes

@@ -1,49 +1,26 @@
+"""The stored report. It runs the scripts of a job's page, so this is where plots and tables are tested."""
+
+import ast
+import json
 import math
-from html.parser import HTMLParser
+from random import Random
 
 import pytest
 from click.testing import CliRunner
+from selenium.webdriver import ActionChains, Keys
 
 import trialyard as ty
-from support.browser import HOSTILE, chromium, complaints, texts
+from support.browser import HOSTILE, chart, click, cut_off, element, emulate, shows, texts
 from support.stored import stored
 from trialyard.cli.experiments import results
 from trialyard.model.errors import InvalidRequestError
-from trialyard.web import report
+from trialyard.summary import report, sweep
+
+slow = pytest.mark.slow
 
 
 def losses(*values, name="loss"):
     return [{name: value} for value in values]
-
-
-class Page(HTMLParser):
-    def __init__(self, text):
-        super().__init__()
-        self.tags, self.rows, self.captions, self.text = [], [], [], ""
-        self._cell = None
-        self.feed(text)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append((tag, dict(attributes)))
-        if tag == "tr":
-            self.rows.append([])
-        elif tag in ("td", "th", "figcaption"):
-            self._cell = self.captions if tag == "figcaption" else self.rows[-1]
-            self._cell.append("")
-
-    def handle_endtag(self, tag):
-        self._cell = None
-
-    def handle_data(self, data):
-        self.text += data
-        if self._cell:
-            self._cell[-1] += data
-
-    def all(self, wanted):
-        return [attributes for tag, attributes in self.tags if tag == wanted]
-
-    def column(self, name):
-        return [row[self.rows[0].index(name)] for row in self.rows[1:]]
 
 
 def write_page(path, file=None):
@@ -53,92 +30,35 @@ def write_page(path, file=None):
     return file
 
 
-def page_of(path):
-    return Page(write_page(path).read_text())
+@pytest.fixture
+def show(browser, tmp_path):
+    def open_report(trials, **settings):
+        browser.get(write_page(stored(tmp_path, trials, **settings)).as_uri())
+        shows(browser, "#pages", " of ")
+
+    return open_report
+
+
+def column(browser, name):
+    return texts(browser, f"#trials td:nth-child({texts(browser, '#trials th').index(name) + 1})")
+
+
+def search(browser, words):
+    field = element(browser, "#search")
+    field.send_keys(Keys.CONTROL, "a")
+    field.send_keys(words)
+
+
+def traceback(line, exception):
+    frame = f'  File "/lab/train.py", line {line}, in train\n    step()\n'
+    return f"Traceback (most recent call last):\n{frame}{exception}"
 
 
 THREE = [
     ({"lr": 0.1, "net": {"depth": 10}, "epochs": 2}, losses(9, 5)),
     ({"lr": 0.01, "net": {"depth": 9}, "epochs": 2}, losses(8, 1)),
-    ({"lr": 1e-05, "net": {"depth": 100}, "epochs": 2}, losses(7, 0), "Traceback\nValueError: boom"),
+    ({"lr": 1e-05, "net": {"depth": 100}, "epochs": 2}, losses(7, 0), traceback(3, "ValueError: boom")),
 ]
-
-
-def test_the_page_has_curves_a_plot_for_each_parameter_that_varies_and_the_best_trial_first(tmp_path):
-    path = stored(tmp_path, THREE)
-    page = page_of(path)
-    assert page.captions == ["loss", "loss by lr", "loss by net/depth"]
-    assert (len(page.all("polyline")), len(page.all("circle"))) == (3, 4)
-    assert page.column("loss") == ["1", "5", "0"]
-    assert f"Best trial: {ty.load(path).best.id}" in page.text
-    assert "ValueError: boom" in page.text
-
-
-def test_higher_values_are_drawn_higher_and_mode_max_ranks_them_first(tmp_path):
-    page = page_of(stored(tmp_path, [({"x": 1}, losses(1)), ({"x": 2}, losses(3))], mode="max"))
-    worst, best = page.all("circle")
-    assert float(best["cy"]) < float(worst["cy"]) and float(best["cx"]) > float(worst["cx"])
-    assert page.column("loss") == ["3", "1"]
-    assert not page.all("polyline")
-
-
-def test_the_page_loads_nothing(tmp_path):
-    page = page_of(stored(tmp_path, THREE))
-    assert [each[key] for _, each in page.tags for key in ("src", "href") if key in each] == ["data:,"]
-
-
-def hostile(folder):
-    trials = [
-        ({HOSTILE: HOSTILE, "</script>": n}, [{HOSTILE: 1, "note": HOSTILE}, {HOSTILE: n, "note": "\ud800"}])
-        for n in range(2)
-    ]
-    return stored(folder, [*trials, ({}, [], HOSTILE)], name=HOSTILE, metric=HOSTILE)
-
-
-def test_text_that_looks_like_markup_stays_text_in_the_page_and_in_a_notebook(tmp_path):
-    path = hostile(tmp_path)
-    for page, scripts in [(page_of(path), 1), (Page(ty.load(path)._repr_html_()), 0)]:
-        assert HOSTILE in page.text
-        assert (len(page.all("script")), page.all("img")) == (scripts, [])
-
-
-def test_values_that_cannot_be_drawn_are_left_out_of_plots_but_not_of_the_table(tmp_path):
-    trials = [
-        ({"x": 1}, losses(2, math.nan, 1)),
-        ({"x": None}, losses(math.inf)),
-        ({"x": [1, 2]}, losses("high", None)),
-        ({"x": math.nan}, [{"loss": 3, "big": 10**400}]),
-        ({"y": 1}, []),
-    ]
-    page = page_of(stored(tmp_path, trials))
-    assert page.column("loss") == ["1", "3", "inf", "None", ""]
-    assert [len(each["points"].split()) for each in page.all("polyline")] == [2]
-
-
-@pytest.mark.parametrize(
-    ("trials", "metric", "words"),
-    [
-        ([], "loss", "no trials"),
-        (THREE, "lsos", "No trial has a score for lsos"),
-        (THREE, None, "loss by lr"),
-    ],
-)
-def test_a_sweep_with_no_best_trial_still_gets_a_page(tmp_path, trials, metric, words):
-    page = page_of(stored(tmp_path, trials, metric=metric))
-    assert words in page.text and "Best trial" not in page.text
-
-
-def test_a_large_sweep_is_thinned_and_the_page_says_so(tmp_path, monkeypatch):
-    for name, most in {"TABLE_ROWS": 10, "CURVES": 4, "CURVE_POINTS": 5, "DOTS": 12}.items():
-        monkeypatch.setattr(report, name, most)
-    path = stored(tmp_path, [({"x": n}, losses(*range(n + 50, n, -1))) for n in range(30)])
-    page = page_of(path)
-    assert page.column("loss") == [str(n) for n in range(1, 11)]
-    assert [len(each["points"].split()) for each in page.all("polyline")] == [5] * 4
-    assert len(page.all("circle")) == 12
-    assert "20 more are left out" in page.text and "the first 4 trials" in page.text
-    table = Page(ty.load(path)._repr_html_())
-    assert len(table.rows) == 1 + report.NOTEBOOK_ROWS and "and 10 more" in table.text
 
 
 def test_a_file_that_cannot_be_written_or_belongs_to_the_experiment_is_refused(tmp_path):
@@ -152,21 +72,257 @@ def test_a_file_that_cannot_be_written_or_belongs_to_the_experiment_is_refused(t
     assert len(ty.load(path)) == 3
 
 
-@pytest.mark.slow
-def test_in_a_browser_the_table_sorts_and_markup_stays_text(tmp_path):
-    for name in ("plain", "hostile"):
-        (tmp_path / name).mkdir()
-    with chromium() as browser:
-        browser.get(write_page(stored(tmp_path / "plain", [*THREE, ({}, [])])).as_uri())
-        for column, expected in [
-            (5, ["9", "10", "100", ""]),
-            (5, ["100", "10", "9", ""]),
-            (4, ["1e-05", "0.01", "0.1", ""]),
-        ]:
-            browser.find_element("css selector", f"th:nth-child({column}) button").click()
-            assert texts(browser, f"td:nth-child({column})") == expected
+@slow
+def test_it_has_curves_a_plot_for_each_parameter_that_varies_and_the_best_trial_first(browser, show):
+    show(THREE)
+    shows(browser, "#best h2", "Best trial: trial-00001")
+    assert texts(browser, "figcaption") == ["loss", "loss by lr", "loss by net/depth"]
+    assert [[point[1] for point in each["data"]] for each in chart(browser, "loss")["series"]] == [
+        [8, 1],
+        [9, 5],
+        [7, 0],
+    ]
+    assert column(browser, "loss") == ["1", "5", "0"]
+    assert "1 parameter that all trials share" in texts(browser, "#table-note")[0]
+    assert browser.execute_script("return performance.getEntriesByType('resource')") == []
 
-        browser.get(write_page(hostile(tmp_path / "hostile")).as_uri())
-        assert texts(browser, "h1") == [HOSTILE]
-        assert browser.title == f"{HOSTILE} · trialyard"
-        assert not texts(browser, "img") and not complaints(browser)
+
+@slow
+def test_the_best_config_is_whole_exact_and_copied_with_a_click(browser, show):
+    config = {f"parameter_{n}": n / 7 for n in range(30)}
+    config |= {"path": "/data/" + "x" * 300, "shape": (3, 4), "seed": 2**63 + 1, "clip": math.inf}
+    show([(config, losses(1 / 3)), (config | {"seed": 0}, losses(2))])
+    assert eval(shows(browser, "#best-config")[0]) == config
+    assert texts(browser, ".score b") == [str(1 / 3)]
+    click(browser, "#best button", "JSON")
+    assert json.loads(shows(browser, "#best-config", '"seed"')[0]) == config | {"shape": [3, 4]}
+    click(browser, "#best button", "Copy")
+    element(browser, "#search").send_keys(Keys.CONTROL, "v")
+    assert json.loads(texts(browser, "#search", "value")[0]) == config | {"shape": [3, 4]}
+
+
+@slow
+def test_every_metric_has_its_curve_however_seldom_it_is_reported(browser, show):
+    def reports():
+        for step in range(1, 1001):
+            rare = {"accuracy": step / 1000} if step % 100 == 7 else {}
+            yield {"loss": 50 if step == 333 else 1 / step, **rare, **({"warmup": step} if step < 4 else {})}
+
+    show([({}, [each | {f"m{n}": n for n in range(8)} for each in reports()])])
+    assert len(shows(browser, "#curve-plots figcaption")) == 11
+    assert [point[0] for point in chart(browser, "accuracy")["series"][0]["data"]] == list(
+        range(7, 1000, 100)
+    )
+    assert len(chart(browser, "warmup")["series"][0]["data"]) == 3
+    loss = chart(browser, "loss")
+    assert [333, 50, 50] in loss["series"][0]["data"] and "of 1,000 points are drawn" in loss["note"]
+
+
+@slow
+def test_thirty_failures_in_three_ways_are_three_whole_groups_with_their_trials(browser, show):
+    long = "a long explanation " * 400
+    ways = [
+        lambda n: traceback(7, f"ValueError: loss is {n * 1.5} at step {n}\n{long}the end"),
+        lambda n: traceback(7, "ValueError: the batch is empty"),
+        lambda n: f"The trial's process was killed by SIGKILL. Its peak was {n} {'GiB' if n > 9 else 'MiB'}.",
+    ]
+    show([({"x": n}, [], ways[n % 3](n)) for n in range(30)])
+    assert [text[:21] for text in texts(browser, ".error-group summary")] == ["10 trials: ValueError"] * 2 + [
+        "10 trials: The trial'"
+    ]
+    assert texts(browser, ".error-group pre", "textContent")[0] == ways[0](0)
+    assert texts(browser, ".error-group:nth-child(2) a") == [f"trial-{n:05d}" for n in range(1, 30, 3)]
+    click(browser, ".error-group:nth-child(3) button")
+    assert column(browser, "x") == [str(n) for n in range(2, 30, 3)]
+    click(browser, "#trials a", "trial-00029")
+    shows(browser, "#trial-error", "29 GiB")
+    assert ast.literal_eval(texts(browser, "#trial-config")[0]) == {"x": 29}
+    browser.back()
+    shows(browser, "#pages", "of 10", "innerText")
+
+
+@slow
+def test_a_click_pins_a_trial_through_scrolling_and_in_the_address(browser, show):
+    show([({"x": n}, losses(100, n)) for n in range(70)])
+    click(browser, "#pages button", "Next")
+    click(browser, "#trials tr[data-key='60'] td:nth-child(2)")
+    click(browser, "#pages button", "Previous")
+    browser.refresh()
+    assert shows(browser, "#trials .pinned a") == ["trial-00060"]
+    widths = {each["name"]: each["lineStyle"]["width"] for each in chart(browser, "loss")["series"]}
+    assert max(widths, key=widths.get) == "trial-00060" and len(widths) == 51
+
+    chart(browser, "loss by x")
+    script = """
+        const box = document.querySelector("#parameter-plots .chart");
+        const [x, y] = echarts.getInstanceByDom(box).convertToPixel("grid", [30, 30]);
+        return [box, Math.round(x - box.clientWidth / 2), Math.round(y - box.clientHeight / 2)];
+    """
+    ActionChains(browser).move_to_element_with_offset(*browser.execute_script(script)).click().perform()
+    shows(browser, ".tooltip", "x: 30")
+    assert sorted(texts(browser, "#trials .pinned a")) == ["trial-00030", "trial-00060"]
+
+
+@slow
+def test_categories_are_readable_and_ordered_and_axes_fit_the_bulk(browser, show):
+    models = [f"/shared/checkpoints/pretrained/language-models/releases/encoder-{n}b" for n in (70, 7, 13)]
+    trials = [
+        ({"model": models[n % 3], "batch": [128, 16, 1024, 8][n % 4]}, losses(2, 1 + n / 20))
+        for n in range(12)
+    ]
+    show([*trials, ({"model": models[0], "batch": 8}, losses(2, 1e12))])
+    assert [
+        text for text in chart(browser, "loss by batch")["texts"] if text in ("8", "16", "128", "1024")
+    ] == ["8", "16", "128", "1024"]
+    labels = "".join(chart(browser, "loss by model")["texts"])
+    assert 0 < labels.index("encoder-7b") < labels.index("encoder-13b") < labels.index("encoder-70b")
+    for title in ("loss", "loss by batch"):
+        drawn = chart(browser, title)
+        assert drawn["yAxis"]["max"] < 3 and "1 trial beyond the axis" in drawn["note"]
+    click(browser, "input[data-setting=full]")
+    assert chart(browser, "loss")["yAxis"]["max"] > 1e12
+
+
+@slow
+def test_a_column_sorts_infinities_as_numbers_lists_by_their_items_and_missing_values_last(browser, show):
+    values = [10, math.inf, [0.5, 1], "b10", -math.inf, [0.25, 9], 9, "b9", 2**70, [0.5]]
+    show([({"x": value}, losses(1)) for value in values] + [({}, losses(math.nan))])
+    click(browser, "#trials th button", "x")
+    assert column(browser, "x") == [
+        "-inf",
+        "9",
+        "10",
+        str(2**70),
+        "inf",
+        "[0.25, 9]",
+        "[0.5]",
+        "[0.5, 1]",
+        "b9",
+        "b10",
+        "",
+    ]
+    assert column(browser, "loss")[-1] == "nan"
+    click(browser, "#trials th button", "x")
+    assert column(browser, "x") == [
+        "inf",
+        str(2**70),
+        "10",
+        "9",
+        "-inf",
+        "[0.5, 1]",
+        "[0.5]",
+        "[0.25, 9]",
+        "b10",
+        "b9",
+        "",
+    ]
+
+
+@slow
+def test_the_parameter_that_decides_the_score_is_first_and_a_search_narrows_everything(browser, show):
+    chance = Random(0)
+    configs = [
+        {"noise": chance.random(), "lr": 10 ** chance.uniform(-5, -1), "opt": chance.choice(["adam", "sgd"])}
+        for _ in range(200)
+    ]
+    show([(each, losses(abs(math.log10(each["lr"]) + 3))) for each in configs], mode="max")
+    shares = dict(zip(texts(browser, ".importance span"), texts(browser, ".importance small"), strict=True))
+    assert next(iter(shares)) == "lr" and int(shares["lr"][:-1]) > 80 and int(shares["noise"][:-1]) < 10
+    assert chart(browser, "loss by lr")["xAxis"]["type"] == "log"
+    assert column(browser, "loss") == sorted(column(browser, "loss"), key=float, reverse=True)
+
+    search(browser, "lr < 1e-3 ADAM")
+    matching = sum(each["lr"] < 1e-3 and each["opt"] == "adam" for each in configs)
+    shows(browser, "#pages", f"of {matching}")
+    assert sum(len(each["data"]) for each in chart(browser, "loss by lr")["series"]) == matching
+    search(browser, "rl<1")
+    shows(browser, "#filter-note", "There is no column rl")
+
+
+@slow
+def test_what_a_large_sweep_leaves_out_is_said_and_so_are_statuses(browser, show, monkeypatch):
+    monkeypatch.setattr(report, "TRIALS_IN_FULL", 60)
+    monkeypatch.setattr(sweep, "TRIALS", 2500)
+    show([({"x": n}, losses(n + 1, n), *["It broke."] * (n % 100 == 99)) for n in range(3000)])
+    assert texts(browser, "#statuses button") == ["2,970 completed", "30 failed"]
+    listed = int(texts(browser, "#pages span")[0].rpartition(" ")[2].replace(",", ""))
+    assert f"Left out of this page: {3000 - listed:,} trials" in texts(browser, "#filter-note")[0]
+    shows(browser, "#curves-note", "Of the 50 trials on this page")
+    assert "Left out: 30 trials that failed" in texts(browser, "#parameters-note")[0]
+    click(browser, "#statuses button", "failed")
+    assert set(column(browser, "status")) == {"failed"}
+    shows(browser, "#curves-note", "29 trials whose curves are not in this file")
+    click(browser, "#trials a", "trial-02999")
+    shows(browser, "#notice", "and not that of trial-02999")
+
+
+@slow
+@pytest.mark.parametrize(
+    ("trials", "metric", "words"),
+    [
+        ([], "loss", "no trials"),
+        (THREE, "lsos", "No trial has a score for lsos"),
+        (THREE, None, "loss by lr"),
+    ],
+)
+def test_a_sweep_with_no_best_trial_still_gets_a_page(browser, show, trials, metric, words):
+    show(trials, metric=metric)
+    assert "Best trial" not in shows(browser, "main", words, "innerText")[0]
+
+
+@slow
+def test_users_text_stays_text_and_odd_values_break_nothing(browser, show):
+    odd = {"constructor": 10**400, "__proto__": [1, {"a": None}], "note": "\ud800"}
+    trials = [
+        (
+            {HOSTILE: HOSTILE * n, "</script>": n, "__proto__": n, (1, 2): None},
+            [{HOSTILE: 1} | odd, {HOSTILE: math.nan}, {HOSTILE: n}],
+        )
+        for n in range(2)
+    ]
+    show([*trials, ({}, [], HOSTILE)], name=HOSTILE, metric=HOSTILE)
+    assert texts(browser, "h1") == [HOSTILE] and column(browser, "__proto__") == ["0", "1", ""]
+    assert "2 values not drawn" in chart(browser, HOSTILE)["note"]
+    chart(browser, f"{HOSTILE} by {HOSTILE}")
+    script = (
+        "for (const box of document.querySelectorAll('.chart')) echarts.getInstanceByDom(box)?.dispatchAction"
+    )
+    browser.execute_script(script + "({ type: 'showTip', seriesIndex: 2, dataIndex: 0 })")
+    shows(browser, ".tooltip", HOSTILE)
+    click(browser, "#best a")
+    shows(browser, "#metrics", "\\ud800")
+    assert browser.title == f"{HOSTILE} · trialyard" and not texts(browser, "img")
+
+
+@slow
+def test_it_fits_a_phone_follows_dark_mode_and_needs_no_mouse(browser, show):
+    wide = {f"a_parameter_with_a_long_name_{n}" * 2: "a-long-value" * 20 for n in range(6)}
+    show(
+        [
+            ({name: f"{value}{n}" for name, value in wide.items()}, losses(3, n), *["x" * 500] * (n == 2))
+            for n in range(3)
+        ],
+        name="long" * 30,
+    )
+    light = chart(browser, "loss")["yAxis"]["axisLabel"]["color"]
+    emulate(browser, 390, 800, "dark")
+    shows(browser, "#best-config")
+    assert cut_off(browser, 390) == []
+    assert (
+        browser.execute_script("return getComputedStyle(document.body).backgroundColor") == "rgb(20, 23, 28)"
+    )
+    browser.execute_async_script("requestAnimationFrame(() => requestAnimationFrame(arguments[0]))")
+    assert chart(browser, "loss")["yAxis"]["axisLabel"]["color"] != light
+
+    def tab_to(label):
+        for _ in range(100):
+            ActionChains(browser).send_keys(Keys.TAB).perform()
+            if label == browser.switch_to.active_element.accessible_name:
+                return ActionChains(browser)
+        raise AssertionError(f"The keyboard does not reach {label}.")
+
+    tab_to("loss").send_keys(Keys.ENTER, Keys.ENTER).perform()
+    assert column(browser, "loss") == ["2", "1", "0"]
+    tab_to("Pin trial-00001").send_keys(Keys.SPACE, Keys.TAB, Keys.ENTER).perform()
+    shows(browser, "#trial-heading", "trial-00001")
+    assert cut_off(browser, 390) == []

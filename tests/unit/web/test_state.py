@@ -80,7 +80,14 @@ def test_a_preemption_shows_in_the_jobs_the_timeline_the_queues_and_the_metrics(
     assert "held by low (this job), high (queue research, priority 5" in jobs(state)["low"]["reason"]
     default, research = state["queues"]
     assert (default["waiting"], research["waiting"]) == (1, 0)
-    assert research["resources"][1] == {"name": "GPU", "capacity": 2, "used": 1, "guarantee": 1, "limit": 3}
+    assert research["resources"][1] == {
+        "name": "GPU",
+        "capacity": 2,
+        "used": 1,
+        "borrowed": 0,
+        "guarantee": 1,
+        "limit": 3,
+    }
 
     value = scrape(live.url)
     assert (value("capacity", resource="GPU"), value("reserved", resource="CPU")) == (2, 2)

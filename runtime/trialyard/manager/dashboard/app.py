@@ -90,23 +90,32 @@ async def serve(
             shutdown_timeout=0.1,
         )
         await runner.setup()
-
-        def connect() -> asyncio.Protocol:
-            assert runner.server
-            return runner.server() if len(runner.server.connections) < CONNECTIONS else _Refusal()
-
+        assert runner.server
         try:
-            async with await asyncio.get_running_loop().create_server(connect, sock=listening, ssl=tls):
+            async with await asyncio.get_running_loop().create_server(
+                partial(_ConnectionLimit, runner.server),
+                sock=listening,
+                ssl=tls,
+                ssl_handshake_timeout=_SILENCE_SECONDS if tls else None,
+            ):
                 await asyncio.Event().wait()
         finally:
             await runner.cleanup()
 
 
-class _Refusal(asyncio.Protocol):
-    """Browsers must not use up the descriptors that agents and drivers need."""
+class _ConnectionLimit(asyncio.Protocol):
+    """Hands a connection to aiohttp, which has no limit of its own. Browsers must not use up the file
+    descriptors that agents and drivers need.
+    """
+
+    def __init__(self, server: web.Server) -> None:
+        self._server = server
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        transport.close()
+        if len(self._server.connections) >= CONNECTIONS:
+            return transport.close()
+        transport.set_protocol(handler := self._server())
+        handler.connection_made(transport)
 
 
 async def _handle(

@@ -10,7 +10,7 @@ from trialyard.manager.loop import Manager
 from trialyard.manager.service import Service
 from trialyard.manager.views import kind_of
 from trialyard.model.job_updates import Change
-from trialyard.model.options import cast_options
+from trialyard.model.options import resolve_options
 from trialyard.rpc.waits import wait_text
 from trialyard.web.view import Record, job_record
 
@@ -52,8 +52,8 @@ class JobRoutes:
         return await self._steer(request, Change(paused=False))
 
     async def priority(self, request: web.Request) -> web.Response:
-        given = cast_options(f"priority={(await body_of(request)).get('priority')}")
-        return await self._steer(request, Change(options={"priority": given["priority"]}))
+        given = resolve_options({"priority": (await body_of(request)).get("priority")})
+        return await self._steer(request, Change(options={"priority": given.priority}))
 
     async def stop_trial(self, request: web.Request) -> web.Response:
         return await self._steer(request, Change(stop_trial=trial_in(request)))

@@ -14,6 +14,8 @@ from trialyard.private_files import TlsFiles
 
 
 class Listener:
+    """Keep a reference to it. It holds its task, which asyncio itself would let be collected."""
+
     def __init__(self, manager: Manager, service: Service, tls: TlsFiles | None) -> None:
         self._manager, self._service = manager, service
         self._tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if tls else None

@@ -126,7 +126,7 @@ actions.cancel = () => confirmed(`Cancel ${job.name} (${job.id})? Its trials are
 actions.stop = () => confirmed(`Stop ${trialName} of ${job.name}? It will not run again, and the rest go on.`, "Stop trial", `trials/${trialName}/stop`);
 byId("job").addEventListener("submit", (event) => {
   event.preventDefault();
-  change("priority", { priority: event.target.elements[0].value });
+  change("priority", { priority: event.target.elements[0].valueAsNumber });
 });
 
 view.changed();

@@ -121,7 +121,7 @@ class SweepPage {
     fill(byId("error-groups"), errors.map(({ key, heading: cause, place, count: size, example, text }) => {
       const numbers = this.ranking.filter((trial) => trial.error === key).map(({ number }) => number).slice(0, LINKS_FOR_ERROR);
       return html("div", { class: "error-group", "data-key": key },
-        html("details", "", html("summary", "", html("b", "failed", `${count(size)} × `), cause, place && note(` in ${place}`)),
+        html("details", "", html("summary", "", html("b", "failed", `${plural(size, "trial")}: `), cause, place && note(` in ${place}`)),
           note(`As ${trialId(example)} had it:`), html("pre", "", text)),
         html("p", "links", numbers.map((number) => link(this.source.trialHref(number), trialId(number))),
           button("error", key, {}, size > numbers.length ? `All ${count(size)} in the table` : "In the table")));
