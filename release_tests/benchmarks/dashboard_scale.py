@@ -9,6 +9,7 @@ Exits with status 1 if a target is missed: usable within 2 s, and ticks under 10
 import asyncio
 import json
 import multiprocessing
+import os
 import statistics
 import sys
 import tempfile
@@ -200,6 +201,7 @@ def view(root, headers, started):
             opened = set()
             await asyncio.gather(*(viewer(session, number, opened) for number in range(VIEWERS)))
 
+    os.nice(19)  # Real viewers have machines of their own.
     asyncio.run(all_viewers())
 
 

@@ -11,6 +11,8 @@ OUTPUT_FOLLOWS = " Its output ended with:\n"
 
 def printable(text: str) -> str:
     """Control characters as escapes, so that users' text cannot drive a terminal or break XML."""
+    if text.isprintable():
+        return text
     return "".join(each if is_printable(each) else each.encode("unicode_escape").decode() for each in text)
 
 

@@ -113,11 +113,26 @@ class Reader:
     def row_of(self, trial: int) -> TrialRow | None:
         return self._rows(trial, trial)[0] if trial < self._counts["trials"] else None
 
-    def config_of(self, trial: int) -> str:
-        return self.configs.unpack(self._select("configs", "trial = ?", [trial], 1)[0][2])
-
-    def attempts_of(self, row: TrialRow) -> list[AttemptRow]:
-        return list(map(AttemptRow._make, self._select("attempts", "trial = ?", [row.number], row.attempts)))
+    def with_last_reports(self, rows: Sequence[TrialRow]) -> list[StoredTrial]:
+        """Each has only its last report. They come in the order of their numbers."""
+        rows = sorted(rows)
+        listed, numbers = "IN (SELECT value FROM json_each(?))", [json.dumps([row.number for row in rows])]
+        is_last = f"(trial, step) IN (SELECT number, reports FROM trials WHERE number {listed})"
+        configs = self._select("configs", f"trial {listed}", numbers, len(rows))
+        attempts = iter(
+            self._select("attempts", f"trial {listed}", numbers, sum(row.attempts for row in rows))
+        )
+        reports = iter(self._select("reports", is_last, numbers, sum(row.reports > 0 for row in rows)))
+        return [
+            StoredTrial(
+                row,
+                sampled,
+                patch,
+                list(map(AttemptRow._make, islice(attempts, row.attempts))),
+                [ReportRow._make(next(reports))] if row.reports else [],
+            )
+            for row, (_, sampled, patch) in zip(rows, configs, strict=True)
+        ]
 
     def reports_of(self, trial: int, first: int, last: int) -> list[ReportRow]:
         found = self._select(
@@ -135,7 +150,7 @@ class Reader:
                 rows[index] = rescored(row, [each.metrics for each in reports], metric)
         return rows
 
-    def _select(self, table: str, condition: str, values: Sequence[int], count: int) -> list[Any]:
+    def _select(self, table: str, condition: str, values: Sequence[object], count: int) -> list[Any]:
         with EXPERIMENT.reading(self._file):
             found = list(checked_rows(self._db, table, f"WHERE {condition} ORDER BY 1, 2", values))
             if len(found) != count:

@@ -25,9 +25,9 @@ from trialyard.summary.values import Record
 _EXPERIMENTS = 16
 _CURVE_VALUES = 5_000_000
 """Of one experiment, beside those that the latest query asked for."""
-_READING_SECONDS = 0.5
+READING_SECONDS = 0.7
 """After this long an answer says what is still unread, so that other viewers get their turn."""
-_SHARE = 0.2
+_SHARE = 0.1
 """The most of the time that goes into looking for changes of one experiment."""
 _SHORTEST_PAUSE_SECONDS = 0.5
 
@@ -60,14 +60,14 @@ class Experiment:
         if self._table.unread or (started >= self._next_look and self._present_stamp() != self._stamp):
             stamp = self._present_stamp()
             with closing(Reader(self._path)) as reader:
-                self._table.read(reader, folder.has_driver(self._path), _READING_SECONDS)
+                self._table.read(reader, folder.has_driver(self._path), READING_SECONDS)
             self._stamp = stamp
             self._changes.cache_clear()
             self._next_look = started + max(_SHORTEST_PAUSE_SECONDS, (time.monotonic() - started) / _SHARE)
         return self._changes(since, with_output)
 
     def curves(self, trials: list[int], points: int) -> bytes:
-        deadline, records = time.monotonic() + _READING_SECONDS, {}
+        deadline, records = time.monotonic() + READING_SECONDS, {}
         with closing(Reader(self._path)) as reader:
             for row in filter(None, map(reader.row_of, trials)):
                 curves = self._curves.setdefault(row.number, TrialCurves())

@@ -10,12 +10,13 @@ from typing import NamedTuple
 from trialyard.storage.configs import config_from
 from trialyard.storage.records import FAILED, PRUNED, RUNNING, STOPPED, TrialRow
 from trialyard.storage.results import best_first, remark_on_best
-from trialyard.storage.store import Reader
+from trialyard.storage.store import Reader, StoredTrial
 from trialyard.summary import errors
 from trialyard.summary.values import Record, cell, cells
 from trialyard.text import printable, printable_lines
 
 TRIALS = 20_000
+_FIRST_TRIALS, _TRIALS_AT_ONCE = 500, 100
 
 
 class _Entry(NamedTuple):
@@ -31,6 +32,7 @@ class SweepTable:
     def __init__(self) -> None:
         self._name, self._version = secrets.token_hex(4), 0
         self._entries: dict[int, _Entry] = {}
+        self._shown: dict[int, TrialRow] = {}
         self._first_config: Record | None = None
         self._facts: Record = {}
         self._error_groups: list[list[TrialRow]] = []
@@ -42,23 +44,28 @@ class SweepTable:
 
     @property
     def numbers(self) -> list[int]:
-        return [number for number, entry in self._entries.items() if entry.row]
+        """The best first."""
+        return list(self._shown)
 
     def read(self, reader: Reader, has_driver: bool, seconds: float = math.inf) -> None:
         settings, rows = reader.meta("settings"), [each.as_seen(has_driver) for each in reader.rows()]
         ranked = best_first(rows, settings["mode"])
         shown, deadline = _shown(rows, ranked), time.monotonic() + seconds
         self._version += 1
-        for number in set(self.numbers) - shown.keys():
+        for number in self._shown.keys() - shown.keys():
             self._entries[number] = _Entry(self._version, None, {})
-        self.unread = 0
-        for number, row in shown.items():
-            if number in self._entries and self._entries[number].row == row:
-                continue
-            if time.monotonic() < deadline:
-                self._entries[number] = _Entry(self._version, row, self._trial_record(reader, row))
-            else:
-                self.unread += 1
+        self._shown = shown
+        changed = [row for n, row in shown.items() if n not in self._entries or self._entries[n].row != row]
+        # The first answer is a quick one, so that a page soon has something to show.
+        due = changed[:_FIRST_TRIALS] if self._version == 1 and seconds < math.inf else changed
+        self.unread = len(changed)
+        for start in range(0, len(due), _TRIALS_AT_ONCE):
+            if time.monotonic() >= deadline:
+                break
+            for stored in reader.with_last_reports(due[start : start + _TRIALS_AT_ONCE]):
+                record = self._trial_record(stored, config_from(reader.configs.unpack(stored.patch)))
+                self._entries[stored.row.number] = _Entry(self._version, stored.row, record)
+                self.unread -= 1
         self._error_groups = errors.error_groups(rows)
         best = ranked[0] if ranked else None
         self._facts = {
@@ -93,11 +100,9 @@ class SweepTable:
             "errors_left_out": sum(map(len, groups[errors.GROUPS :])),
         }
 
-    def _trial_record(self, reader: Reader, row: TrialRow) -> Record:
-        config = cells(config_from(reader.config_of(row.number)))
+    def _trial_record(self, stored: StoredTrial, whole_config: Record) -> Record:
+        row, attempts, last, config = stored.row, stored.attempts, stored.reports, cells(whole_config)
         first = self._first_config = config if self._first_config is None else self._first_config
-        last = reader.reports_of(row.number, row.reports, row.reports) if row.reports else []
-        attempts = reader.attempts_of(row)
         end = last[0].time if last and row.status == RUNNING else None
         return {
             "number": row.number,

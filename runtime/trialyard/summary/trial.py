@@ -13,15 +13,15 @@ ATTEMPTS = 200
 
 
 def trial_record(reader: Reader, row: TrialRow, with_output: bool) -> Record:
-    attempts = reader.attempts_of(row)
+    (stored,) = reader.with_last_reports([row])
     return {
         "number": row.number,
         "status": row.status,
         "metric": reader.meta("settings")["metric"],
         "score": None if row.score is None else cell(row.score),
-        "config": as_code(config_from(reader.config_of(row.number))),
+        "config": as_code(config_from(reader.configs.unpack(stored.patch))),
         "error": row.error and shown_error(row.error, with_output),
-        "attempts": [_attempt(each, row) for each in attempts[-ATTEMPTS:]],
+        "attempts": [_attempt(each, row) for each in stored.attempts[-ATTEMPTS:]],
     }
 
 

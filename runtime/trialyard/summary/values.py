@@ -21,11 +21,13 @@ def cell(value: object) -> object:
 
     That is a `number`, as text that JavaScript can parse, or the first `items` of a list.
     """
+    if type(value) is float and math.isfinite(value):
+        return value
     if isinstance(value, str):
         return brief(value, _CELL_LENGTH)
-    if isinstance(value, int | float) and not isinstance(value, bool) and value == value:
-        if abs(value) < (math.inf if isinstance(value, float) else _EXACT_IN_JAVASCRIPT):
-            return value
+    if type(value) is int and abs(value) < _EXACT_IN_JAVASCRIPT:
+        return value
+    if type(value) is int or value in (math.inf, -math.inf):
         return {"text": brief(value, _CELL_LENGTH), "number": json.dumps(value)}
     if isinstance(value, list | tuple):
         return {"text": brief(value, _CELL_LENGTH), "items": list(map(cell, value[:_SORTED_ITEMS]))}

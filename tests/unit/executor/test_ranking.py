@@ -102,7 +102,7 @@ def test_every_table_shows_the_score_of_a_trial_whose_last_report_lacks_the_metr
     assert list(results.to_dataframe().iloc[:, -1]) == [0.75, 0.125]
     assert exports.summary(results).splitlines()[3].split()[:4] == ["trial-00001", "completed", "2", "0.125"]
     assert "<td>trial-00001</td><td>completed</td><td>0.125</td>" in results._repr_html_()
-    assert [each["score"] for each in report_data(results.path, False)["sweep"]["trials"]] == [0.125, 0.75]
+    assert [each["score"] for each in report_data(results.path, False)["sweep"]["trials"]] == [0.75, 0.125]
 
 
 def test_a_metric_that_is_called_score_keeps_its_column(tmp_path):

@@ -90,7 +90,7 @@ def test_a_thinned_curve_keeps_its_ends_and_its_extremes_and_invents_nothing(tmp
 def test_an_answer_that_runs_out_of_time_says_what_is_unread(tmp_path, monkeypatch):
     path = stored(tmp_path, [({}, [{"loss": 1}] * 4)] * 3)
     with monkeypatch.context() as patch:
-        patch.setattr(queries, "_READING_SECONDS", 0)
+        patch.setattr(queries, "READING_SECONDS", 0)
         partial = sweep(path)
         assert partial["unread"] == 3 and ask(path, kind="curves", trials=[1], points=200)["1"]["unread"] == 4
     assert len(sweep(path, partial["version"])["trials"]) == 3

@@ -190,5 +190,5 @@ def test_a_driver_on_another_machine_answers_itself_and_leaves_word_of_its_exper
     assert get(live, "api/jobs/far/trials/0/file?name=large")[2] == LARGE
     assert "has no trial-00003" in get(live, "api/jobs/far/trials/3")[2]
     stream.finish("finished")
-    status, _, text = get(live, "api/jobs/far/sweep")
+    status, _, text = get(live, "api/jobs/far/sweep?since=earlier")
     assert status == 409 and "has gone" in text and f"{path} on node far" in text

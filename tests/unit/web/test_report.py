@@ -11,6 +11,7 @@ from selenium.webdriver import ActionChains, Keys
 
 import trialyard as ty
 from support.browser import HOSTILE, chart, click, cut_off, element, emulate, shows, texts
+from support.cluster import wait_until
 from support.stored import stored
 from trialyard.cli.experiments import results
 from trialyard.model.errors import InvalidRequestError
@@ -34,7 +35,7 @@ def write_page(path, file=None):
 def show(browser, tmp_path):
     def open_report(trials, **settings):
         browser.get(write_page(stored(tmp_path, trials, **settings)).as_uri())
-        shows(browser, "#pages", " of ")
+        wait_until(lambda: texts(browser, "#parameters-note") != [""], "the report to be drawn")
 
     return open_report
 
@@ -234,6 +235,7 @@ def test_the_parameter_that_decides_the_score_is_first_and_a_search_narrows_ever
     search(browser, "lr < 1e-3 ADAM")
     matching = sum(each["lr"] < 1e-3 and each["opt"] == "adam" for each in configs)
     shows(browser, "#pages", f"of {matching}")
+    shows(browser, "#parameters-note", f"of {matching} trials")
     assert sum(len(each["data"]) for each in chart(browser, "loss by lr")["series"]) == matching
     search(browser, "rl<1")
     shows(browser, "#filter-note", "There is no column rl")

@@ -9,14 +9,20 @@ from aiohttp import web
 
 from trialyard.model.errors import InvalidRequestError
 
-_SHARE = 0.05
+_SHARE = 0.02
 """The most of the manager's time that one answer may take, however many read it."""
 
 
-class SharedAnswers:
-    """Gives an answer again until its cost has been spread thin."""
+def spread_thin(seconds: float) -> float:
+    """For an answer that the manager builds itself."""
+    return seconds * (1 / _SHARE - 1)
 
-    def __init__(self) -> None:
+
+class SharedAnswers:
+    """Gives an answer again for a while. `lifetime` says for how long, from the seconds that it took."""
+
+    def __init__(self, lifetime: Callable[[float], float] = spread_thin) -> None:
+        self._lifetime = lifetime
         self._answers: dict[Hashable, asyncio.Task[bytes]] = {}
 
     async def get(self, key: Hashable, build: Callable[[], Awaitable[bytes]]) -> bytes:
@@ -30,7 +36,7 @@ class SharedAnswers:
         try:
             return await build()
         finally:
-            seconds = (time.monotonic() - started) * (1 / _SHARE - 1)
+            seconds = self._lifetime(time.monotonic() - started)
             asyncio.get_running_loop().call_later(seconds, self._answers.pop, key)
 
     async def json(self, key: Hashable, build: Callable[[], Awaitable[object]]) -> web.Response:

@@ -10,7 +10,7 @@ from urllib.parse import parse_qs, quote
 from aiohttp import web
 
 from trialyard.manager.dashboard.access import JOB, VIEWER
-from trialyard.manager.dashboard.answers import number_in, trial_in, whole_number
+from trialyard.manager.dashboard.answers import SharedAnswers, number_in, trial_in, whole_number
 from trialyard.manager.downloads import experiment_of
 from trialyard.manager.loop import Manager
 from trialyard.model import limits
@@ -22,14 +22,18 @@ from trialyard.storage import folder, job_folder
 from trialyard.storage.output_log import log_path
 from trialyard.summary.files import PART_BYTES
 from trialyard.summary.process import QueryProcess
+from trialyard.summary.queries import READING_SECONDS
 
 CURVE_TRIALS = 100
+_SHARED_SECONDS = 1
 _POINTS, _POINTS_OF_ONE_TRIAL = 200, 2000
 
 
 class ExperimentRoutes:
     def __init__(self, manager: Manager, queries: QueryProcess) -> None:
         self._manager, self._queries = manager, queries
+        # A slow answer may have left something unread, which its viewer asks for at once.
+        self._shared = SharedAnswers(lambda seconds: _SHARED_SECONDS if seconds < READING_SECONDS else 0)
 
     async def sweep(self, request: web.Request) -> web.Response:
         since = request.query.get("since", "")[: limits.NAME_LENGTH]
@@ -65,7 +69,9 @@ class ExperimentRoutes:
         )
 
     async def _json(self, request: web.Request, **query: Any) -> web.Response:
-        return gzipped(request, await self._ask(request[JOB], **query), "application/json")
+        job = request[JOB]
+        answer = await self._shared.get((job.number, repr(query)), lambda: self._ask(job, **query))
+        return gzipped(request, answer, "application/json")
 
     async def _download(self, request: web.Request, inside: str, name: str) -> web.StreamResponse:
         """Never as its own type: a trial's HTML would run with the rights of whoever opened it."""

@@ -5,7 +5,8 @@ const numberOf = (cell) => (typeof cell === "number" ? cell : cell?.number ? Num
 const isPlottable = (cell) => typeof cell === "number" && Math.abs(cell) < 1e150;
 const exactText = (cell) => (cell == null ? "" : cell.text ?? String(cell));
 const shortText = (cell) => (typeof cell === "number" ? rounded(cell) : exactText(cell));
-const identityOf = (cell) => `${typeof cell} ${exactText(cell)}`;
+// As a key of a Map, it tells the text "None" from the value None.
+const identityOf = (cell) => (cell?.text === undefined ? cell ?? null : `\0${cell.text}`);
 const kindOf = (cell) => (cell == null ? 3 : !Number.isNaN(numberOf(cell)) ? 0 : cell.items ? 1 : 2);
 
 // Numbers come first, then lists, then other text, and missing values last, whichever way `sign` sorts.

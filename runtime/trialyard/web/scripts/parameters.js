@@ -26,7 +26,7 @@ function drawParameters(shown) {
 // A parameter with many different numbers gets an axis of numbers. Any other has `categories`, in order.
 function layoutOf(values) {
   const distinct = new Map();
-  for (const value of values) distinct.set(typeof value === "number" ? value : identityOf(value), value);
+  for (const value of values) distinct.set(identityOf(value), value);
   const all = [...distinct.values()];
   if (all.filter(isPlottable).length > FEW_NUMBERS) return { categories: null, places: values.map((value) => (isPlottable(value) ? value : null)) };
   const categories = all.sort(compareCells), positions = new Map(categories.map((value, index) => [identityOf(value), index]));
@@ -47,9 +47,10 @@ function ranksOf(values) {
 // give (Kelley's epsilon squared). Ranks, since one diverged trial would otherwise decide it. Null if it cannot be told.
 function explainedShare({ categories, places }, ranks) {
   const total = ranks.length, mean = (total - 1) / 2, bins = Math.min(10, Math.floor(Math.sqrt(total)));
-  const order = categories ? null : ranksOf(places.map((place) => place ?? Infinity)), groups = new Map();
+  const numbers = ascending(categories ? [] : places.filter((place) => place !== null)), groups = new Map();
+  const edges = Array.from({ length: bins }, (_, bin) => numbers[Math.floor((bin * numbers.length) / bins)]);
   ranks.forEach((rank, index) => {
-    const key = categories || places[index] === null ? places[index] : Math.floor((order[index] * bins) / total);
+    const key = categories || places[index] === null ? places[index] : edges.findLastIndex((edge) => edge <= places[index]);
     const group = groups.get(key) ?? groups.set(key, { size: 0, sum: 0 }).get(key);
     group.size += 1;
     group.sum += rank - mean;

@@ -2,7 +2,7 @@
 
 const FAR = 10; // So many times as far from the middle as the typical trial, a value is not let set the axis.
 const ascending = (values) => Float64Array.from(values).sort();
-const median = (values) => ascending(values)[(values.length - 1) >> 1];
+const median = (values) => (values.length === 1 ? values : ascending(values))[(values.length - 1) >> 1];
 const lowest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
 const highest = (values) => values.reduce((a, b) => Math.max(a, b), -Infinity);
 

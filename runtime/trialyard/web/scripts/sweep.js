@@ -1,6 +1,6 @@
 // A sweep's page. Its `source` is the head or a stored report, and has `trial`, `curves` and `trialHref`.
 
-const COLOURED = 5, MOST_PINS = 20, LINKS_FOR_ERROR = 12;
+const COLOURED = 5, MOST_PINS = 20, LINKS_FOR_ERROR = 12, MANY_TRIALS = 1000;
 const STATUSES = ["running", "pending", "completed", "stopped", "failed"];
 const tallyOf = (counts) => STATUSES.filter((status) => counts[status]).map((status) => `${count(counts[status])} ${status}`).join(", ") || "no trials";
 const pins = () => view.get("pin").split(",").filter((each) => /^\d{1,10}$/.test(each)).map(Number).slice(-MOST_PINS);
@@ -20,6 +20,7 @@ class SweepPage {
   #curves = new Map();
   #isFetching = false;
   #bestVersion = null;
+  #parametersDue;
 
   constructor(source) {
     this.source = source;
@@ -54,7 +55,12 @@ class SweepPage {
     this.#drawErrors();
     this.#drawFilters(shown, search.problems);
     drawTable(shown);
-    if (this.shown?.version !== version) drawParameters(shown);
+    if (this.shown?.version !== version && !sweep.unread) {
+      clearTimeout(this.#parametersDue);
+      // It goes through every value of every trial, so with many it waits until the rest is on the screen.
+      if (ranking.length > MANY_TRIALS) this.#parametersDue = setTimeout(() => drawParameters(shown), 200);
+      else drawParameters(shown);
+    }
     this.shown = shown;
     this.#drawCurves();
     this.#drawSettings();
