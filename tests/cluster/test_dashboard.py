@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import socket
 import threading
@@ -21,7 +22,7 @@ from support.browser import (
     sign_in,
     texts,
 )
-from support.cluster import cli, status, wait_until
+from support.cluster import cli, job, status, wait_until
 from support.hosts import Host
 from support.manager import fetch, scrape
 from support.sharing import GatedSweep
@@ -119,11 +120,11 @@ def test_from_the_front_page_a_failed_trials_log_is_two_clicks_away(cluster, bro
         print("through the gate")
 
     space, token = {"x": ty.grid_search([0, 1, 2])}, cluster.env["TRIALYARD_TOKEN"]
-    job = ty.submit(train, param_space=space, metric="loss", mode="min", name="flawed")
+    flawed = ty.submit(train, param_space=space, metric="loss", mode="min", name="flawed")
     browser.get(status(cluster.env)["dashboard_url"])
-    shows(browser, f"#jobs [data-key={job.id}]", "2 failed")
-    shows(browser, f"#jobs [data-key={job.id}] .best", "0.125 loss · still running")
-    click(browser, f"#jobs [data-key={job.id}] a", "2 failed")
+    shows(browser, f"#jobs [data-key={flawed.id}]", "2 failed")
+    shows(browser, f"#jobs [data-key={flawed.id}] .best", "0.125 loss · still running")
+    click(browser, f"#jobs [data-key={flawed.id}] a", "2 failed")
     shows(browser, ".error-group summary", "2 trials: ValueError: x is 1")
     shows(browser, "#best", "still running")
     click(browser, ".error-group a", "trial-00002")
@@ -146,14 +147,14 @@ def test_from_the_front_page_a_failed_trials_log_is_two_clicks_away(cluster, bro
     shows(browser, "#best-config")
     assert cut_off(browser, 390) == []
     visit_another_site(browser, job_page.replace("/jobs", "/api/jobs"), tmp_path)
-    assert job.state == "running"
+    assert flawed.state == "running"
 
     browser.get(f"{job_page}/trials/trial-00000")
     shows(browser, ".log", "of 0")
     gate.touch()
     shows(browser, ".log", "through the gate")
     shows(browser, "#trial-heading", "completed")
-    job.wait()
+    flawed.wait()
 
 
 def visit_another_site(browser, api, folder):
@@ -208,3 +209,16 @@ def test_a_jobs_page_outlives_the_manager_and_the_cluster(tmp_path, browser):
         click(browser, "#past-jobs a", "2 failed")
         click(browser, ".error-group a", "trial-00001")
         shows(browser, ".log", "no data")
+
+
+def test_a_job_whose_folder_now_holds_another_sweep_says_so(cluster):
+    def run():
+        results = ty.run(lambda config: {"loss": 1}, name="again", verbose=0)
+        return results.path, job(cluster, "again")["id"]
+
+    path, earlier = run()
+    shutil.rmtree(path)
+    later, url = run()[1], status(cluster.env)["dashboard_url"]
+    assert fetch(url.replace("/?", f"/api/jobs/{later}/sweep?"))[0] == 200
+    assert "holds another now" in fetch(url.replace("/?", f"/api/jobs/{earlier}/sweep?"))[2]
+    assert "holds another now" in cli(cluster.env, "results", earlier, check=False).stderr

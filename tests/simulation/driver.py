@@ -248,7 +248,7 @@ class Driver(_Process):
             if isinstance(notice, act.StateChanged):
                 is_fed = notice.after == TrialState.ASSIGNED and self.controller.slots.is_paused
                 require(not is_fed, "a paused sweep starts a trial", self.key)
-                if isinstance(notice.after, TrialState) and "max_trial_time" in notice.reason:
+                if isinstance(notice.after, TrialState) and "longer than the max_trial_time" in notice.reason:
                     self._check_timed_out(notice.number)
                 if isinstance(notice.after, TrialState) and OUT_OF_MEMORY in notice.reason:
                     self.sweep.killed[notice.number] += 1

@@ -89,6 +89,7 @@ def local_experiment(job: pb.Job) -> Path:
             f"machine, and they cannot be read on {socket.gethostname()}. Those of a submitted job can be "
             "read from anywhere."
         )
+    folder.check_is_of_job(Path(job.spec.path), job.uid, title_of(job))
     return Path(job.spec.path)
 
 

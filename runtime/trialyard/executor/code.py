@@ -28,7 +28,7 @@ _PARTS = {
 }
 _PROVENANCE = "provenance.json"
 _RECORDS = {"script": Script, "folders": Folders, "env": RuntimeEnv}
-_PLAIN_FACTS = ("holds_references", "cwd", "sweep", "set_by_script")
+_PLAIN_FACTS = ("holds_references", "cwd", "sweep", "set_by_script", "arguments")
 
 
 class Plan(NamedTuple):
@@ -60,6 +60,8 @@ class Code:
     env: RuntimeEnv = field(default_factory=RuntimeEnv)
     set_by_script: list[str] = field(default_factory=list)
     """The names of the variables that it set. Their values may be secrets, and are not stored."""
+    arguments: dict[str, str] = field(default_factory=dict)
+    """For the sweep's page, as `arguments.py` describes them."""
     warnings: list[str] = field(default_factory=list)
     """Neither these nor the next field are stored."""
     passes_variables: bool = True
@@ -86,7 +88,7 @@ class Code:
             self.write_to(target := _folder(store.path, generation))
             folder.sync_tree(target.parent)
             folder.sync(store.path)
-        store.set_meta(generation=generation, arguments=self.provenance.get("arguments", {}), **meta)
+        store.set_meta(generation=generation, arguments=self.arguments, **meta)
 
     def write_to(self, target: Path) -> None:
         facts = {name: getattr(self, name) for name in _PLAIN_FACTS}

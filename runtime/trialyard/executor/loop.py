@@ -22,8 +22,9 @@ from trialyard.model.errors import TrialyardError, exit_status_of
 from trialyard.model.job_updates import JobAccepted, JobUpdate, Steered
 from trialyard.model.messages import Rules
 from trialyard.model.request import Request
-from trialyard.model.specs import JobSpec
+from trialyard.model.specs import JobSpec, uid_of
 from trialyard.search.questions import Question
+from trialyard.storage.folder import note_job
 from trialyard.storage.store import Store
 
 _TICK_SECONDS = 0.25
@@ -67,6 +68,7 @@ class Executor:
         the caller has a thread of its own take the `questions`.
         """
         first = [*self._recall_unfinished(), self._watch.look(), *filter(None, [steered])]
+        note_job(self._store.path, uid_of(self.spec.key))
         with catching_interrupts(lambda insists: self.post(events.Interrupted(insists))):
             job = JobStream(self._cluster.client, self.spec, self._post_updates, self._store.path)
             shell = Shell(

@@ -96,8 +96,8 @@ def pack(
         env=env,
         set_by_script=sorted(variables.drivers_variables({}).set_by_script),
         warnings=warnings + variables.withheld(env.env_vars),
-        provenance=provenance(Path(env.working_dir or next(iter(own.main_roots), ".")), script.versions)
-        | {"arguments": described_arguments(origin, space, plan, env, kept)},
+        provenance=provenance(Path(env.working_dir or next(iter(own.main_roots), ".")), script.versions),
+        arguments=described_arguments(origin, space, plan, env, kept),
     )
 
 

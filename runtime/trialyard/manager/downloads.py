@@ -14,6 +14,7 @@ from trialyard.manager.permissions import Caller
 from trialyard.manager.service import Context
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.messages import trial_id
+from trialyard.model.specs import uid_of
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.files import inner_path
 from trialyard.scheduler.state import Job
@@ -82,6 +83,8 @@ async def experiment_of(job: Job) -> Path:
     is_here = (job.on_head or job.is_kept) and path.is_absolute()
     if not (is_here and await asyncio.to_thread(os.path.isfile, path / folder.DATABASE)):
         raise TrialyardError(f"The head has no experiment of {job.title}, or may not read it: {path}.")
+    if not job.hosting:
+        await asyncio.to_thread(folder.check_is_of_job, path, uid_of(job.spec.key), job.title)
     return path
 
 

@@ -1,6 +1,5 @@
 """The folders of submitted jobs. Every method waits for the disk, so the manager calls them on threads."""
 
-import hashlib
 import tempfile
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,7 +8,7 @@ from pathlib import Path
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, TrialyardError
 from trialyard.model.quantities import format_bytes
-from trialyard.model.specs import JobSpec
+from trialyard.model.specs import JobSpec, uid_of
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.files import piece_from
 from trialyard.storage import folder
@@ -20,10 +19,6 @@ from trialyard.worker.pieces import size_of, write_pieces
 _DRAFTS = ".incoming"
 _NAME_CHARACTERS = 40
 _MOST_PIECES = 10 * limits.SHIPPED_FILES
-
-
-def uid_of(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
 class JobFolders:

@@ -67,14 +67,16 @@ def latest_ended(db: sqlite3.Connection, search: str, count: int) -> tuple[list[
     """Of the jobs that `matches`, those that ended last, and how many there are. It reads every record, so
     give it a thread and a connection of its own.
     """
-    where = "WHERE instr(lower(printf('%s job-%d %s', name, number, user)), lower(?))"
+    db.create_function("matches", 4, matches)
+    # A call into Python for each record holds up the manager's own thread, so it is made only for a search.
+    where = "WHERE ?1 = '' OR matches(?1, name, number, user)"
     ended = "CASE WHEN json_valid(record) THEN json_extract(record, '$.ended_unix') END"
-    jobs = PastJobs(db)._read(f"{where} ORDER BY {ended} DESC, number DESC LIMIT ?", search, count)
+    jobs = PastJobs(db)._read(f"{where} ORDER BY {ended} DESC, number DESC LIMIT ?2", search, count)
     return jobs, db.execute(f"SELECT count(*) FROM past_jobs {where}", [search]).fetchone()[0]
 
 
-def matches(job: Job, search: str) -> bool:
-    return search.lower() in f"{job.spec.name} {job.id} {job.user}".lower()
+def matches(search: str, name: str, number: int, user: str) -> bool:
+    return search.casefold() in f"{name} job-{number} {user}".casefold()
 
 
 def _row(job: Job) -> tuple[Any, ...]:

@@ -226,12 +226,14 @@ class Service:
             peer.queries.receive(report.answer)
         if report.ended_unstopped:
             self._manager.ended_unstopped[job] = frozenset(report.ended_unstopped)
-        if (progress := _progress_from(report)) and progress.best is not None and not job.outcome:
-            self._manager.history.note_best(job, progress.best)
-        if report.outcome:
-            await self._manager.apply(_end_from(peer, report, progress))
-        elif report.revision:
-            await self._pass_on(peer, _update_from(peer, report, progress), report.ByteSize())
+        if not (report.outcome or report.revision):
+            return
+        event = _end_from(peer, report) if report.outcome else _update_from(peer, report)
+        if event.progress and event.progress.best is not None and not job.outcome:
+            self._manager.history.note_best(job, event.progress.best)
+        await (
+            self._manager.apply(event) if report.outcome else self._pass_on(peer, event, report.ByteSize())
+        )
 
     async def _serve_stream(
         self,
@@ -314,10 +316,10 @@ def _progress_from(report: pb.JobReport) -> Progress | None:
     return Progress(given.total, given.done, given.failed, metric, best, given.best_is_unfinished)
 
 
-def _end_from(peer: JobPeer, report: pb.JobReport, progress: Progress | None) -> events.JobEnded:
+def _end_from(peer: JobPeer, report: pb.JobReport) -> events.JobEnded:
     if report.outcome not in _OUTCOMES:
         raise InvalidRequestError(f"A job's outcome is one of {', '.join(_OUTCOMES)}.")
-    reason = convert.text_from(report.reason, "a job's reason")
+    reason, progress = convert.text_from(report.reason, "a job's reason"), _progress_from(report)
     status = report.exit_status if report.HasField("exit_status") else None
     if report.outcome == "finished" and progress and progress.failed:
         reason, status = f"{reason} {progress.failed:,} of {progress.done:,} trials failed.".strip(), 1
@@ -326,7 +328,7 @@ def _end_from(peer: JobPeer, report: pb.JobReport, progress: Progress | None) ->
     )
 
 
-def _update_from(peer: JobPeer, report: pb.JobReport, progress: Progress | None) -> events.JobUpdated:
+def _update_from(peer: JobPeer, report: pb.JobReport) -> events.JobUpdated:
     limits.check_count(len(report.demands), limits.SHAPES_PER_JOB, "request shapes in one job")
     if any(slot.state not in _SLOT_STATES for slot in report.slots):
         raise InvalidRequestError("A slot has a state that does not exist.")
@@ -345,5 +347,5 @@ def _update_from(peer: JobPeer, report: pb.JobReport, progress: Progress | None)
         report.pending,
         report.applied,
         peer.spec.driver,
-        progress,
+        _progress_from(report),
     )

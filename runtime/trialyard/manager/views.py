@@ -3,9 +3,9 @@
 import time
 from dataclasses import replace
 
-from trialyard.manager.job_folders import uid_of
 from trialyard.manager.loop import Manager
 from trialyard.manager.peers import WaitReason
+from trialyard.model.specs import uid_of
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.records import ATTACHED, EXEC, SCRIPT, SWEEP

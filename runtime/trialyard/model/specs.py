@@ -1,5 +1,6 @@
 """What a node and a job say about themselves when they meet the manager."""
 
+import hashlib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -48,6 +49,11 @@ class NodeSpec:
 def job_number(job_id: str) -> int:
     """0, which no job has, if the text is not an id."""
     return int(match[1]) if (match := re.fullmatch(r"job-([1-9][0-9]{0,16})", job_id)) else 0
+
+
+def uid_of(key: str) -> str:
+    """Names a job in any cluster. Unlike its key, it may be shown."""
+    return hashlib.sha256(key.encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True)

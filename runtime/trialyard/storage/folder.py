@@ -29,12 +29,18 @@ VARIABLES = "variables.json"
 ORIGIN = "pulled.json"
 """In a copy of a job that the head keeps: which job, and the experiment's epoch when it was pulled."""
 LOCK = "lock"
+JOBS = "jobs.txt"
+"""The uid of each job that has run the experiment, a line each."""
 TUNE_RUNS = ".trialyard"
 """In the folder of an experiment of Ray Tune's, it holds an experiment of ours for each run."""
 DEFAULT_STORAGE = "trialyard_results"
 _LOCK_SECONDS = 1
 _NAME_BYTES = 255
 """Linux allows no longer name for a file or folder."""
+
+
+class ReplacedError(TrialyardError):
+    """A job's folder holds another job's experiment."""
 
 
 def storage_folder(storage_path: object) -> Path:
@@ -85,6 +91,23 @@ def make_folder(storage: Path, name: str, numbered: bool) -> Path:
 
 def is_experiment(path: str | os.PathLike[str]) -> bool:
     return os.path.isfile(os.path.join(os.path.expanduser(path), DATABASE))
+
+
+def note_job(folder: Path, uid: str) -> None:
+    with writing(folder), (folder / JOBS).open("a") as file:
+        file.write(f"{uid}\n")
+
+
+def check_is_of_job(folder: Path, uid: str, title: str) -> None:
+    """A job keeps its path after the folder is removed, and another sweep may then be given the same one.
+
+    The drivers of older versions noted no job, so nothing can be told of their experiments.
+    """
+    with suppress(OSError):
+        if uid.encode() not in (folder / JOBS).read_bytes().split():
+            raise ReplacedError(
+                f"The experiment of {title} is no longer in {folder}, which holds another now."
+            )
 
 
 def awaits_pull(path: str | os.PathLike[str]) -> bool:

@@ -26,7 +26,7 @@ def read_inside(top: Path, path: Path, offset: int, size: int) -> bytes:
         with suppress(FileNotFoundError), open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:
             return os.pread(file.fileno(), size, offset)
     except (OSError, OverflowError, RuntimeError) as error:
-        raise TrialyardError(f"The head cannot read {path}: {error}.") from None
+        raise TrialyardError(f"{path} cannot be read: {error}.") from None
     return b""
 
 

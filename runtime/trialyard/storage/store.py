@@ -62,6 +62,11 @@ class Reader:
             on_error.pop_all()
         self.configs = Unpacker(self._constants)
 
+    @property
+    def is_migrated_copy(self) -> bool:
+        """Making one takes long. Unlike the file itself, it can be kept open without holding up a driver."""
+        return not self._db.in_transaction
+
     def meta(self, key: str) -> Any:
         if key not in self._meta:
             raise InvalidRequestError(

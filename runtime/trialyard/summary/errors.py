@@ -16,6 +16,8 @@ _FRAME = re.compile(r'^  File "(.*)", line (\d+).*\n(?: .*\n)*(.*)', re.MULTILIN
 """A traceback's frame. The last also holds the exception's first line, which alone is not indented."""
 _NUMBER = re.compile(r"0x[0-9a-f]+|\b[0-9a-f-]{8,}\b|(?<=tmp)\w{8}|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
 """Addresses, ids and the names of temporary files too, which all differ from one trial to the next."""
+_GROUP_MARGIN = re.compile(r"^ +\| ", re.MULTILINE)
+"""Before each line of the tracebacks in an `ExceptionGroup`."""
 _UNIT = re.compile(r"# [KMGT]?i?B\b")
 
 
@@ -29,7 +31,7 @@ class Cause(NamedTuple):
 @lru_cache(maxsize=10_000)
 def cause_of(error: str) -> Cause:
     own, _, output = error.partition(OUTPUT_FOLLOWS)
-    text, place = (output or own).strip(), ""
+    text, place = _GROUP_MARGIN.sub("", output or own).strip(), ""
     if frames := _FRAME.findall(text.replace('\n  File "', '\n\n  File "')):
         file, line, heading = frames[-1]
         place = f"{file.rpartition('/')[2]}, line {line}"

@@ -6,7 +6,6 @@ import queue
 import signal
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 
 from trialyard.children import Child, Message, Parent
@@ -22,34 +21,41 @@ class QueryProcess:
 
     def __init__(self) -> None:
         self._child: Child | None = None
+        self._is_closed = False
         self._thread = ThreadPoolExecutor(1, "trialyard-queries")
 
     def ask(self, folder: Path, query: Message) -> Future[bytes]:
         return self._thread.submit(self._ask, {"folder": str(folder), "query": query})
 
     def close(self) -> None:
+        self._is_closed = True
         self._thread.shutdown(wait=False, cancel_futures=True)
         if child := self._child:
             child.stop()
 
     def _ask(self, message: Message) -> bytes:
-        has_run = self._child is not None
-        # One that has run may just have exited, since it was idle.
-        if not (answer := self._exchange(message) or (has_run and self._exchange(message))):
+        # One that has run may have exited since, as it does when it is idle.
+        answer = self._child and self._exchange(self._child, message)
+        if not (answer or self._is_closed):
+            self._child = Child(__name__, {})
+            answer = self._exchange(self._child, message)
+        if not answer:
             raise TrialyardError(f"The process that reads {message['folder']} ended without an answer.")
         if "error" in answer:
             raise TrialyardError(answer["error"])
         return base64.b64decode(answer["data"])
 
-    def _exchange(self, message: Message) -> Message | None:
-        child = self._child = self._child or Child(__name__, {})
+    def _exchange(self, child: Child, message: Message) -> Message | None:
         child.send(message)
-        with suppress(queue.Empty):
-            if answer := child.messages.get(timeout=_ANSWER_SECONDS):
-                return answer
-        child.stop()
-        self._child = None
-        return None
+        answer = None
+        try:
+            return (answer := child.messages.get(timeout=_ANSWER_SECONDS))
+        except queue.Empty:
+            return {"error": f"Reading {message['folder']} has taken over {_ANSWER_SECONDS} s."}
+        finally:
+            if not answer or self._is_closed:
+                child.stop()
+                self._child = None
 
 
 def main() -> None:

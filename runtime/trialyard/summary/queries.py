@@ -7,7 +7,8 @@ import gzip
 import json
 import time
 from collections import OrderedDict
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -23,13 +24,15 @@ from trialyard.summary.trial import trial_record
 from trialyard.summary.values import Record
 
 _EXPERIMENTS = 16
-_CURVE_VALUES = 5_000_000
-"""Of one experiment, beside those that the latest query asked for."""
+_CURVE_VALUES, _CURVE_TRIALS = 10_000_000, 2000
+"""Of all experiments together. Those that the latest query asked for are kept even beyond that."""
 READING_SECONDS = 0.7
 """After this long an answer says what is still unread, so that other viewers get their turn."""
 _SHARE = 0.1
 """The most of the time that goes into looking for changes of one experiment."""
 _SHORTEST_PAUSE_SECONDS = 0.5
+
+_curves: OrderedDict[tuple[object, int], TrialCurves] = OrderedDict()
 
 
 def answer(path: Path, query: Record) -> bytes:
@@ -50,37 +53,43 @@ def _experiment(path: Path, _code_written: int) -> "Experiment":
 class Experiment:
     def __init__(self, path: Path) -> None:
         self._path, self._table = path, SweepTable()
-        self._curves: OrderedDict[int, TrialCurves] = OrderedDict()
-        self._stamp: object = None
+        self._name = object()
+        """Among the keys of `_curves`, which must not keep the rest of it alive."""
+        self._table_stamp: object = None
+        self._copy: tuple[object, Reader] | None = None
+        """Of an experiment in an older format, with the stamp of the files that it was made from."""
         self._next_look = 0.0
         self._changes = lru_cache(8)(lambda *arguments: _packed(self._table.changes_since(*arguments)))
 
     def sweep(self, since: str, with_output: bool) -> bytes:
         started = time.monotonic()
-        if self._table.unread or (started >= self._next_look and self._present_stamp() != self._stamp):
-            stamp = self._present_stamp()
-            with closing(Reader(self._path)) as reader:
-                self._table.read(reader, folder.has_driver(self._path), READING_SECONDS)
-            self._stamp = stamp
-            self._changes.cache_clear()
+        if self._table.unread or started >= self._next_look:
+            # The files change a moment before a commit can be read, so they tell nothing while a driver runs.
+            stamp = None if (has_driver := folder.has_driver(self._path)) else self._file_stamp()
+            if self._table.unread or has_driver or stamp != self._table_stamp:
+                with self._reading() as reader:
+                    self._table.read(reader, has_driver, READING_SECONDS)
+                self._table_stamp = stamp
+                self._changes.cache_clear()
             self._next_look = started + max(_SHORTEST_PAUSE_SECONDS, (time.monotonic() - started) / _SHARE)
         return self._changes(since, with_output)
 
     def curves(self, trials: list[int], points: int) -> bytes:
-        deadline, records = time.monotonic() + READING_SECONDS, {}
-        with closing(Reader(self._path)) as reader:
+        records = {}
+        with self._reading() as reader:
+            deadline = time.monotonic() + READING_SECONDS
             for row in filter(None, map(reader.row_of, trials)):
-                curves = self._curves.setdefault(row.number, TrialCurves())
-                self._curves.move_to_end(row.number)
+                curves = _curves.setdefault(key := (self._name, row.number), TrialCurves())
+                _curves.move_to_end(key)
                 curves.read(reader, row, deadline)
                 records[row.number] = curves.record(row, points)
-        size = sum(each.size for each in self._curves.values())
-        while size > _CURVE_VALUES and len(self._curves) > len(trials):
-            size -= self._curves.popitem(last=False)[1].size
+        size = sum(each.size for each in _curves.values())
+        while len(_curves) > len(trials) and (size > _CURVE_VALUES or len(_curves) > _CURVE_TRIALS):
+            size -= _curves.popitem(last=False)[1].size
         return _packed(records)
 
     def trial(self, trial: int, with_output: bool) -> bytes:
-        with closing(Reader(self._path)) as reader:
+        with self._reading() as reader:
             return _packed(trial_record(reader, self._row(reader, trial), with_output))
 
     def files(self, inside: str) -> bytes:
@@ -97,9 +106,20 @@ class Experiment:
             raise InvalidRequestError(f"This sweep has no {trial_id(trial)}, or has not drawn it yet.")
         return row.as_seen(folder.has_driver(self._path))
 
-    def _present_stamp(self) -> object:
-        """It changes with every commit, and when the driver comes or goes."""
-        stamp: list[object] = [folder.has_driver(self._path)]
+    @contextmanager
+    def _reading(self) -> Iterator[Reader]:
+        stamp = self._file_stamp()
+        if self._copy and self._copy[0] != stamp:
+            self._copy[1].close()
+            self._copy = None
+        reader = self._copy[1] if self._copy else Reader(self._path)
+        if reader.is_migrated_copy:
+            self._copy = stamp, reader
+        with nullcontext() if self._copy else closing(reader):
+            yield reader
+
+    def _file_stamp(self) -> object:
+        stamp = []
         for name in (folder.DATABASE, f"{folder.DATABASE}-wal"):
             with suppress(FileNotFoundError):
                 facts = (self._path / name).stat()

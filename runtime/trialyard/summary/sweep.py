@@ -51,11 +51,13 @@ class SweepTable:
         settings, rows = reader.meta("settings"), [each.as_seen(has_driver) for each in reader.rows()]
         ranked = best_first(rows, settings["mode"])
         shown, deadline = _shown(rows, ranked), time.monotonic() + seconds
-        self._version += 1
-        for number in self._shown.keys() - shown.keys():
-            self._entries[number] = _Entry(self._version, None, {})
-        self._shown = shown
+        facts, removed = _facts(reader, rows, ranked, len(shown)), self._shown.keys() - shown.keys()
         changed = [row for n, row in shown.items() if n not in self._entries or self._entries[n].row != row]
+        if not (changed or removed or facts != self._facts):
+            return
+        self._version += 1
+        self._shown, self._facts, self._error_groups = shown, facts, errors.error_groups(rows)
+        self._entries |= dict.fromkeys(removed, _Entry(self._version, None, {}))
         # The first answer is a quick one, so that a page soon has something to show.
         due = changed[:_FIRST_TRIALS] if self._version == 1 and seconds < math.inf else changed
         self.unread = len(changed)
@@ -66,20 +68,6 @@ class SweepTable:
                 record = self._trial_record(stored, config_from(reader.configs.unpack(stored.patch)))
                 self._entries[stored.row.number] = _Entry(self._version, stored.row, record)
                 self.unread -= 1
-        self._error_groups = errors.error_groups(rows)
-        best = ranked[0] if ranked else None
-        self._facts = {
-            "name": printable(settings["name"]),
-            "metric": settings["metric"],
-            "mode": settings["mode"],
-            "rank_by": settings.get("rank_by", "last"),
-            "settings": _settings(reader),
-            "remark": printable(remark_on_best(best, settings.get("rank_by"), reader.sweep.ended_by)),
-            "advice": list(map(printable, reader.advice)),
-            "counts": Counter(row.status for row in rows),
-            "best": best.number if best else None,
-            "left_out": len(rows) - len(shown),
-        }
 
     def changes_since(self, version: str, with_output: bool) -> Record:
         """All of it, unless `version` is one of this table's."""
@@ -132,6 +120,22 @@ def _shown(rows: list[TrialRow], ranked: list[TrialRow]) -> dict[int, TrialRow]:
         sample = rows[:: 2 ** math.ceil(math.log2(len(rows) / (TRIALS - 3 * part)))]
         ranked, rows = ranked[:part], running[:part] + failed[:part] + sample
     return {row.number: row for row in (*ranked, *rows)}
+
+
+def _facts(reader: Reader, rows: list[TrialRow], ranked: list[TrialRow], shown: int) -> Record:
+    settings, best = reader.meta("settings"), ranked[0] if ranked else None
+    return {
+        "name": printable(settings["name"]),
+        "metric": settings["metric"],
+        "mode": settings["mode"],
+        "rank_by": settings.get("rank_by", "last"),
+        "settings": _settings(reader),
+        "remark": printable(remark_on_best(best, settings.get("rank_by"), reader.sweep.ended_by)),
+        "advice": list(map(printable, reader.advice)),
+        "counts": Counter(row.status for row in rows),
+        "best": best.number if best else None,
+        "left_out": len(rows) - shown,
+    }
 
 
 def _settings(reader: Reader) -> dict[str, str]:

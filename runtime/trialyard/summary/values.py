@@ -3,11 +3,12 @@
 import json
 import math
 import pprint
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 from trialyard.model.metrics import flattened
-from trialyard.text import brief, printable
+from trialyard.text import printable
 
 Record = dict[str, Any]
 
@@ -24,14 +25,22 @@ def cell(value: object) -> object:
     if type(value) is float and math.isfinite(value):
         return value
     if isinstance(value, str):
-        return brief(value, _CELL_LENGTH)
+        return _text(value)
     if type(value) is int and abs(value) < _EXACT_IN_JAVASCRIPT:
         return value
     if type(value) is int or value in (math.inf, -math.inf):
-        return {"text": brief(value, _CELL_LENGTH), "number": json.dumps(value)}
+        return {"text": _text(value), "number": json.dumps(value)}
     if isinstance(value, list | tuple):
-        return {"text": brief(value, _CELL_LENGTH), "items": list(map(cell, value[:_SORTED_ITEMS]))}
-    return {"text": brief(value, _CELL_LENGTH)}
+        return {"text": _text(value), "items": list(map(cell, value[:_SORTED_ITEMS]))}
+    return {"text": _text(value)}
+
+
+def _text(value: object) -> str:
+    """One that is cut keeps both its ends, and gets a hash, so that values which differ never look alike."""
+    if len(text := printable(str(value))) <= _CELL_LENGTH:
+        return text
+    half = _CELL_LENGTH // 2 - 10
+    return f"{text[:half]} … {text[-half:]} (cut, {zlib.crc32(text.encode()):08x})"
 
 
 def cells(values: Mapping[Any, Any]) -> Record:

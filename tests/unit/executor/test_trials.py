@@ -192,7 +192,7 @@ def test_an_illegal_change_names_the_trials_history(drive):
     with pytest.raises(
         IllegalChangeError, match=r"(?s)pending -> assigned.*attempt 1 on a.*running -> running"
     ):
-        trials.start(trials.unfinished[0], "b", 0)
+        trials.start(trials.unfinished[0], "b", "[]", 0)
 
 
 @settings(derandomize=True, max_examples=40, deadline=None)

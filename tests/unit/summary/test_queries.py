@@ -2,6 +2,7 @@ import gzip
 import json
 import shutil
 import sqlite3
+import traceback
 from contextlib import closing
 from pathlib import Path
 from random import Random
@@ -157,3 +158,31 @@ def test_errors_are_alike_if_only_their_numbers_differ():
     keys = [{cause_of(error).key for error in group} for group in groups]
     assert all(len(each) == 1 for each in keys) and len(set().union(*keys)) == len(groups)
     assert cause_of(groups[3][0])[1:] == ("OSError: full", "train.py, line 1")
+
+
+def test_exception_groups_are_told_apart_by_what_they_hold():
+    def group_of(kind):
+        try:
+            try:
+                raise kind("x")
+            except kind as error:
+                raise ExceptionGroup("in a TaskGroup", [error]) from None
+        except ExceptionGroup:
+            return traceback.format_exc()
+
+    assert [cause_of(group_of(kind)).heading for kind in (OSError, KeyError)] == [
+        "OSError: x",
+        "KeyError: 'x'",
+    ]
+
+
+def test_values_that_differ_only_where_they_are_cut_still_differ(tmp_path):
+    path = stored(tmp_path, [({"prompt": f"{'a' * 300}{n}{'z' * 300}"}, []) for n in range(2)])
+    assert "cut" in sweep(path)["trials"][1]["config"]["prompt"]
+
+
+def test_an_older_format_is_migrated_once_for_all_queries(tmp_path, monkeypatch):
+    path = shutil.copytree(Path(__file__).parents[2] / "fixtures/experiment-1", tmp_path / "old")
+    assert len(sweep(path)["trials"]) == 3
+    monkeypatch.setattr(queries, "Reader", None)
+    assert ask(path, kind="curves", trials=[0], points=200)["0"]["reports"] == 4

@@ -1,6 +1,7 @@
-"""What the routes have in common: reading numbers from an address, and sharing answers among viewers."""
+"""What the routes have in common: sharing and sending answers, and reading numbers from an address."""
 
 import asyncio
+import gzip
 import json
 import time
 from collections.abc import Awaitable, Callable, Hashable
@@ -13,15 +14,15 @@ _SHARE = 0.02
 """The most of the manager's time that one answer may take, however many read it."""
 
 
-def spread_thin(seconds: float) -> float:
-    """For an answer that the manager builds itself."""
+def _lifetime_within_share(seconds: float) -> float:
+    """How long to keep an answer that took the manager so long, so that building it stays within `_SHARE`."""
     return seconds * (1 / _SHARE - 1)
 
 
 class SharedAnswers:
     """Gives an answer again for a while. `lifetime` says for how long, from the seconds that it took."""
 
-    def __init__(self, lifetime: Callable[[float], float] = spread_thin) -> None:
+    def __init__(self, lifetime: Callable[[float], float] = _lifetime_within_share) -> None:
         self._lifetime = lifetime
         self._answers: dict[Hashable, asyncio.Task[bytes]] = {}
 
@@ -58,3 +59,13 @@ def number_in(request: web.Request, name: str, default: int = 0) -> int:
 
 def trial_in(request: web.Request) -> int:
     return whole_number(request.match_info["trial"].removeprefix("trial-"), "A trial's number")
+
+
+async def gzipped(request: web.Request, body: bytes, content_type: str) -> web.Response:
+    if "gzip" not in request.headers.get("Accept-Encoding", ""):
+        return web.Response(
+            body=await asyncio.to_thread(gzip.decompress, body), content_type=content_type, charset="utf-8"
+        )
+    return web.Response(
+        body=body, content_type=content_type, charset="utf-8", headers={"Content-Encoding": "gzip"}
+    )

@@ -12,8 +12,9 @@ from functools import cache, partial
 from aiohttp import web
 
 from trialyard.manager.dashboard.access import JOB, REFUSAL, VIEWER, Right, Sessions, check_is_from_own_page
+from trialyard.manager.dashboard.answers import gzipped
 from trialyard.manager.dashboard.cluster_routes import ClusterRoutes
-from trialyard.manager.dashboard.experiment_routes import ExperimentRoutes, gzipped
+from trialyard.manager.dashboard.experiment_routes import ExperimentRoutes
 from trialyard.manager.dashboard.job_routes import JobRoutes
 from trialyard.manager.loop import Manager
 from trialyard.manager.service import Service
@@ -152,7 +153,7 @@ async def _page(sessions: Sessions, name: str, request: web.Request) -> web.Resp
 
 
 async def _rendered(request: web.Request, name: str) -> web.Response:
-    return gzipped(request, await asyncio.to_thread(_gzipped_page, name), "text/html")
+    return await gzipped(request, await asyncio.to_thread(_gzipped_page, name), "text/html")
 
 
 @cache

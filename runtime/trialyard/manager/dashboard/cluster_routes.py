@@ -45,7 +45,7 @@ class ClusterRoutes:
             held = [
                 job
                 for job in manager.core.ledger.jobs.values()
-                if job.outcome and past_jobs.matches(job, search)
+                if job.outcome and past_jobs.matches(search, job.spec.name, job.number, job.user)
             ]
             reader = manager.store.reader()
 

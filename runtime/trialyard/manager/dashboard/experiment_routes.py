@@ -1,7 +1,6 @@
 """The routes that read a job's experiment. The manager only passes on what `summary/queries.py` answers."""
 
 import asyncio
-import gzip
 import os
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from urllib.parse import parse_qs, quote
 from aiohttp import web
 
 from trialyard.manager.dashboard.access import JOB, VIEWER
-from trialyard.manager.dashboard.answers import SharedAnswers, number_in, trial_in, whole_number
+from trialyard.manager.dashboard.answers import SharedAnswers, gzipped, number_in, trial_in, whole_number
 from trialyard.manager.downloads import experiment_of
 from trialyard.manager.loop import Manager
 from trialyard.model import limits
@@ -71,7 +70,7 @@ class ExperimentRoutes:
     async def _json(self, request: web.Request, **query: Any) -> web.Response:
         job = request[JOB]
         answer = await self._shared.get((job.number, repr(query)), lambda: self._ask(job, **query))
-        return gzipped(request, answer, "application/json")
+        return await gzipped(request, answer, "application/json")
 
     async def _download(self, request: web.Request, inside: str, name: str) -> web.StreamResponse:
         """Never as its own type: a trial's HTML would run with the rights of whoever opened it."""
@@ -104,8 +103,8 @@ class ExperimentRoutes:
             return await asyncio.wrap_future(self._queries.ask(Path(job.hosting.submission.folder), query))
         try:
             path = await experiment_of(job)
-        except TrialyardError:
-            if job.is_kept or not job.spec.path:
+        except TrialyardError as error:
+            if job.is_kept or not job.spec.path or isinstance(error, folder.ReplacedError):
                 raise
             return await self._ask_driver(job, query)
         return await asyncio.wrap_future(self._queries.ask(path, query))
@@ -126,11 +125,3 @@ class ExperimentRoutes:
             f"The driver of this job {why}, and the head cannot read its experiment. That was stored in "
             f"{job.spec.path} on {machine}. There, `trialyard results PATH --html FILE` writes this page."
         )
-
-
-def gzipped(request: web.Request, body: bytes, content_type: str) -> web.Response:
-    if "gzip" not in request.headers.get("Accept-Encoding", ""):
-        return web.Response(body=gzip.decompress(body), content_type=content_type, charset="utf-8")
-    return web.Response(
-        body=body, content_type=content_type, charset="utf-8", headers={"Content-Encoding": "gzip"}
-    )

@@ -4,6 +4,7 @@ would pay, so that waits for the first visitor.
 
 import asyncio
 import importlib
+import logging
 import socket
 import ssl
 
@@ -11,6 +12,8 @@ from trialyard.manager.loop import Manager
 from trialyard.manager.service import Service
 from trialyard.model.errors import InvalidRequestError
 from trialyard.private_files import TlsFiles
+
+log = logging.getLogger(__name__)
 
 
 class Listener:
@@ -35,7 +38,13 @@ class Listener:
         scheme = "https" if self._tls else "http"
         self._manager.dashboard_root = f"{scheme}://{own_ip if host == '0.0.0.0' else host}:{port}/"
         self._serving = asyncio.create_task(self._serve(listening))
+        self._serving.add_done_callback(self._note_end)
         return int(port)
+
+    def _note_end(self, serving: asyncio.Task[None]) -> None:
+        if not serving.cancelled():
+            self._manager.dashboard_root = ""
+            log.error("the dashboard has stopped; start the head again", exc_info=serving.exception())
 
     async def _serve(self, listening: socket.socket) -> None:
         loop, visited = asyncio.get_running_loop(), asyncio.Event()

@@ -22,7 +22,7 @@ function columnsOf(sweep, trials) {
     score: sweep.metric && { key: "score", name: sweep.metric, read: (trial) => trial.score ?? entryOf(trial.metrics, sweep.metric) },
     constants: order.length - parameters.size,
   };
-  const before = [own("trial", (trial) => trialId(trial.number)), own("status"), found.score].filter(Boolean);
+  const before = [own("trial", ({ number }) => ({ text: trialId(number), number: String(number) })), own("status"), found.score].filter(Boolean);
   const after = ["reports", "seconds", "attempts", "preemptions"].map((name) => own(name));
   found.all = [...before, ...found.parameters, ...found.metrics, ...after];
   found.shown = [...before, ...found.parameters.slice(0, MOST_COLUMNS), ...found.metrics.slice(0, MOST_COLUMNS), ...after];
@@ -87,7 +87,7 @@ function drawTable(shown) {
   const hidden = columns.all.length - columns.shown.length;
   fill(byId("table-note"), sentences(
     sweep.metric && !view.get("sort") && "Best first.",
-    "Numbers are rounded, and other metrics are from the last report; a trial's page has them all.",
+    "Numbers are rounded, and other metrics are from the last report; a trial's page has them exactly.",
     columns.constants && `Left out: ${plural(columns.constants, "parameter")} that all trials share.`,
     hidden && `Left out: ${plural(hidden, "more column")}, which the search still covers.`));
 }

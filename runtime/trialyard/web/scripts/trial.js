@@ -6,7 +6,8 @@ actions.language = (name) => view.set({ as: name === "JSON" && name });
 
 const configTools = (id) => html("span", "tools",
   ["Python", "JSON"].map((name) => button("language", name, { "aria-pressed": String(name === language()) }, name)), copyButton(id));
-const configText = (config, id) => html("pre", { id, class: "code", tabindex: 0 }, config[language()]);
+const configText = (config, id) => [html("pre", { id, class: "code", tabindex: 0 }, config[language()]),
+  note("An object that is not plain data stands here as a short description.")];
 
 // `trial` is from `summary/trial.py`, and `curves` from `summary/curves.py`. `tools` go beside the heading.
 function drawTrial(trial, curves, now, tools) {
@@ -15,8 +16,7 @@ function drawTrial(trial, curves, now, tools) {
     trial.score !== null && html("span", "", html("b", "", exactText(trial.score)), ` ${trial.metric}`), html("span", "tools", tools));
   show(byId("trial-error"), trial.error && [heading("Error"), html("pre", "failed", trial.error)]);
   drawAttempts(trial.attempts, now);
-  fill(byId("config"), heading("Config", configTools("trial-config")), configText(trial.config, "trial-config"),
-    note("An object that is not plain data stands here as a short description."));
+  fill(byId("config"), heading("Config", configTools("trial-config")), configText(trial.config, "trial-config"));
   if (!curves) return;
   const said = drawCurves(byId("trial-plots"), [{ number: trial.number, colour: PALETTE[0], curves }], { metric: trial.metric });
   const rows = Object.entries(curves.metrics).map(([name, { last, values, count: drawn, not_drawn: others }]) =>
