@@ -11,7 +11,9 @@ from trialyard.model.param_space import ParamSpace, Template, is_container, is_g
 from trialyard.model.runtime_env import RuntimeEnv
 from trialyard.model.script import Folders
 from trialyard.model.spaces import Choice, Domain, Float, Integer
+from trialyard.search.policy import OfTuneScript
 from trialyard.storage.configs import described
+from trialyard.storage.records import TUNE_FOLDER
 from trialyard.worker.command import Command
 
 _LENGTH = 50_000
@@ -20,6 +22,13 @@ _LENGTH = 50_000
 def described_arguments(
     trainable: object, space: ParamSpace, plan: Plan, env: RuntimeEnv, kept: Folders
 ) -> dict[str, str]:
+    if isinstance(plan.search, OfTuneScript):
+        space_is = "It is in the script, as are the searcher and the scheduler."
+        return {
+            "trainable": str(described(trainable)),
+            "param_space": space_is,
+            TUNE_FOLDER: plan.search.path,
+        }
     # The values of variables may be secrets.
     shown_env = asdict(env) | {"env_vars": list(env.env_vars)}
     given = {

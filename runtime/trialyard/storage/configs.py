@@ -49,7 +49,7 @@ def described(value: Any) -> Any:
         return value
     if isinstance(value, dict | list | tuple | bytes) and len(value) > _SHOWN_LENGTH:
         return f"<{type(value).__name__} of {len(value)}>"
-    if shape := getattr(value, "shape", None):
+    if not isinstance(value, type) and (shape := getattr(value, "shape", None)):
         return f"<{type(value).__name__} of shape {shape}>"
     return getattr(value, "__qualname__", None) or repr(value)[:_SHOWN_LENGTH]
 

@@ -12,6 +12,8 @@ from trialyard.model.request import Request
 
 PENDING, RUNNING, COMPLETED, STOPPED, FAILED = "pending", "running", "completed", "stopped", "failed"
 PRUNED, CUT_SHORT = 1, 2
+TUNE_FOLDER = "Tune's folder"
+"""Among a sweep's described arguments, if it is that of a script for Ray Tune."""
 
 
 class AttemptOutcome(StrEnum):

@@ -118,23 +118,19 @@ class Reader:
     def row_of(self, trial: int) -> TrialRow | None:
         return self._rows(trial, trial)[0] if trial < self._counts["trials"] else None
 
-    def with_last_reports(self, rows: Sequence[TrialRow]) -> list[StoredTrial]:
-        """Each has only its last report. They come in the order of their numbers."""
-        rows = sorted(rows)
-        listed, numbers = "IN (SELECT value FROM json_each(?))", [json.dumps([row.number for row in rows])]
-        is_last = f"(trial, step) IN (SELECT number, reports FROM trials WHERE number {listed})"
-        configs = self._select("configs", f"trial {listed}", numbers, len(rows))
-        attempts = iter(
-            self._select("attempts", f"trial {listed}", numbers, sum(row.attempts for row in rows))
-        )
-        reports = iter(self._select("reports", is_last, numbers, sum(row.reports > 0 for row in rows)))
+    def with_last_reports(self, rows: Sequence[TrialRow], most: int) -> list[StoredTrial]:
+        """Each has only its `most` last reports. They come in the order of their numbers."""
+        rows, is_listed = sorted(rows), "trial IN (SELECT value FROM json_each(?))"
+        numbers = [json.dumps([row.number for row in rows])]
+        configs = self._select("configs", is_listed, numbers, len(rows))
+        attempts = iter(self._select("attempts", is_listed, numbers, sum(row.attempts for row in rows)))
         return [
             StoredTrial(
                 row,
                 sampled,
                 patch,
                 list(map(AttemptRow._make, islice(attempts, row.attempts))),
-                [ReportRow._make(next(reports))] if row.reports else [],
+                self.reports_of(row.number, max(0, row.reports - most) + 1, row.reports),
             )
             for row, (_, sampled, patch) in zip(rows, configs, strict=True)
         ]

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,19 +12,24 @@ from trialyard.summary.values import Record
 from trialyard.text import OUTPUT_FOLLOWS, printable, printable_lines
 
 GROUPS = 50
-_HEADING_LENGTH = 300
-_FRAME = re.compile(r'^  File "(.*)", line (\d+).*\n(?: .*\n)*(.*)', re.MULTILINE)
-"""A traceback's frame. The last also holds the exception's first line, which alone is not indented."""
-_NUMBER = re.compile(r"0x[0-9a-f]+|\b[0-9a-f-]{8,}\b|(?<=tmp)\w{8}|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?")
-"""Addresses, ids and the names of temporary files too, which all differ from one trial to the next."""
+_MESSAGES, _HEADING_LENGTH = 5, 300
+_TRACEBACK = "Traceback (most recent call last):"
 _GROUP_MARGIN = re.compile(r"^ +\| ", re.MULTILINE)
 """Before each line of the tracebacks in an `ExceptionGroup`."""
-_UNIT = re.compile(r"# [KMGT]?i?B\b")
+_FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
+_EXCEPTION = re.compile(r"^\w.*(?:(?<=:)\n.*)?", re.MULTILINE)
+"""In a traceback, the first line that is not indented. If it ends in a colon, the next belongs to it."""
+_LIBRARY = re.compile(r"/(?:site|dist)-packages/|/lib/python3|^<frozen")
+_PARTICULARS = re.compile(
+    r"""[^\s'"]*/[^\s'"]+|\btmp\w{6,}|\b[0-9a-f-]{8,}\b|0x[0-9a-f]+|"""
+    r"""-?\d+(?:\.\d+)?(?:e[-+]?\d+)?(?: [KMGT]?i?B\b)?"""
+)
+"""Paths, temporary names, ids, addresses, numbers and sizes, which differ from one trial to the next."""
 
 
 class Cause(NamedTuple):
     key: str
-    """The same for errors that differ only in their numbers."""
+    """The same for errors that differ only in their particulars."""
     heading: str
     place: str
 
@@ -32,16 +38,23 @@ class Cause(NamedTuple):
 def cause_of(error: str) -> Cause:
     own, _, output = error.partition(OUTPUT_FOLLOWS)
     text, place = _GROUP_MARGIN.sub("", output or own).strip(), ""
-    if frames := _FRAME.findall(text.replace('\n  File "', '\n\n  File "')):
-        file, line, heading = frames[-1]
-        place = f"{file.rpartition('/')[2]}, line {line}"
+    if tracebacks := text.split(_TRACEBACK)[1:]:
+        # Of chained exceptions the first is the root cause, and the last the one that ended the trial.
+        root, last = (_exception_in(each) for each in (tracebacks[0], tracebacks[-1]))
+        heading = last if len(tracebacks) == 1 else f"{last}, after {root}"
+        frames = _FRAME.findall(tracebacks[-1])
+        for file, line in ([each for each in frames if not _LIBRARY.search(each[0])] or frames)[-1:]:
+            place = f"{file.rpartition('/')[2]}, line {line}"
     else:
-        heading = text.rpartition("\n")[2] if output else text.partition("\n")[0]
+        heading = (text.rpartition("\n")[2] if output else text.partition("\n")[0])[:_HEADING_LENGTH]
     # Commands that exit with different statuses have failed in different ways.
     status = own if own.startswith("The command") else ""
-    alike = "\n".join([status, place, _UNIT.sub("#", _NUMBER.sub("#", heading))])
-    heading = f"{own} {heading}" if output else heading
-    return Cause(hashlib.sha256(alike.encode()).hexdigest()[:8], heading[:_HEADING_LENGTH], place)
+    key = hashlib.sha256("\n".join([status, place, _PARTICULARS.sub("#", heading)]).encode()).hexdigest()[:8]
+    return Cause(key, f"{own} {heading}" if output else heading, place)
+
+
+def _exception_in(traceback: str) -> str:
+    return " ".join(found[0][:_HEADING_LENGTH].split()) if (found := _EXCEPTION.search(traceback)) else ""
 
 
 def shown_error(error: str, with_output: bool) -> str:
@@ -61,15 +74,16 @@ def error_groups(rows: Iterable[TrialRow]) -> list[list[TrialRow]]:
 
 
 def group_record(group: list[TrialRow], with_output: bool) -> Record:
-    error = group[0].error or ""
-    key, heading, place = cause_of(error)
-    if OUTPUT_FOLLOWS in error and not with_output:
-        heading, place = cause_of(error.partition(OUTPUT_FOLLOWS)[0]).heading, ""
+    errors = [row.error or "" for row in group]
+    causes = [cause_of(each if with_output else each.partition(OUTPUT_FOLLOWS)[0]) for each in errors]
+    messages = Counter(cause.heading for cause in causes)
     return {
-        "key": key,
-        "heading": printable(heading),
-        "place": printable(place),
+        "key": cause_of(errors[0]).key,
+        "heading": printable(causes[0].heading),
+        "place": printable(causes[0].place),
         "count": len(group),
+        "messages": [(printable(text), count) for text, count in messages.most_common(_MESSAGES)],
+        "different_messages": len(messages),
         "example": group[0].number,
-        "text": shown_error(error, with_output),
+        "text": shown_error(errors[0], with_output),
     }

@@ -1,6 +1,7 @@
 """The answers that a stored report carries with it, in place of a head to ask."""
 
 import math
+import time
 from contextlib import closing
 from pathlib import Path
 
@@ -30,4 +31,4 @@ def report_data(path: Path, has_driver: bool) -> Record:
             trials[row.number] = trial_record(reader, row.as_seen(has_driver), with_output=True)
             if (size := size + len(repr((curves[row.number], trials[row.number])))) > _CHARACTERS:
                 break
-    return {"sweep": sweep, "trials": trials, "curves": curves}
+    return {"written": time.time(), "sweep": sweep, "trials": trials, "curves": curves}

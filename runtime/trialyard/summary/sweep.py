@@ -7,8 +7,9 @@ import time
 from collections import Counter
 from typing import NamedTuple
 
+from trialyard.model.metrics import flattened
 from trialyard.storage.configs import config_from
-from trialyard.storage.records import FAILED, PRUNED, RUNNING, STOPPED, TrialRow
+from trialyard.storage.records import FAILED, PRUNED, RUNNING, STOPPED, TUNE_FOLDER, TrialRow
 from trialyard.storage.results import best_first, remark_on_best
 from trialyard.storage.store import Reader, StoredTrial
 from trialyard.summary import errors
@@ -16,7 +17,11 @@ from trialyard.summary.values import Record, cell, cells
 from trialyard.text import printable, printable_lines
 
 TRIALS = 20_000
-_FIRST_TRIALS, _TRIALS_AT_ONCE = 500, 100
+_SETTINGS_OF_A_TUNE_SCRIPT = ("name", "metric", "mode", "adaptive", "options")
+"""Tune decides the rest, whatever is stored for them."""
+_FIRST_TRIALS, _REPORTS_AT_ONCE = 500, 200
+_REPORTS_OF_ONE_TRIAL, _REPORTS_OF_ALL_TRIALS = 100, 15_000
+"""A metric need not be in a trial's last report, so the table looks for its latest value in these many."""
 
 
 class _Entry(NamedTuple):
@@ -61,10 +66,11 @@ class SweepTable:
         # The first answer is a quick one, so that a page soon has something to show.
         due = changed[:_FIRST_TRIALS] if self._version == 1 and seconds < math.inf else changed
         self.unread = len(changed)
-        for start in range(0, len(due), _TRIALS_AT_ONCE):
+        at_once = max(1, _REPORTS_AT_ONCE // facts["reports_read"])
+        for start in range(0, len(due), at_once):
             if time.monotonic() >= deadline:
                 break
-            for stored in reader.with_last_reports(due[start : start + _TRIALS_AT_ONCE]):
+            for stored in reader.with_last_reports(due[start : start + at_once], facts["reports_read"]):
                 record = self._trial_record(stored, config_from(reader.configs.unpack(stored.patch)))
                 self._entries[stored.row.number] = _Entry(self._version, stored.row, record)
                 self.unread -= 1
@@ -91,7 +97,13 @@ class SweepTable:
     def _trial_record(self, stored: StoredTrial, whole_config: Record) -> Record:
         row, attempts, last, config = stored.row, stored.attempts, stored.reports, cells(whole_config)
         first = self._first_config = config if self._first_config is None else self._first_config
-        end = last[0].time if last and row.status == RUNNING else None
+        seconds = sum(each.ended - each.started for each in attempts if each.ended)
+        # An attempt that runs, or whose driver has died, has no end. It has lasted until its last report.
+        if attempts and last and not attempts[-1].ended:
+            seconds += max(0, (last[-1].time or 0) - attempts[-1].started)
+        metrics: Record = {}
+        for report in last:
+            metrics |= flattened(json.loads(report.metrics))
         return {
             "number": row.number,
             "status": row.status,
@@ -101,11 +113,11 @@ class SweepTable:
             "config": {
                 name: config.get(name) for name in first | config if config.get(name) != first.get(name)
             },
-            "metrics": cells(json.loads(last[0].metrics)) if last else {},
+            "metrics": cells(metrics),
             "reports": row.reports,
             "attempts": row.attempts,
             "preemptions": row.preemptions,
-            "seconds": round(sum(max(0, (each.ended or end or 0) - each.started) for each in attempts), 2),
+            "seconds": round(seconds, 2),
             "error": row.error and errors.cause_of(row.error).key,
         }
 
@@ -135,9 +147,12 @@ def _facts(reader: Reader, rows: list[TrialRow], ranked: list[TrialRow], shown: 
         "counts": Counter(row.status for row in rows),
         "best": best.number if best else None,
         "left_out": len(rows) - shown,
+        "reports_read": max(1, min(_REPORTS_OF_ONE_TRIAL, _REPORTS_OF_ALL_TRIALS // max(1, shown))),
     }
 
 
 def _settings(reader: Reader) -> dict[str, str]:
     stored = {name: repr(value) for name, value in reader.meta("settings").items()}
+    if TUNE_FOLDER in reader.arguments:
+        stored = {name: stored[name] for name in _SETTINGS_OF_A_TUNE_SCRIPT}
     return {name: printable_lines(text) for name, text in (reader.arguments | stored).items()}

@@ -13,7 +13,7 @@ ATTEMPTS = 200
 
 
 def trial_record(reader: Reader, row: TrialRow, with_output: bool) -> Record:
-    (stored,) = reader.with_last_reports([row])
+    (stored,) = reader.with_last_reports([row], 0)
     return {
         "number": row.number,
         "status": row.status,

@@ -25,6 +25,7 @@ _SWEEP = (
     "cells.js",
     "table.js",
     "curves.js",
+    "importance.js",
     "parameters.js",
     "sweep.js",
     "trial.js",

@@ -146,6 +146,12 @@ def test_errors_are_alike_if_only_their_numbers_differ():
         ],
         [raised("ValueError: got 0.5 at 0x7f3a", line=2)],
         [raised("KeyError: 'lr'")],
+        [raised(f"FileNotFoundError: '/data/{name}.csv'") for name in ("train", "test")],
+        [raised("RuntimeError: in loading:\n\tMissing key")],
+        [raised("RuntimeError: in loading:\n\tsize mismatch")],
+        [raised('  File "/env/lib/python3.11/json/decoder.py", line 355\nValueError', line=3)],
+        [raised('  File "/env/lib/python3.11/json/decoder.py", line 355\nValueError', line=4)],
+        [raised("ZeroDivisionError") + "\n\nDuring handling:\n\n" + raised("OSError: full")],
         [
             raised("KeyError: 'lr'")
             + "\n\nDuring handling of the above exception:\n\n"
@@ -157,7 +163,7 @@ def test_errors_are_alike_if_only_their_numbers_differ():
     ]
     keys = [{cause_of(error).key for error in group} for group in groups]
     assert all(len(each) == 1 for each in keys) and len(set().union(*keys)) == len(groups)
-    assert cause_of(groups[3][0])[1:] == ("OSError: full", "train.py, line 1")
+    assert cause_of(groups[9][0])[1:] == ("OSError: full, after KeyError: 'lr'", "train.py, line 1")
 
 
 def test_exception_groups_are_told_apart_by_what_they_hold():
@@ -170,7 +176,7 @@ def test_exception_groups_are_told_apart_by_what_they_hold():
         except ExceptionGroup:
             return traceback.format_exc()
 
-    assert [cause_of(group_of(kind)).heading for kind in (OSError, KeyError)] == [
+    assert [cause_of(group_of(kind)).heading.partition(", after")[0] for kind in (OSError, KeyError)] == [
         "OSError: x",
         "KeyError: 'x'",
     ]

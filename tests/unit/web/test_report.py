@@ -228,7 +228,7 @@ def test_the_parameter_that_decides_the_score_is_first_and_a_search_narrows_ever
     ]
     show([(each, losses(abs(math.log10(each["lr"]) + 3))) for each in configs], mode="max")
     shares = dict(zip(texts(browser, ".importance span"), texts(browser, ".importance small"), strict=True))
-    assert next(iter(shares)) == "lr" and int(shares["lr"][:-1]) > 80 and int(shares["noise"][:-1]) < 10
+    assert next(iter(shares)) == "lr" and int(shares["lr"][:-1]) > 80 and int(shares["noise"][:-2]) < 10
     assert chart(browser, "loss by lr")["xAxis"]["type"] == "log"
     assert column(browser, "loss") == sorted(column(browser, "loss"), key=float, reverse=True)
 
@@ -250,7 +250,7 @@ def test_what_a_large_sweep_leaves_out_is_said_and_so_are_statuses(browser, show
     listed = int(texts(browser, "#pages span")[0].rpartition(" ")[2].replace(",", ""))
     assert f"Left out of this page: {3000 - listed:,} trials" in texts(browser, "#filter-note")[0]
     shows(browser, "#curves-note", "Of the 50 trials on this page")
-    assert "Left out: 30 trials that failed" in texts(browser, "#parameters-note")[0]
+    assert "30 trials that failed or diverged" in texts(browser, "#parameters-note")[0]
     click(browser, "#statuses button", "failed")
     assert set(column(browser, "status")) == {"failed"}
     shows(browser, "#curves-note", "29 trials whose curves are not in this file")
@@ -328,3 +328,44 @@ def test_it_fits_a_phone_follows_dark_mode_and_needs_no_mouse(browser, show):
     tab_to("Pin trial-00001").send_keys(Keys.SPACE, Keys.TAB, Keys.ENTER).perform()
     shows(browser, "#trial-heading", "trial-00001")
     assert cut_off(browser, 390) == []
+
+
+@slow
+def test_a_parameter_that_makes_trials_fail_has_mattered_and_noise_has_not(browser, show):
+    chance = Random(1)
+    configs = [
+        {"batch": [32, 64, 256][n % 3]} | {f"p{k}": chance.random() for k in range(20)} for n in range(24)
+    ]
+    show([(each, losses(chance.random()), *["MemoryError"] * (each["batch"] == 256)) for each in configs])
+    assert texts(browser, ".importance.clear span") == ["batch"]
+    assert all(text.endswith("?") for text in texts(browser, ".importance:not(.clear) small"))
+    drawn = chart(browser, "loss by batch")
+    assert "256" in drawn["texts"] and len(drawn["series"][2]["data"]) == 8
+
+
+@slow
+def test_a_few_drawn_numbers_get_an_axis_of_numbers_and_several_diverged_trials_flatten_nothing(
+    browser, show
+):
+    good = [({"x": 1.7**n}, losses(*(n + 3 / step for step in range(1, 40)))) for n in range(1, 7)]
+    show(good + [({"x": 30 + n}, losses(*(1.8**step for step in range(40)))) for n in range(2)])
+    assert texts(browser, ".importance span") == ["x"]
+    assert chart(browser, "loss by x")["xAxis"]["max"] > 31
+    assert chart(browser, "loss")["yAxis"]["max"] < 15
+
+
+@slow
+def test_the_table_has_metrics_that_the_last_report_lacks_and_any_column_can_be_compared(browser, show):
+    def trial(n):
+        reports = [{"epoch": 1, "loss": n}, {"epoch": 1, "val": n / 3}, {"test": 1}]
+        return {"batch size": n, "seed": 2**63 + n}, reports, *["KeyError: 'lr'"] * (n == 3)
+
+    show([trial(n) for n in range(4)], metric=None)
+    assert texts(browser, "figcaption")[:4] == ["loss", "val", "test", "loss by batch size"]
+    searches = {"val>0.5": "23", '"batch size" == 1': "1", f"seed={2**63 + 2}": "2", "val=0.33333": "1"}
+    for words, expected in (searches | {"keyerror": "3", "trial<2": "01"}).items():
+        search(browser, words)
+        assert column(browser, "batch size") == list(expected), words
+    element(browser, "#against").send_keys("against val")
+    browser.refresh()
+    shows(browser, "figcaption", "val by batch size")

@@ -14,7 +14,8 @@ const view = {
     for (const field of document.querySelectorAll("[data-setting]")) {
       const value = view.get(field.dataset.setting);
       if (field.type === "checkbox") field.checked = Boolean(value);
-      else if (field.value !== value) field.value = value;
+      // A list whose options come later has none for "no choice", and keeps what it shows.
+      else if (field.value !== value && (value || !field.options || field.querySelector('[value=""]'))) field.value = value;
     }
     view.onChange();
   },

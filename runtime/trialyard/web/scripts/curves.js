@@ -9,13 +9,16 @@ function drawCurves(parent, trials, { metric, mode }, onClick) {
   const names = new Set(trials.flatMap(({ curves }) => Object.keys(curves.metrics).filter((name) => curves.metrics[name].count)));
   names.delete("training_iteration"); // It is the number of the report.
   const wanted = view.get("metrics").trim().toLowerCase();
-  const matching = [...names].filter((name) => name.toLowerCase().includes(wanted)).sort((a, b) => (b === metric) - (a === metric));
+  const ordered = inReadingOrder([...names], metric), hasOthers = ordered.some(({ isBookkeeping }) => !isBookkeeping);
+  const matching = ordered.filter(({ name, isBookkeeping }) => (wanted ? name.toLowerCase().includes(wanted) : !(isBookkeeping && hasOthers))).map(({ name }) => name);
+  const folded = wanted ? [] : ordered.map(({ name }) => name).filter((name) => !matching.includes(name));
   drawPlots(parent, matching.slice(0, MOST_CURVE_PLOTS).map((name) => curvePlot(name, trials, name === metric && mode, onClick)));
   const unread = sum(trials.map(({ curves }) => curves.unread));
   return sentences(
     !names.size && !unread && "No number has been reported.",
     unread && `Reading ${plural(unread, "more report")}…`,
-    names.size > parent.children.length && `${count(parent.children.length)} of ${count(names.size)} metrics are shown: filter by name for others.`,
+    names.size > parent.children.length + folded.length && `${count(parent.children.length)} of ${count(names.size)} metrics are shown: filter by name for others.`,
+    folded.length && `Left out, unless you filter for them: ${folded.join(", ")}.`,
     trials.some(({ curves }) => curves.has_more_metrics) && "Some trials have too many metrics, and only their first are read.");
 }
 

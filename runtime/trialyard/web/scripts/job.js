@@ -2,7 +2,7 @@
 
 const [, jobName, trialName] = location.pathname.match(/jobs\/([^/]+)(?:\/trials\/([^/]+))?$/);
 const KINDS = { attached: "attached driver", exec: "trialyard exec", sweep: "submitted", script: "submitted script" };
-let job = null, api = `api/jobs/${jobName}`;
+let job = null, hasSweep = false, api = `api/jobs/${jobName}`;
 
 const showNotice = (...children) => show(byId("notice"), ...children);
 // The manager's silence is said at the top of the page already.
@@ -37,12 +37,12 @@ function jobHeading() {
 function jobFacts() {
   const fact = (name, ...value) => value.flat().some(Boolean) && html("div", { "data-key": name }, html("dt", "", name), html("dd", "", ...value));
   return html("section", "", html("dl", "facts",
-    fact("Trials", progressOf(job)), fact(job.ended ? "Best" : "Best so far", scoreOf(job)), fact("Holds", job.holds), fact("Owner", job.user), fact("Queue", job.queue),
-    fact("Priority", String(job.priority), job.adaptive && note(" adaptive")), fact("Kind", KINDS[job.kind]),
+    fact("Trials", progressOf(job)), fact(job.ended ? "Best" : "Best so far", !hasSweep && scoreOf(job)), fact("Holds", job.holds), fact("Owner", job.user), fact("Queue", job.queue),
+    fact("Priority", String(job.priority), job.adaptive && note(" adaptive")), fact("Kind", job.script ? "sweep of a submitted script" : KINDS[job.kind]),
     fact("Begun by", job.script && link(jobHref(job.script), job.script)),
     fact("Submitted", job.submitted && dateAndTime(job.submitted)),
     fact("Ended", job.ended && dateAndTime(job.ended), job.ended && job.submitted && note(` after ${duration(job.ended - job.submitted)}`)),
-    fact("Folder", job.kind === "attached" && job.path && note(job.path))),
+    fact("Folder", job.kind === "attached" && !job.script && job.path && note(job.path))),
   job.reason && html("pre", "why", job.reason));
 }
 
@@ -69,6 +69,7 @@ function followSweep() {
     try {
       const changes = await ask(`${api}/sweep?since=${page.sweep?.version ?? ""}`);
       showNotice();
+      hasSweep = true; // Its best trial is then shown in full, and is fresher than the manager's figure.
       page.take(changes).catch(showRefusal);
       return changes.unread > 0;
     } catch (error) {

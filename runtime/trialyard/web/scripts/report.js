@@ -12,12 +12,12 @@ view.onChange = () => {
   const number = view.get("trial"), trial = entryOf(stored.trials, number);
   byId("trial").hidden = !trial;
   show(byId("notice"), number && !trial && `This file has the pages of the best ${plural(Object.keys(stored.trials).length, "trial")} only, and not that of ${trialId(number)}. trialyard results --json has all.`);
-  if (trial) drawTrial(trial, stored.curves[number], 0, link("#", "All trials"));
+  if (trial) drawTrial(trial, stored.curves[number], stored.written, link("#", "All trials"));
   else if (!number) page.sweep ? page.redraw() : page.take(stored.sweep);
   byId("sweep").hidden = Boolean(number);
   if (shownTrial !== null && number !== shownTrial) scrollTo(0, 0);
   shownTrial = number;
 };
 
-fill(byId("tally"), tallyOf(stored.sweep.counts));
+fill(byId("tally"), `${tallyOf(stored.sweep.counts)}, as of ${dateAndTime(stored.written)}`);
 view.changed();

@@ -1,6 +1,6 @@
 // The range and the kind of an axis.
 
-const FAR = 10; // So many times as far from the middle as the typical trial, a value is not let set the axis.
+const FAR = 6; // So many times as far from the middle as the typical trial, a trial does not set the axis.
 const ascending = (values) => Float64Array.from(values).sort();
 const median = (values) => (values.length === 1 ? values : ascending(values))[(values.length - 1) >> 1];
 const lowest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);
@@ -11,16 +11,20 @@ function suitsLog(values) {
   return low > 0 && high >= 20 * low && median(values) < high / 4;
 }
 
-// `trials` has a list of values for each. Returns the values near the bulk, as measured after `scaled`.
-// Those on the good side of a sweep's metric, which its `mode` names, are always kept.
+// `trials` has a list of values for each. Returns the values of those that stay near the bulk, as measured after `scaled`.
+// No trial is too far out on the good side of a sweep's metric, which its `mode` names.
 function bulkOf(trials, scaled, mode) {
   const middle = median(trials.map((values) => median(values.map(scaled))));
-  const reaches = trials.map((values) => highest(values.map((value) => Math.abs(scaled(value) - middle)))).filter(Boolean);
-  const reach = reaches.length ? FAR * median(reaches) : 0;
-  return trials.flat().filter((value) => {
-    const away = scaled(value) - middle;
-    return Math.abs(away) <= reach || (mode === "min" && away < 0) || (mode === "max" && away > 0);
-  });
+  const reachOf = (values, sign) => highest(values.map((value) => (sign ? sign * (scaled(value) - middle) : Math.abs(scaled(value) - middle))));
+  const reaches = trials.map((values) => reachOf(values)).filter(Boolean), reach = reaches.length ? FAR * median(reaches) : 0;
+  return trials.filter((values) => reachOf(values, { min: 1, max: -1 }[mode]) <= reach).flat();
+}
+
+// ECharts labels only the powers of ten, which may be a single one.
+function logTicks(low, high) {
+  const first = Math.floor(Math.log10(low)), decades = Math.log10(high / low), factors = decades < 2 ? [1, 2, 5] : decades < 3.5 ? [1, 3] : [1];
+  const ticks = Array.from({ length: Math.ceil(decades) + 2 }, (_, index) => factors.map((factor) => Number(`${factor}e${first + index}`))).flat();
+  return ticks.filter((tick) => low <= tick && tick <= high).filter((_, index) => index % Math.ceil(decades / 7) === 0);
 }
 
 // One trial that diverged must not flatten all the others, so the axis fits the bulk, unless `isFull`.
@@ -34,12 +38,15 @@ function scaleFor(trials, mode, isFull) {
   const kept = isCut ? bulk : all, margin = span(kept) / 20, unscaled = (value) => (isLog ? 10 ** value : value);
   const low = unscaled(scaled(lowest(kept)) - margin), high = unscaled(scaled(highest(kept)) + margin);
   const beyond = trials.filter((values) => values.some((value) => value < low || value > high)).length;
+  const ticks = isLog ? logTicks(low, high) : undefined;
+  const label = (value) => (!isLog && margin && margin < Math.abs(value) / 1e4 ? String(Number(value.toPrecision(15)))
+    : Math.abs(value) >= 1e6 ? Number(value.toPrecision(5)).toExponential() : rounded(value));
   return {
     low, high,
     notes: [isLog && "Log scale.", beyond && `${plural(beyond, "trial")} beyond the axis: “full range” shows all.`],
     axis: (more) => axis(isLog ? "log" : "value", {
       min: margin ? low : null, max: margin ? high : null, ...more,
-      axisLabel: { showMinLabel: !margin, showMaxLabel: !margin, formatter: (value) => (margin && margin < Math.abs(value) / 1e4 ? String(Number(value.toPrecision(12))) : rounded(value)) },
+      axisTick: { show: false, customValues: ticks }, axisLabel: { showMinLabel: isLog || !margin, showMaxLabel: isLog || !margin, customValues: ticks, formatter: label },
     }),
   };
 }

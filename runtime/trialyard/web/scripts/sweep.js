@@ -43,14 +43,14 @@ class SweepPage {
 
   draw() {
     if (!this.sweep) return;
-    const { sweep, ranking, columns, source } = this, search = searchFor(view.get("search"), columns.all);
+    const { sweep, ranking, columns, source } = this, search = searchFor(view.get("search"), columns.all, new Map(sweep.errors.map(({ key, heading: cause }) => [key, cause])));
     const [status, error] = [view.get("status"), view.get("error")];
     const matching = ranking.filter((trial) => (!status || trial.status === status) && (!error || trial.error === error) && search.matches(trial));
     const pinned = pins().filter((number) => this.trials.has(number)), page = pageOf(sorted(matching, columns));
-    const best = matching.slice(0, COLOURED).map(({ number }) => number), others = pinned.filter((number) => !best.includes(number));
+    const best = matching.slice(0, COLOURED).filter((trial) => trial.status !== "failed" && trial.reports).map(({ number }) => number), others = pinned.filter((number) => !best.includes(number));
     const colours = new Map([...best.map((number, rank) => [number, PALETTE[rank]]), ...others.map((number, index) => [number, PALETTE[COLOURED + (index % COLOURED)]])]);
-    const version = JSON.stringify([sweep.version, status, error, view.get("search"), view.get("full"), pinned]);
-    const shown = { sweep, columns, source, matching, page, pinned, colours, version, pinnedTrials: pinned.map((number) => this.trials.get(number)) };
+    const version = JSON.stringify([sweep.version, status, error, view.get("search"), view.get("full"), view.get("against"), pinned]);
+    const shown = { sweep, columns, source, ranking, matching, page, pinned, colours, version, pinnedTrials: pinned.map((number) => this.trials.get(number)) };
     byId("sweep").hidden = false;
     this.#drawErrors();
     this.#drawFilters(shown, search.problems);
@@ -103,7 +103,7 @@ class SweepPage {
     fill(byId("curves-note"), sentences(
       page.trials.length < matching.length && `Of the ${count(page.trials.length)} trials on this page of the table, out of ${count(matching.length)}, and of those that are pinned.`,
       lacking && `Left out: ${plural(lacking, "trial")} whose curves are not in this file.`,
-      isAwaited && !known.length ? "Reading…" : (known.length || !lacking) && said));
+      !matching.length && this.trials.size ? "No trial matches." : isAwaited && !known.length ? "Reading…" : (known.length || !lacking) && said));
   }
 
   async #drawBest() {
@@ -124,10 +124,12 @@ class SweepPage {
     const { errors, errors_left_out: leftOut, counts } = this.sweep;
     byId("errors").hidden = !errors.length;
     fill(byId("errors-note"), sentences(`${plural(counts.failed ?? 0, "trial")} failed.`, leftOut && `Left out: the rarest causes, of ${plural(leftOut, "trial")}.`));
-    fill(byId("error-groups"), errors.map(({ key, heading: cause, place, count: size, example, text }) => {
+    fill(byId("error-groups"), errors.map(({ key, heading: cause, place, count: size, messages, different_messages: different, example, text }) => {
       const numbers = this.ranking.filter((trial) => trial.error === key).map(({ number }) => number).slice(0, LINKS_FOR_ERROR);
       return html("div", { class: "error-group", "data-key": key },
-        html("details", "", html("summary", "", html("b", "failed", `${plural(size, "trial")}: `), cause, place && note(` in ${place}`)),
+        html("details", "", html("summary", "", html("b", "failed", `${plural(size, "trial")}: `), cause, place && note(` in ${place}`), different > 1 && note(` · ${count(different)} different messages`)),
+          different > 1 && html("ul", "muted", messages.map(([message, times]) => html("li", "", `${message} (${count(times)})`)),
+            different > messages.length && html("li", "", `and ${count(different - messages.length)} more`)),
           note(`As ${trialId(example)} had it:`), html("pre", "", text)),
         html("p", "links", numbers.map((number) => link(this.source.trialHref(number), trialId(number))),
           button("error", key, {}, size > numbers.length ? `All ${count(size)} in the table` : "In the table")));

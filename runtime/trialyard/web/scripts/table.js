@@ -17,8 +17,8 @@ function columnsOf(sweep, trials) {
   const found = {
     parameters: order.filter((name) => parameters.has(name)).map((name) =>
       ({ key: `config/${name}`, name, read: ({ config }) => entryOf(Object.hasOwn(config, name) ? config : first, name) })),
-    metrics: [...metrics].map((name) =>
-      ({ key: `metrics/${name}`, name: name === sweep.metric ? `last ${name}` : name, read: (trial) => entryOf(trial.metrics, name) })),
+    metrics: inReadingOrder([...metrics]).map(({ name, isBookkeeping }) =>
+      ({ key: `metrics/${name}`, isBookkeeping, name: name === sweep.metric ? `last ${name}` : name, read: (trial) => entryOf(trial.metrics, name) })),
     score: sweep.metric && { key: "score", name: sweep.metric, read: (trial) => trial.score ?? entryOf(trial.metrics, sweep.metric) },
     constants: order.length - parameters.size,
   };
@@ -29,20 +29,23 @@ function columnsOf(sweep, trials) {
   return found;
 }
 
-// Each word must hold. One such as `lr<0.01` compares a column, and any other is looked for in all of them.
-function searchFor(text, columns) {
-  const problems = [], words = text.replace(/\s*(<=|>=|!=|=|<|>)\s*/g, "$1").split(/\s+/).filter(Boolean);
-  const holdsText = (word) => (trial) => columns.some(({ read }) => exactText(read(trial)).toLowerCase().includes(word.toLowerCase()));
-  const tests = words.map((word) => {
-    const [, name, operator, given] = word.match(/^(.+?)(<=|>=|!=|=|<|>)(.+)$/) ?? [];
+// Each word must hold. One such as `lr<0.01` compares a column, and any other is looked for in all of them, and in the
+// trial's error, which `errors` has by its key. Quotes keep words together.
+function searchFor(text, columns, errors) {
+  const words = text.replace(/\s*(<=|>=|!=|==|=|<|>)\s*/g, "$1").match(/(?:"[^"]*"|'[^']*'|\S)+/g) ?? [], problems = [];
+  const holdsText = (wanted) => (trial) => errors.get(trial.error)?.toLowerCase().includes(wanted)
+    || columns.some(({ read }) => exactText(read(trial)).toLowerCase().includes(wanted));
+  const tests = words.map((quoted) => quoted.replace(/(^|[=<>])(["'])(.*?)\2/g, "$1$3")).map((word) => {
+    const [, name, operator, given] = word.match(/^(.+?)(<=|>=|!=|==|=|<|>)(.+)$/) ?? [];
     const column = columns.find((each) => each.key === name) ?? columns.find((each) => each.name === name);
-    if (name && !column) problems.push(`There is no column ${name}, so “${word}” is looked for as text.`);
-    if (!column) return holdsText(word);
-    const wanted = Number.isNaN(Number(given)) ? given : Number(given);
+    if (name && !column) problems.push(`There is no column ${name}, so “${word}” is looked for as text. Quote a name that has spaces.`);
+    if (!column) return holdsText(word.toLowerCase());
+    const wanted = Number.isNaN(Number(given)) ? given : { text: given, number: given }, plain = (each) => each.replaceAll(" ", "").toLowerCase();
     return (trial) => {
-      const cell = column.read(trial), isSameText = exactText(cell).replaceAll(" ", "").toLowerCase() === given.toLowerCase();
-      if (!isSameText && kindOf(cell) !== kindOf(wanted)) return operator === "!=";
-      return COMPARISONS[operator](isSameText ? 0 : compareCells(cell, wanted));
+      // A number that is copied from its cell is rounded.
+      const cell = column.read(trial), isSame = [exactText(cell), shortText(cell)].map(plain).includes(plain(given));
+      if (!isSame && kindOf(cell) !== kindOf(wanted)) return operator === "!=";
+      return COMPARISONS[operator.replace("==", "=")](isSame ? 0 : compareCells(cell, wanted));
     };
   });
   return { problems, matches: (trial) => tests.every((test) => test(trial)) };
@@ -87,7 +90,8 @@ function drawTable(shown) {
   const hidden = columns.all.length - columns.shown.length;
   fill(byId("table-note"), sentences(
     sweep.metric && !view.get("sort") && "Best first.",
-    "Numbers are rounded, and other metrics are from the last report; a trial's page has them exactly.",
+    "Numbers are rounded; a trial's page has them exactly.",
+    columns.metrics.length && `Other metrics have their latest value in a trial's last ${sweep.reports_read > 1 ? `${sweep.reports_read} reports` : "report"}.`,
     columns.constants && `Left out: ${plural(columns.constants, "parameter")} that all trials share.`,
     hidden && `Left out: ${plural(hidden, "more column")}, which the search still covers.`));
 }

@@ -20,7 +20,7 @@ function drawTrial(trial, curves, now, tools) {
   if (!curves) return;
   const said = drawCurves(byId("trial-plots"), [{ number: trial.number, colour: PALETTE[0], curves }], { metric: trial.metric });
   const rows = Object.entries(curves.metrics).map(([name, { last, values, count: drawn, not_drawn: others }]) =>
-    html("tr", "", html("td", "wraps", name), html("td", "wraps", exactText(last)),
+    html("tr", "", html("td", "wraps", name), html("td", typeof last === "number" ? "" : "wraps", exactText(last)),
       [lowest, highest].map((pick) => html("td", { title: drawn ? pick(values) : "" }, drawn && rounded(pick(values)))), html("td", "", count(drawn + others))));
   fill(byId("metrics"), heading("Metrics", note(sentences(`From ${plural(curves.reports, "report")}.`, said))),
     rows.length && html("div", "scrolls", html("table", "", tableOf(["Metric", "Latest", "Lowest", "Highest", "Reports"], rows))));
@@ -36,7 +36,7 @@ function drawAttempts(attempts, now) {
     return html("div", { class: "attempt", "data-key": number },
       html("div", "", html("b", "", `${number}. `), html("span", outcome, outcome), cause && `: ${cause}`),
       bar,
-      note(`On ${node}, from ${dateAndTime(started).slice(0, 10)} ${clock(started)}`, (ended || outcome === "running") && `, for ${duration(seconds)}`),
+      note(`On ${node}, from ${dateAndTime(started).slice(0, 10)} ${clock(started)}`, ended || outcome === "running" ? `, for ${duration(seconds)}` : ". Its driver went away, so its end is not known."),
       html("div", "uses", usesOf(attempt, seconds)));
   });
   const earlier = attempts[0].number - 1;
