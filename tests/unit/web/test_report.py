@@ -337,7 +337,7 @@ def test_a_parameter_that_makes_trials_fail_has_mattered_and_noise_has_not(brows
         {"batch": [32, 64, 256][n % 3]} | {f"p{k}": chance.random() for k in range(20)} for n in range(24)
     ]
     show([(each, losses(chance.random()), *["MemoryError"] * (each["batch"] == 256)) for each in configs])
-    assert texts(browser, ".importance.clear span") == ["batch"]
+    assert texts(browser, ".importance.clear span") == ["batch: failures"]
     assert all(text.endswith("?") for text in texts(browser, ".importance:not(.clear) small"))
     drawn = chart(browser, "loss by batch")
     assert "256" in drawn["texts"] and len(drawn["series"][2]["data"]) == 8

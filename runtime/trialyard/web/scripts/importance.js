@@ -2,6 +2,22 @@
 
 const FEWEST_TO_JUDGE = 8, MOST_BARS = 8, CHANCE = 0.05;
 
+// Sorts the parameters, and gives each its importance for the `score`, and for `failure`, where a score is null.
+// The two are apart, since failures that have nothing to do with the parameters would drown out what decides the score.
+function byImportance(parameters, scores) {
+  const scoreRanks = ranksOf(scores.filter((score) => score !== null)), failureRanks = ranksOf(scores.map((score) => Number(score === null)));
+  const judged = parameters.map((each) => ({
+    ...each,
+    score: importanceOf({ ...each, places: each.places.filter((_, index) => scores[index] !== null) }, scoreRanks, parameters.length),
+    failure: scoreRanks.length < scores.length ? importanceOf(each, failureRanks, parameters.length) : {},
+  }));
+  const weight = (each) => highest(findingsOf(each).map(weightOf));
+  return judged.sort((a, b) => weight(b) - weight(a));
+}
+
+const findingsOf = ({ name, score, failure }) => [{ name, ...score }, ...(failure.isClear ? [{ name: `${name}: failures`, isOfFailure: true, ...failure }] : [])];
+const weightOf = ({ share, isClear }) => (share ?? -1) + (isClear ? 2 : 0);
+
 // Equal values share the mean of their ranks.
 function ranksOf(values) {
   const first = new Map(), last = new Map();
@@ -39,12 +55,14 @@ function chiSquaredTail(value, degrees) {
 }
 
 function drawImportance(parameters) {
-  const judged = parameters.filter(({ share }) => share !== null), shown = judged.slice(0, MOST_BARS);
-  const bars = shown.map(({ name, share, isClear }) => html("div", isClear ? "importance clear" : "importance",
-    html("span", "", name), gauge([[isClear ? PALETTE[0] : "var(--faint)", share]], 1), note(`${Math.round(100 * share)}%${isClear ? "" : "?"}`)));
+  const findings = parameters.flatMap(findingsOf).sort((a, b) => weightOf(b) - weightOf(a));
+  const judged = findings.filter(({ share }) => share !== null), shown = judged.slice(0, MOST_BARS);
+  const bars = shown.map(({ name, share, isClear, isOfFailure }) => html("div", isClear ? "importance clear" : "importance",
+    html("span", "", name), gauge([[isOfFailure ? "var(--alarm)" : isClear ? PALETTE[0] : "var(--faint)", share]], 1), note(`${Math.round(100 * share)}%${isClear ? "" : "?"}`)));
   show(byId("importance"), bars.length && [html("h3", "", "What mattered"), html("div", "bars", bars), note(sentences(
     "How much of the trials' ranking each parameter explains by itself; one that matters only together with another reads as 0.",
+    shown.some(({ isOfFailure }) => isOfFailure) && "A red bar is how much it explains of which trials failed or diverged.",
     shown.some(({ isClear }) => !isClear) && "A grey bar with a question mark may well be chance.",
     judged.length > bars.length && `Left out: ${count(judged.length - bars.length)} more, which the plots have in order.`,
-    judged.length < parameters.length && `Too few trials share a value to judge ${parameters.filter(({ share }) => share === null).map(({ name }) => name).join(", ")}.`))]);
+    judged.length < findings.length && `Too few trials to judge ${findings.filter(({ share }) => share === null).map(({ name }) => name).join(", ")}.`))]);
 }

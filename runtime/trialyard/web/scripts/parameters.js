@@ -5,7 +5,7 @@ const CROSS = "path://M0 0L10 10M10 0L0 10";
 
 // The column that the reader has chosen, or else the sweep's metric, or else the first that tells trials apart.
 function targetOf({ sweep, columns, ranking }) {
-  const score = columns.score && { ...columns.score, read: (trial) => trial.score, mode: sweep.mode, which: sweep.rank_by };
+  const score = columns.score && { ...columns.score, mode: sweep.mode, which: sweep.rank_by };
   const choices = [score, ...columns.metrics].filter((column) => column && ranking.some((trial) => isPlottable(column.read(trial))));
   const varies = ({ read }) => new Set(ranking.map(read).filter(isPlottable)).size > 1;
   const usual = choices.find((each) => each === score || (!each.isBookkeeping && varies(each))) ?? choices[0];
@@ -17,16 +17,12 @@ function targetOf({ sweep, columns, ranking }) {
 }
 
 function drawParameters(shown) {
-  const { columns, matching } = shown, target = targetOf(shown), read = (trial) => (trial.status === "failed" ? null : target.read(trial));
+  const { columns, matching } = shown, target = targetOf(shown);
   // A trial that failed or diverged has no value, but which parameters lead to that matters as much as any score.
-  const isBad = (trial) => trial.status === "failed" || (!isPlottable(read(trial)) && ["nan", "inf", "-inf"].includes(exactText(read(trial) ?? columns.all.find(({ key }) => key === target.key).read(trial))));
-  const trials = target ? matching.filter((trial) => isBad(trial) || isPlottable(read(trial))) : [];
-  const scores = trials.map((trial) => (isBad(trial) ? null : read(trial))), finite = scores.filter((score) => score !== null);
-  const ranks = ranksOf(scores.map((score) => score ?? (target.mode === "max" ? -Infinity : Infinity)));
-  const parameters = (trials.length ? columns.parameters : []).map((column) => ({ name: column.name, values: trials.map(column.read) }));
-  for (const each of parameters) Object.assign(each, layoutOf(each.values));
-  for (const each of parameters) Object.assign(each, importanceOf(each, ranks, parameters.length));
-  parameters.sort((a, b) => b.isClear - a.isClear || (b.share ?? -1) - (a.share ?? -1));
+  const isBad = (trial) => trial.status === "failed" || ["nan", "inf", "-inf"].includes(target.read(trial)?.text);
+  const trials = target ? matching.filter((trial) => isBad(trial) || isPlottable(target.read(trial))) : [];
+  const scores = trials.map((trial) => (isBad(trial) ? null : target.read(trial))), finite = scores.filter((score) => score !== null);
+  const parameters = byImportance((trials.length ? columns.parameters : []).map(({ name, read }) => layoutOf(name, trials.map(read))), scores);
 
   const scale = scaleFor((finite.length ? finite : [0]).map((score) => [score]), target?.mode, view.get("full"));
   drawPlots(byId("parameter-plots"), parameters.slice(0, MOST_PARAMETER_PLOTS).map((each) => parameterPlot(each, { ...shown, trials, scores, scale, target })));
@@ -36,20 +32,20 @@ function drawParameters(shown) {
   fill(byId("parameters-note"), sentences(
     !columns.parameters.length ? "No parameter varies." : !trials.length ? "No trial has a value to plot." : [
       `Each against the ${target.which ?? "latest"} ${target.name} of ${plural(trials.length, "trial")}${unfinished ? `, of which ${count(unfinished)} have not ended` : ""}.`,
-      bad && `The red crosses at the edge are ${plural(bad, "trial")} that failed or diverged, which rank last.`,
+      bad && `The red crosses at the edge are ${plural(bad, "trial")} that failed or diverged.`,
       missing && `Left out: ${plural(missing, "trial")} without a value.`,
       parameters.length > MOST_PARAMETER_PLOTS && `Left out: the ${count(parameters.length - MOST_PARAMETER_PLOTS)} parameters that mattered least.`]));
 }
 
 // A parameter with many different numbers, or with few that seldom repeat, gets an axis of numbers. Any other has `categories`, in order.
-function layoutOf(values) {
+function layoutOf(name, values) {
   const distinct = new Map();
   for (const value of values) distinct.set(identityOf(value), value);
   const all = [...distinct.values()];
   const numbers = all.filter(isPlottable).length;
-  if (numbers > FEW_NUMBERS || (numbers === all.length && numbers > Math.max(2, values.length / 2))) return { categories: null, places: values.map((value) => (isPlottable(value) ? value : null)) };
+  if (numbers > FEW_NUMBERS || (numbers === all.length && numbers > Math.max(2, values.length / 2))) return { name, values, categories: null, places: values.map((value) => (isPlottable(value) ? value : null)) };
   const categories = all.sort(compareCells), positions = new Map(categories.map((value, index) => [identityOf(value), index]));
-  return { categories, places: values.map((value) => positions.get(identityOf(value))) };
+  return { name, values, categories, places: values.map((value) => positions.get(identityOf(value))) };
 }
 
 // Long values, such as paths, often differ only near their end. So what they all begin with goes first.
