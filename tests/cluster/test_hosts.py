@@ -67,6 +67,25 @@ def test_a_trial_crosses_between_hosts_that_share_no_disk_as_their_link_is_cut_a
     near.await_free()
 
 
+def test_the_dashboard_shows_the_sweep_of_a_driver_on_another_host_until_that_has_gone(hosts, tmp_path):
+    near, far = hosts
+    near.start_head("--node-ip-address", NEAR, "--num-cpus", 0)
+    far.address, far.env["TRIALYARD_TOKEN"] = near.address, near.home.token()
+    far.join("far", "--node-ip-address", FAR, "--num-cpus", 1)
+    url = near.status()["dashboard_url"].replace("/?", "/api/jobs/afar/sweep?")
+
+    def answer():
+        source = "import http.client as h; (c := h.HTTPConnection({!r})).request('GET', {!r}); "
+        source += "print(c.getresponse().read().decode())"
+        return near.python("-c", source.format(url.split("/")[2], url))
+
+    with Stepping(far, tmp_path / "afar", storage_path=str(tmp_path / "disk")) as sweep:
+        sweep.await_held()
+        wait_until(lambda: '"counts":{"running":1}' in answer(), "its trial to be shown")
+        sweep.finish()
+    wait_until(lambda: f"{sweep.path} on node far" in answer(), "word of where the experiment is")
+
+
 @contextmanager
 def traced(host, trace):
     """What the host starts meanwhile has every address that it aims at written to `trace`."""

@@ -369,3 +369,10 @@ def test_the_table_has_metrics_that_the_last_report_lacks_and_any_column_can_be_
     element(browser, "#against").send_keys("against val")
     browser.refresh()
     shows(browser, "figcaption", "val by batch size")
+
+
+@slow
+def test_the_best_trial_is_within_every_axis_however_far_it_is_from_the_rest(browser, show):
+    stuck = [({"x": n}, [{"loss": 2.3, "accuracy": 0.1 + n / 1000}] * 2) for n in range(12)]
+    show([*stuck, ({"x": 12}, [{"loss": 0.2, "accuracy": 0.95}] * 2)])
+    assert chart(browser, "accuracy")["yAxis"]["max"] > 0.95 and chart(browser, "loss")["yAxis"]["min"] < 0.2

@@ -3,7 +3,7 @@
 const MOST_CURVE_PLOTS = 60;
 const DOTS_UP_TO = 15; // A curve with so few points shows them, or one report would be invisible.
 
-// `trials` have a `number`, a `colour` unless they are in the background, `isPinned`, and the `curves` from the head.
+// `trials` have a `number`, a `colour` unless they are in the background, `isPinned`, `isGood`, and the `curves` from the head.
 // Returns what is to be said about all the plots.
 function drawCurves(parent, trials, { metric, mode }, onClick) {
   const names = new Set(trials.flatMap(({ curves }) => Object.keys(curves.metrics).filter((name) => curves.metrics[name].count)));
@@ -24,7 +24,8 @@ function drawCurves(parent, trials, { metric, mode }, onClick) {
 
 function curvePlot(name, trials, mode, onClick) {
   const reported = trials.map((trial) => ({ ...trial, curve: entryOf(trial.curves.metrics, name) })).filter(({ curve }) => curve);
-  const drawn = reported.filter(({ curve }) => curve.count), scale = scaleFor(drawn.map(({ curve }) => curve.values), mode, view.get("full"));
+  const drawn = reported.filter(({ curve }) => curve.count), valuesOf = ({ curve }) => curve.values;
+  const scale = scaleFor(drawn.map(valuesOf), mode, view.get("full"), drawn.filter(({ isGood }) => isGood).flatMap(valuesOf));
   const points = sum(drawn.map(({ curve }) => curve.values.length)), all = sum(drawn.map(({ curve }) => curve.count));
   const skipped = sum(reported.map(({ curve }) => curve.not_drawn)), hasPins = drawn.some((trial) => trial.isPinned);
   const series = ({ number, colour, isPinned, curve }) => ({
@@ -40,7 +41,7 @@ function curvePlot(name, trials, mode, onClick) {
     notes: [...scale.notes, drawn.length < trials.length && `${plural(trials.length - drawn.length, "trial")} without it.`,
       points < all && `${count(points)} of ${count(all)} points are drawn, with every stretch's lowest and highest.`,
       skipped && `${plural(skipped, "value")} not drawn: NaN, infinite or no number.`],
-    version: JSON.stringify([view.get("full"), drawn.map((trial) => [trial.number, trial.colour, trial.isPinned, trial.curves.attempts, trial.curves.reports])]),
+    version: JSON.stringify([view.get("full"), drawn.map((trial) => [trial.number, trial.colour, trial.isPinned, trial.isGood, trial.curves.attempts, trial.curves.reports])]),
     options: () => ({
       xAxis: axis("value", { name: "report", minInterval: 1, splitNumber: 4 }),
       yAxis: scale.axis(),

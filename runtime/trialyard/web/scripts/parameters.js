@@ -24,7 +24,8 @@ function drawParameters(shown) {
   const scores = trials.map((trial) => (isBad(trial) ? null : target.read(trial))), finite = scores.filter((score) => score !== null);
   const parameters = byImportance((trials.length ? columns.parameters : []).map(({ name, read }) => layoutOf(name, trials.map(read))), scores);
 
-  const scale = scaleFor((finite.length ? finite : [0]).map((score) => [score]), target?.mode, view.get("full"));
+  const ofTheBest = scores.filter((score, index) => score !== null && shown.good.includes(trials[index].number));
+  const scale = scaleFor((finite.length ? finite : [0]).map((score) => [score]), target?.mode, view.get("full"), ofTheBest);
   drawPlots(byId("parameter-plots"), parameters.slice(0, MOST_PARAMETER_PLOTS).map((each) => parameterPlot(each, { ...shown, trials, scores, scale, target })));
   drawImportance(parameters);
   const bad = trials.length - finite.length, missing = matching.length - trials.length;

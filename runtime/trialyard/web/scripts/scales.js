@@ -28,12 +28,13 @@ function logTicks(low, high) {
 }
 
 // One trial that diverged must not flatten all the others, so the axis fits the bulk, unless `isFull`.
-function scaleFor(trials, mode, isFull) {
-  const all = trials.flat();
-  const logBulk = lowest(all) > 0 && (isFull ? all : bulkOf(trials, Math.log10, mode));
+// It always fits `ofTheBest`, the values of the best trials, which may well be far from all the rest.
+function scaleFor(trials, mode, isFull, ofTheBest = []) {
+  const all = trials.flat(), fitted = (scaled) => (isFull ? all : bulkOf(trials, scaled, mode).concat(ofTheBest));
+  const logBulk = lowest(all) > 0 && fitted(Math.log10);
   const isLog = Boolean(logBulk) && suitsLog(logBulk), scaled = isLog ? Math.log10 : Number;
   const span = (values) => scaled(highest(values)) - scaled(lowest(values));
-  const bulk = isLog ? logBulk : isFull ? all : bulkOf(trials, Number, mode);
+  const bulk = isLog ? logBulk : fitted(Number);
   const isCut = span(bulk) > 0 && span(all) > 2 * span(bulk);
   const kept = isCut ? bulk : all, margin = span(kept) / 20, unscaled = (value) => (isLog ? 10 ** value : value);
   const low = unscaled(scaled(lowest(kept)) - margin), high = unscaled(scaled(highest(kept)) + margin);

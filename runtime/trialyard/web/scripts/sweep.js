@@ -49,8 +49,10 @@ class SweepPage {
     const pinned = pins().filter((number) => this.trials.has(number)), page = pageOf(sorted(matching, columns));
     const best = matching.slice(0, COLOURED).filter((trial) => trial.status !== "failed" && trial.reports).map(({ number }) => number), others = pinned.filter((number) => !best.includes(number));
     const colours = new Map([...best.map((number, rank) => [number, PALETTE[rank]]), ...others.map((number, index) => [number, PALETTE[COLOURED + (index % COLOURED)]])]);
+    // In a small sweep, even one that diverged is among the best five.
+    const good = sweep.best === null ? [] : best.slice(0, Math.ceil(matching.length / 3));
     const version = JSON.stringify([sweep.version, status, error, view.get("search"), view.get("full"), view.get("against"), pinned]);
-    const shown = { sweep, columns, source, ranking, matching, page, pinned, colours, version, pinnedTrials: pinned.map((number) => this.trials.get(number)) };
+    const shown = { sweep, columns, source, ranking, matching, page, pinned, colours, good, version, pinnedTrials: pinned.map((number) => this.trials.get(number)) };
     byId("sweep").hidden = false;
     this.#drawErrors();
     this.#drawFilters(shown, search.problems);
@@ -96,8 +98,9 @@ class SweepPage {
   }
 
   #drawCurves() {
-    const { sweep, colours, pinned, matching, page } = this.shown;
-    const trials = this.#withCurves.map(({ number }) => ({ number, colour: colours.get(number), isPinned: pinned.includes(number), curves: this.#curves.get(number) }));
+    const { sweep, colours, pinned, good, matching, page } = this.shown;
+    const trials = this.#withCurves.map(({ number }) =>
+      ({ number, colour: colours.get(number), isPinned: pinned.includes(number), isGood: good.includes(number), curves: this.#curves.get(number) }));
     const known = trials.filter(({ curves }) => curves), lacking = trials.filter(({ curves }) => curves === null).length;
     const said = drawCurves(byId("curve-plots"), known, sweep, actions.pin), isAwaited = known.length + lacking < trials.length;
     fill(byId("curves-note"), sentences(
