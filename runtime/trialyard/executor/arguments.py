@@ -1,7 +1,6 @@
 """The arguments of a sweep that are objects, as text for its page. Pages never unpickle anything."""
 
 import pprint
-import shlex
 from dataclasses import asdict
 from typing import Any
 
@@ -14,7 +13,6 @@ from trialyard.model.spaces import Choice, Domain, Float, Integer
 from trialyard.search.policy import OfTuneScript
 from trialyard.storage.configs import described
 from trialyard.storage.records import TUNE_FOLDER
-from trialyard.worker.command import Command
 
 _LENGTH = 50_000
 
@@ -31,8 +29,10 @@ def described_arguments(
         }
     # The values of variables may be secrets.
     shown_env = asdict(env) | {"env_vars": list(env.env_vars)}
+    # By its attribute, since importing `Command` would slow the start of every sweep.
+    command = getattr(trainable, "command_line", None)
     given = {
-        "trainable": _Text(shlex.join(trainable.arguments)) if isinstance(trainable, Command) else trainable,
+        "trainable": _Text(command) if isinstance(command, str) else trainable,
         "param_space": space.root,
         "points_to_evaluate": space.points
         and _Text(f"{len(space.points):,} points, which are the first trials"),

@@ -55,8 +55,10 @@ def last_number(reports: Sequence[str], name: str) -> float | None:
 def flattened(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        nested = isinstance(value, dict) and value
-        flat |= flattened(value, f"{prefix}{key}/") if nested else {f"{prefix}{key}": value}
+        if isinstance(value, dict) and value:
+            flat |= flattened(value, f"{prefix}{key}/")
+        else:
+            flat[f"{prefix}{key}"] = value
     return flat
 
 

@@ -27,6 +27,13 @@ def config_from(text: str) -> dict[str, Any]:
     return config
 
 
+def config_from_parsed(value: Any) -> Any:
+    """As `config_from`, for JSON that is parsed already. Writing floats as text again would take longer."""
+    if isinstance(value, dict):
+        return _untagged({key: config_from_parsed(each) for key, each in value.items()})
+    return list(map(config_from_parsed, value)) if isinstance(value, list) else value
+
+
 def _tagged(value: Any, known: Descriptions) -> Any:
     if type(value) in PLAIN_TYPES:
         return value

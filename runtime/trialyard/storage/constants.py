@@ -48,7 +48,11 @@ class Unpacker:
 
     def unpack(self, patch: str) -> str:
         """The configuration as it was given to `Packer.pack`."""
-        return patch[1:-1] if patch[0] == "[" else json.dumps(self._patched(self._first, json.loads(patch)))
+        return patch[1:-1] if patch[0] == "[" else json.dumps(self.parsed(patch))
+
+    def parsed(self, patch: str) -> Any:
+        """The same as parsed JSON, which shares its parts with other trials'."""
+        return self._patched(None if patch[0] == "[" else self._first, json.loads(patch))
 
     @cached_property
     def _first(self) -> Any:

@@ -124,13 +124,18 @@ class Reader:
         numbers = [json.dumps([row.number for row in rows])]
         configs = self._select("configs", is_listed, numbers, len(rows))
         attempts = iter(self._select("attempts", is_listed, numbers, sum(row.attempts for row in rows)))
+        steps = [(row.number, row.reports - back) for row in rows for back in range(min(most, row.reports))]
+        pairs = "SELECT json_extract(value, '$[0]'), json_extract(value, '$[1]') FROM json_each(?)"
+        reports = iter(
+            self._select("reports", f"(trial, step) IN ({pairs})", [json.dumps(steps)], len(steps))
+        )
         return [
             StoredTrial(
                 row,
                 sampled,
                 patch,
                 list(map(AttemptRow._make, islice(attempts, row.attempts))),
-                self.reports_of(row.number, max(0, row.reports - most) + 1, row.reports),
+                list(map(ReportRow._make, islice(reports, min(most, row.reports)))),
             )
             for row, (_, sampled, patch) in zip(rows, configs, strict=True)
         ]

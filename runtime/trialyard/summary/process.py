@@ -1,6 +1,7 @@
 """Runs `queries.py` in a process of its own, so that viewers slow neither the manager nor a driver."""
 
 import base64
+import gc
 import os
 import queue
 import signal
@@ -63,6 +64,7 @@ def main() -> None:
 
     parent = Parent()
     os.nice(_NICENESS)
+    gc.set_threshold(20_000)  # By default, the collector walks a large table over and over while it is built.
     for message in parent:
         signal.alarm(_IDLE_SECONDS)
         try:

@@ -8,7 +8,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from trialyard.model.metrics import flattened
-from trialyard.storage.configs import config_from
+from trialyard.storage.configs import config_from_parsed
 from trialyard.storage.records import FAILED, PRUNED, RUNNING, STOPPED, TUNE_FOLDER, TrialRow
 from trialyard.storage.results import best_first, remark_on_best
 from trialyard.storage.store import Reader, StoredTrial
@@ -71,7 +71,7 @@ class SweepTable:
             if time.monotonic() >= deadline:
                 break
             for stored in reader.with_last_reports(due[start : start + at_once], facts["reports_read"]):
-                record = self._trial_record(stored, config_from(reader.configs.unpack(stored.patch)))
+                record = self._trial_record(stored, config_from_parsed(reader.configs.parsed(stored.patch)))
                 self._entries[stored.row.number] = _Entry(self._version, stored.row, record)
                 self.unread -= 1
 

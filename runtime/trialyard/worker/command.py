@@ -2,6 +2,7 @@
 
 import math
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -39,6 +40,10 @@ class Command:
     ) -> None:
         """The pickles of format 1 pass a second argument, which was always empty."""
         self.arguments, self.metrics_from_output = tuple(arguments), dict(metrics_from_output or {})
+
+    @property
+    def command_line(self) -> str:
+        return shlex.join(self.arguments)
 
     def __call__(self, config: dict[str, Any]) -> None:
         session, work = current_session("run"), get_context().trial_dir

@@ -192,3 +192,10 @@ def test_an_older_format_is_migrated_once_for_all_queries(tmp_path, monkeypatch)
     assert len(sweep(path)["trials"]) == 3
     monkeypatch.setattr(queries, "Reader", None)
     assert ask(path, kind="curves", trials=[0], points=200)["0"]["reports"] == 4
+
+
+def test_the_table_has_tuples_and_odd_keys_of_long_configurations_as_they_were(tmp_path):
+    configs = [{"shape": (n, (2, 3)), "weights": {1: 0.5}, "note": "long " * 30} for n in range(2)]
+    table = sweep(stored(tmp_path, [(each, []) for each in configs]))
+    assert table["first_config"]["weights/1"] == 0.5
+    assert table["trials"][1]["config"]["shape"]["text"] == "(1, (2, 3))"
