@@ -12,11 +12,13 @@ from trialyard.model.errors import InvalidRequestError
 
 _SHARE = 0.02
 """The most of the manager's time that one answer may take, however many read it."""
+_LONGEST_LIFETIME_SECONDS = 10
+"""An answer may have been slow only because the whole manager was stalled."""
 
 
 def _lifetime_within_share(seconds: float) -> float:
     """How long to keep an answer that took the manager so long, so that building it stays within `_SHARE`."""
-    return seconds * (1 / _SHARE - 1)
+    return min(seconds * (1 / _SHARE - 1), _LONGEST_LIFETIME_SECONDS)
 
 
 class SharedAnswers:
