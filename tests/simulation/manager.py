@@ -12,7 +12,7 @@ from simulation.network import End, World
 from simulation.timing import Timing
 from trialyard.manager.loop import DRIVER_SILENCE_SECONDS
 from trialyard.manager.peers import JobPeer
-from trialyard.manager.service import _end_from, _update_from
+from trialyard.manager.reports import end_from, update_from
 from trialyard.model.errors import TrialyardError
 from trialyard.model.specs import NodeSpec, Owner
 from trialyard.rpc import convert
@@ -169,9 +169,9 @@ class Manager:
             peer.suspended = False
             self.apply(events.JobResumed(job.number))
         if message.outcome:
-            self._receive_event(end, _end_from(peer, message))
+            self._receive_event(end, end_from(peer, message))
         elif message.revision:
-            self._receive_event(end, _update_from(peer, message))
+            self._receive_event(end, update_from(peer, message))
 
     def _receive_event(self, end: End, event: events.Event) -> None:
         try:

@@ -40,7 +40,8 @@ def results_of(client: Client, job: pb.Job, space: ParamSpace | None = None, fet
     if not (sweep := sweep_of(client, job)):
         return Results(Path(job.spec.path), [], {"name": job.spec.name, "metric": None, "mode": None})
     with store_of(client, sweep) as copy:
-        if not fetches or copy.folder == Path(sweep.spec.path):
+        is_local = copy.folder == Path(sweep.spec.path)
+        if is_local or not fetches:
             return read_results(Path(sweep.spec.path), space, copy)
         fetcher = _Fetcher(client, sweep)
         return read_results(fetcher.folder, space, copy._replace(fetch=fetcher))

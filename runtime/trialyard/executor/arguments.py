@@ -1,6 +1,8 @@
 """The arguments of a sweep that are objects, as text for its page. Pages never unpickle anything."""
 
 import pprint
+import re
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -18,21 +20,22 @@ _LENGTH = 50_000
 
 
 def described_arguments(
-    trainable: object, space: ParamSpace, plan: Plan, env: RuntimeEnv, kept: Folders
+    trainable: Any, space: ParamSpace, plan: Plan, env: RuntimeEnv, kept: Folders
 ) -> dict[str, str]:
     if isinstance(plan.search, OfTuneScript):
         space_is = "It is in the script, as are the searcher and the scheduler."
         return {
-            "trainable": str(described(trainable)),
+            "trainable": repr(_shown(trainable)),
             "param_space": space_is,
             TUNE_FOLDER: plan.search.path,
         }
-    # The values of variables may be secrets.
-    shown_env = asdict(env) | {"env_vars": list(env.env_vars)}
+    # The values of variables may be secrets, as may the login in the address of a package.
+    pip = [re.sub(r"://[^/@\s]+@", "://", line) for line in env.pip]
+    shown_env = asdict(env) | {"env_vars": list(env.env_vars), "pip": pip}
     # By its attribute, since importing `Command` would slow the start of every sweep.
-    command = getattr(trainable, "command_line", None)
+    is_command = hasattr(type(trainable), "command_line")
     given = {
-        "trainable": _Text(command) if isinstance(command, str) else trainable,
+        "trainable": _Text(trainable.command_line) if is_command else trainable,
         "param_space": space.root,
         "points_to_evaluate": space.points
         and _Text(f"{len(space.points):,} points, which are the first trials"),
@@ -57,6 +60,8 @@ class _Text:
 
 
 def _shown(value: Any) -> Any:
+    if type(value) is str and len(value) > _LENGTH:
+        return _Text(f"<str of {len(value)}>")
     if type(value) in PLAIN_TYPES or isinstance(value, _Text):
         return value
     if isinstance(value, Domain):
@@ -64,7 +69,10 @@ def _shown(value: Any) -> Any:
     if isinstance(value, Template):
         return _Text(f"{type(value.blank).__name__} with {_shown(value.parts)}")
     if not is_container(value):
-        return _Text(str(described(value)))
+        # A user's own `__repr__` or `__getattr__` may raise, which is no reason not to run their sweep.
+        with suppress(Exception):
+            return _Text(re.sub(r" object at 0x[0-9a-f]+", "", str(described(value))))
+        return _Text(f"<{type(value).__name__}>")
     if isinstance(value, dict):
         return {key: _shown(each) for key, each in value.items()}
     return type(value)(map(_shown, value))

@@ -37,7 +37,6 @@ _STORED_STATUS = dict.fromkeys(TrialState, records.PENDING) | {
     TrialState.FAILED: records.FAILED,
 }
 _CAUSE_LENGTH = 500
-_NOT_MEASURED = (None,) * len(Usage._fields)
 _PROGRESS_SECONDS = 60
 """An attempt that ran this long and stored a checkpoint clears a trial's record of losses."""
 
@@ -451,16 +450,9 @@ class Trials:
         """`time` may be by the driver's clock, which must not put the end before what the node has said."""
         assert trial.attempt
         ended, usage, trial.usage = max(time, trial.last_heard), trial.usage, None
-        told = printable(cause[:_CAUSE_LENGTH]) if cause else None
-        row = (
-            *trial.attempt[:4],
-            ended,
-            outcome.value,
-            *(usage or _NOT_MEASURED),
-            trial.attempt.resources,
-            told,
-        )
-        self._batch.attempts.append(AttemptRow._make(row))
+        row = AttemptRow(*trial.attempt[:4], ended, outcome.value, *usage or ())
+        shown_cause = printable(cause[:_CAUSE_LENGTH]) or None
+        self._batch.attempts.append(row._replace(resources=trial.attempt.resources, cause=shown_cause))
         if usage:
             trial.shape.needs.add(usage, ended - trial.attempt.started, outcome)
         self._attempts.pop(trial.number, None)

@@ -16,14 +16,13 @@ from trialyard.manager.driver_queries import DriverQueries
 from trialyard.manager.loop import Manager, StreamClosed, StreamOpened
 from trialyard.manager.peers import AgentPeer, JobPeer, Peer
 from trialyard.manager.permissions import Caller
+from trialyard.manager.reports import end_from, findings_from, update_from
 from trialyard.model import limits
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
-from trialyard.model.job_updates import Change, Progress
+from trialyard.model.job_updates import Change
 from trialyard.model.messages import WORKER_PROTOCOL
 from trialyard.model.options import Options
 from trialyard.model.request import Request
-from trialyard.model.slots import Ending, SlotActivity
-from trialyard.model.specs import NodeSpec
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.scheduler import events
@@ -32,9 +31,6 @@ from trialyard.scheduler.state import Job
 from trialyard.scheduler.steering import check_active
 from trialyard.scheduler.validation import DryRun, dry_run
 
-_SLOT_STATES = {state.value: state for state in SlotActivity}
-_OUTCOMES = ("finished", "failed", "cancelled")
-_ENDINGS_BY_AGENTS = (Ending.OUT_OF_MEMORY, Ending.GPU_LOST, Ending.REBOOKED)
 _WAIT_SECONDS, _STEER_SECONDS = 5, 10
 """Both are below the 15 s for which a client waits."""
 
@@ -157,7 +153,7 @@ class Service:
         if first.HasField("problem"):
             known.append(events.NodeProblem(spec.ray_id, first.problem))
         if first.HasField("findings"):
-            known.append(_findings_from(spec, first.findings))
+            known.append(findings_from(spec, first.findings))
         peer = AgentPeer(spec, known)
 
         def next_update() -> pb.AgentOrders:
@@ -172,7 +168,7 @@ class Service:
             peer.problem = report.problem
             await self._pass_on(peer, events.NodeProblem(spec.ray_id, report.problem), report.ByteSize())
         if report.HasField("findings"):
-            await self._pass_on(peer, _findings_from(spec, report.findings), report.ByteSize())
+            await self._pass_on(peer, findings_from(spec, report.findings), report.ByteSize())
         if report.HasField("usage"):
             limits.check_count(report.usage.ByteSize(), 80 * limits.GPUS_PER_NODE + 64, "bytes of usage")
             was_quiet, seconds = peer.quiet, peer.measured(report.usage, manager.now)
@@ -228,7 +224,7 @@ class Service:
             self._manager.ended_unstopped[job] = frozenset(report.ended_unstopped)
         if not (report.outcome or report.revision):
             return
-        event = _end_from(peer, report) if report.outcome else _update_from(peer, report)
+        event = end_from(peer, report) if report.outcome else update_from(peer, report)
         if event.progress and event.progress.best is not None and not job.outcome:
             self._manager.history.note_best(job, event.progress.best)
         await (
@@ -290,62 +286,3 @@ def checked_dry_run(
     if result.missing and not options.node_wait_timeout:
         raise InfeasibleError(result.missing)
     return result
-
-
-def _findings_from(node: NodeSpec, findings: pb.Findings) -> events.NodeFindings:
-    if any(each.ending not in _ENDINGS_BY_AGENTS for each in findings.leases_to_end):
-        raise InvalidRequestError(f"An agent ends a lease as one of {', '.join(_ENDINGS_BY_AGENTS)}.")
-    return events.NodeFindings(
-        node.ray_id,
-        dict(findings.gpu_problems),
-        dict(findings.outside_gpus),
-        [
-            (x.lease, Ending(x.ending), convert.text_from(x.reason, "a reason"))
-            for x in findings.leases_to_end
-        ],
-        findings.memory_enforcement[: limits.NAME_LENGTH],
-    )
-
-
-def _progress_from(report: pb.JobReport) -> Progress | None:
-    """None if it tells of none, as a driver does until it has read its experiment."""
-    if not (given := report.progress).total:
-        return None
-    best = given.best if given.HasField("best") and math.isfinite(given.best) else None
-    metric = given.metric[: limits.NAME_LENGTH]
-    return Progress(given.total, given.done, given.failed, metric, best, given.best_is_unfinished)
-
-
-def _end_from(peer: JobPeer, report: pb.JobReport) -> events.JobEnded:
-    if report.outcome not in _OUTCOMES:
-        raise InvalidRequestError(f"A job's outcome is one of {', '.join(_OUTCOMES)}.")
-    reason, progress = convert.text_from(report.reason, "a job's reason"), _progress_from(report)
-    status = report.exit_status if report.HasField("exit_status") else None
-    if report.outcome == "finished" and progress and progress.failed:
-        reason, status = f"{reason} {progress.failed:,} of {progress.done:,} trials failed.".strip(), 1
-    return events.JobEnded(
-        peer.job.number, report.outcome, reason, status, peer.spec.driver, report.applied, progress
-    )
-
-
-def _update_from(peer: JobPeer, report: pb.JobReport) -> events.JobUpdated:
-    limits.check_count(len(report.demands), limits.SHAPES_PER_JOB, "request shapes in one job")
-    if any(slot.state not in _SLOT_STATES for slot in report.slots):
-        raise InvalidRequestError("A slot has a state that does not exist.")
-    return events.JobUpdated(
-        peer.job.number,
-        report.revision,
-        tuple(events.Demand(d.shape, convert.request_from(d.request), d.wanted) for d in report.demands),
-        tuple(
-            events.SlotReport(
-                s.lease, _SLOT_STATES[s.state], s.runs, s.trial if s.HasField("trial") else None
-            )
-            for s in report.slots
-        ),
-        tuple(report.returned),
-        report.running,
-        report.pending,
-        report.applied,
-        peer.spec.driver,
-        _progress_from(report),
-    )

@@ -1,6 +1,6 @@
 """Answers the dashboard's queries about experiments, and remembers what it has read for the next ones.
 
-A query is a record with a `kind`, which is the name of a method of `Experiment`, and that method's arguments.
+A query has a `kind`, which names a method of `ExperimentQueries`, and that method's arguments.
 """
 
 import gzip
@@ -45,12 +45,12 @@ def answer(path: Path, query: Record) -> bytes:
 
 
 @lru_cache(_EXPERIMENTS)
-def _experiment(path: Path, _code_written: int) -> "Experiment":
+def _experiment(path: Path, _code_written: int) -> "ExperimentQueries":
     """The time tells it from an earlier experiment that was removed from the same path."""
-    return Experiment(path)
+    return ExperimentQueries(path)
 
 
-class Experiment:
+class ExperimentQueries:
     def __init__(self, path: Path) -> None:
         self._path, self._table = path, SweepTable()
         self._name = object()

@@ -25,6 +25,8 @@ _SWEEP = (
     "cells.js",
     "table.js",
     "curves.js",
+    "errors.js",
+    "filters.js",
     "importance.js",
     "parameters.js",
     "sweep.js",

@@ -4,6 +4,11 @@ import pytest
 
 import trialyard as ty
 from support.driving import settings_of
+from trialyard.executor.arguments import described_arguments
+from trialyard.executor.code import Plan
+from trialyard.model.param_space import ParamSpace
+from trialyard.model.runtime_env import RuntimeEnv
+from trialyard.model.script import Folders
 from trialyard.storage.folder import make_folder
 from trialyard.text import printable
 
@@ -48,3 +53,18 @@ def test_bad_arguments_are_refused_before_a_cluster_is_sought(arguments, words, 
     monkeypatch.delattr("trialyard.client.connection.current")
     with pytest.raises(ty.InvalidRequestError, match=words):
         ty.run(**{"trainable": abs} | arguments)
+
+
+def test_a_sweeps_page_gets_its_arguments_as_text_without_secrets_whatever_their_repr_does():
+    class Odd:
+        def __repr__(self):
+            raise KeyError("repr")
+
+    space = ParamSpace({"lr": ty.loguniform(0.01, 1), "net": {"depth": ty.grid_search([1, (2, 3)])}})
+    env = RuntimeEnv(env_vars={"KEY": "secret"}, pip=["a @ https://me:secret@example.org/a.whl"])
+    texts = described_arguments(Odd(), space, Plan({"cpu": 2}, None, None), env, Folders())
+    assert (texts["trainable"], texts["resources"]) == ("<Odd>", "{'cpu': 2}")
+    assert (
+        "loguniform(0.01, 1.0)" in texts["param_space"] and "grid_search([1, (2, 3)])" in texts["param_space"]
+    )
+    assert "KEY" in texts["runtime_env"] and "secret" not in str(texts)

@@ -119,7 +119,7 @@ def test_an_upload_that_is_cut_short_too_large_or_finds_the_disk_full_leaves_not
     with pytest.raises(ty.InvalidRequestError, match="passes the limit"):
         send(head, piece)
     with pytest.raises(ty.InvalidRequestError, match=r"largest part is trainable\.pickle"):
-        ty.submit(lambda config, data=b"x" * 10**6: None, **WAITS)
+        ty.submit(lambda config, data=b"x" * 10**7: None, **WAITS)  # More than the files of this repository.
     assert (stored(head), list(head.client.status().jobs)) == ([], [])
 
 

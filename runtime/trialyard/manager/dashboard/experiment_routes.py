@@ -113,13 +113,10 @@ class ExperimentRoutes:
         driver = self._manager.drivers.get(job)
         if driver and driver.queries and not (driver.suspended or job.outcome):
             return await driver.queries.ask(query)
-        why = (
-            "is suspended"
-            if job.suspended
-            else "runs an older trialyard"
-            if driver and not driver.queries
-            else "has gone"
-        )
+        if driver and not driver.queries:
+            why = "runs an older trialyard"
+        else:
+            why = "is suspended" if job.suspended else "has gone"
         machine = f"node {job.driver_node_name}" if job.driver_node_name else "its driver's machine"
         raise TrialyardError(
             f"The driver of this job {why}, and the head cannot read its experiment. That was stored in "

@@ -6,7 +6,8 @@ const view = {
   onChange() {},
   get: (name) => view.settings.get(name) ?? "",
   set(changes) {
-    for (const [name, value] of Object.entries(changes)) value ? view.settings.set(name, value) : view.settings.delete(name);
+    for (const [name, value] of Object.entries(changes))
+      value ? view.settings.set(name, value) : view.settings.delete(name);
     history.replaceState(null, "", view.settings.size ? `#${view.settings}` : location.pathname);
     view.changed();
   },
@@ -15,7 +16,8 @@ const view = {
       const value = view.get(field.dataset.setting);
       if (field.type === "checkbox") field.checked = Boolean(value);
       // A list whose options come later has none for "no choice", and keeps what it shows.
-      else if (field.value !== value && (value || !field.options || field.querySelector('[value=""]'))) field.value = value;
+      else if (field.value !== value && (value || !field.options || field.querySelector('[value=""]')))
+        field.value = value;
     }
     view.onChange();
   },
@@ -29,5 +31,8 @@ addEventListener("hashchange", () => {
 document.addEventListener("input", ({ target }) => {
   if (!target.dataset.setting) return;
   // Another filter has other pages.
-  view.set({ [target.dataset.setting]: target.type === "checkbox" ? target.checked && "1" : target.value, ...(target.id === "search" && { page: "" }) });
+  view.set({
+    [target.dataset.setting]: target.type === "checkbox" ? target.checked && "1" : target.value,
+    ...(target.id === "search" && { page: "" }),
+  });
 });

@@ -4,10 +4,10 @@
 const numberOf = (cell) => (typeof cell === "number" ? cell : cell?.number ? Number(cell.number) : NaN);
 const exactNumber = (cell) => (/^-?\d+$/.test(cell.number) ? BigInt(cell.number) : numberOf(cell));
 const isPlottable = (cell) => typeof cell === "number" && Math.abs(cell) < 1e150;
-const exactText = (cell) => (cell == null ? "" : cell.text ?? String(cell));
+const exactText = (cell) => (cell == null ? "" : (cell.text ?? String(cell)));
 const shortText = (cell) => (typeof cell === "number" ? rounded(cell) : exactText(cell));
 // As a key of a Map, it tells the text "None" from the value None.
-const identityOf = (cell) => (cell?.text === undefined ? cell ?? null : `\0${cell.text}`);
+const identityOf = (cell) => (cell?.text === undefined ? (cell ?? null) : `\0${cell.text}`);
 const kindOf = (cell) => (cell == null ? 3 : !Number.isNaN(numberOf(cell)) ? 0 : cell.items ? 1 : 2);
 
 // Numbers come first, then lists, then other text, and missing values last, whichever way `sign` sorts.
@@ -25,8 +25,22 @@ const entryOf = (record, name) => (Object.hasOwn(record, name) ? record[name] : 
 
 // Metrics that count or keep the books, and say nothing of how a trial does. The second are those that Ray Tune adds.
 const COUNTERS = ["step", "epoch", "global_step", "iteration"];
-const TUNES_OWN = ["done", "pid", "timestamp", "date", "hostname", "node_ip", "trial_id", "experiment_tag", "should_checkpoint",
-  "checkpoint_dir_name", "time_this_iter_s", "time_total_s", "time_since_restore", "iterations_since_restore"];
+const TUNES_OWN = [
+  "done",
+  "pid",
+  "timestamp",
+  "date",
+  "hostname",
+  "node_ip",
+  "trial_id",
+  "experiment_tag",
+  "should_checkpoint",
+  "checkpoint_dir_name",
+  "time_this_iter_s",
+  "time_total_s",
+  "time_since_restore",
+  "iterations_since_restore",
+];
 
 // The sweep's own metric comes first, and those above last.
 function inReadingOrder(names, metric) {

@@ -24,7 +24,18 @@ function svg(tag, attributes, ...children) {
 const link = (href, ...children) => html("a", { href }, ...children);
 const note = (...children) => html("small", "", ...children);
 const heading = (title, ...more) => html("header", "", html("h2", "", title), ...more);
-const tableOf = (columns, rows) => [html("thead", "", html("tr", "", columns.map((each) => html("th", "", each)))), html("tbody", "", rows)];
+const tableOf = (columns, rows) => [
+  html(
+    "thead",
+    "",
+    html(
+      "tr",
+      "",
+      columns.map((each) => html("th", "", each)),
+    ),
+  ),
+  html("tbody", "", rows),
+];
 
 // A click on an element with `data-action` calls the function of that name here, with the element's `data-value`.
 // So elements hold no listeners of their own, and `fill` is free to reuse them.
@@ -45,7 +56,8 @@ function fill(parent, ...children) {
   const wanted = new Set(fresh.map((child) => child.dataset?.key));
   for (const [key, old] of keyed) if (key !== undefined && !wanted.has(key)) old.remove();
   fresh.forEach((child, index) => {
-    const here = parent.childNodes[index] ?? null, key = child.dataset?.key;
+    const here = parent.childNodes[index] ?? null,
+      key = child.dataset?.key;
     const old = key === undefined ? (here?.dataset?.key === undefined ? here : null) : keyed.get(key);
     if (!old) return parent.insertBefore(child, here);
     if (old !== here) keepingFocus(() => parent.insertBefore(old, here));

@@ -1,6 +1,17 @@
 // Colours, numbers and times.
 
-const PALETTE = ["#2f6fde", "#e8862a", "#1fa187", "#a45cd6", "#d9589c", "#4db3e0", "#8fae2b", "#9c6b45", "#7a74d8", "#d4b02a"];
+const PALETTE = [
+  "#2f6fde",
+  "#e8862a",
+  "#1fa187",
+  "#a45cd6",
+  "#d9589c",
+  "#4db3e0",
+  "#8fae2b",
+  "#9c6b45",
+  "#7a74d8",
+  "#d4b02a",
+];
 const OUTSIDE = 0; // The job number that stands for plain Ray jobs.
 const colourOf = (job) => (job === OUTSIDE ? "#7d8694" : PALETTE[(job - 1) % PALETTE.length]);
 

@@ -1,7 +1,8 @@
 // Talking to the head: asking again and again, saying when it does not answer, and signing in.
 
 const ROOT = location.pathname.replace(/jobs\/[^/]+(\/trials\/[^/]+)?$/, "");
-const SILENT_MS = 2000, GIVE_UP_MS = 30000;
+const SILENT_MS = 2000,
+  GIVE_UP_MS = 30000;
 const jobHref = (id) => `${ROOT}jobs/${id}`;
 
 // The head has answered, and its answer is no.
@@ -9,7 +10,11 @@ class Refusal extends Error {}
 class Silence extends Error {}
 
 async function ask(path, body) {
-  const change = body && { method: "POST", headers: { "Content-Type": "application/json" }, body: JSON.stringify(body) };
+  const change = body && {
+    method: "POST",
+    headers: { "Content-Type": "application/json" },
+    body: JSON.stringify(body),
+  };
   let answer, text;
   try {
     answer = await fetch(ROOT + path, { signal: AbortSignal.timeout(GIVE_UP_MS), ...change });
@@ -26,7 +31,9 @@ const problemOf = (error) => (error instanceof Refusal ? error.message : "The ma
 
 // Calls `step` again and again while the tab is in view, at once if it returns true. The result asks for a call now.
 function repeat(seconds, step) {
-  let timer, isBusy = false, isDue = false;
+  let timer,
+    isBusy = false,
+    isDue = false;
   async function run() {
     if (isBusy) return (isDue = true);
     clearTimeout(timer);
@@ -51,12 +58,14 @@ function follow(pathNow, draw, onRefusal = () => {}) {
     byId("link").className = problem ? "failed" : "running";
     fill(byId("link"), problem || "● live");
   }
-  const showSilence = () => showLink(sentences("The manager does not answer.", heard && `This is how things stood at ${clock(heard)}.`));
+  const showSilence = () =>
+    showLink(sentences("The manager does not answer.", heard && `This is how things stood at ${clock(heard)}.`));
   return repeat(1, async () => {
     const timer = setTimeout(showSilence, SILENT_MS);
     const found = await ask(pathNow()).catch((error) => error);
     clearTimeout(timer);
-    if (found.status === 401) return showLink("Your key or sign-in no longer holds. Open the link in trialyard status, or sign in.");
+    if (found.status === 401)
+      return showLink("Your key or sign-in no longer holds. Open the link in trialyard status, or sign in.");
     if (found instanceof Silence) return showSilence();
     heard = Date.now() / 1000;
     showLink("");
@@ -69,7 +78,10 @@ const signInButton = () => button("signIn", "", {}, "Sign in");
 
 async function showSession() {
   const { name, is_signed_in: isSignedIn } = await ask("api/session").catch(() => ({}));
-  fill(byId("session"), isSignedIn ? [note(`${name} `), button("signOut", "", {}, "Sign out")] : [note("read-only "), signInButton()]);
+  fill(
+    byId("session"),
+    isSignedIn ? [note(`${name} `), button("signOut", "", {}, "Sign out")] : [note("read-only "), signInButton()],
+  );
 }
 
 actions.signIn = () => byId("sign-in").showModal();

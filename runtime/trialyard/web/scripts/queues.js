@@ -2,7 +2,13 @@
 
 function queueRow({ name, used, borrowed, guarantee, limit, capacity }) {
   const whole = Math.max(capacity, used, guarantee ?? 0, limit ?? 0);
-  const bar = gauge([["#5b7fb8", used - borrowed], ["#5b7fb877", borrowed]], whole);
+  const bar = gauge(
+    [
+      ["#5b7fb8", used - borrowed],
+      ["#5b7fb877", borrowed],
+    ],
+    whole,
+  );
   const facts = borrowed ? [`${amount(name, borrowed)} borrowed`] : [];
   for (const [kind, value] of Object.entries({ guarantee, limit })) {
     if (value === null) continue;
@@ -13,8 +19,22 @@ function queueRow({ name, used, borrowed, guarantee, limit, capacity }) {
 }
 
 function drawQueues({ queues }) {
-  fill(byId("queues"), queues.map(({ name, weight, waiting, resources }) => html("div", "queue",
-    html("div", "", html("b", "", name), weight !== 1 && note(` · weight ${weight}`),
-      waiting && html("small", "waiting", ` · ${plural(waiting, "job")} in line`), !resources.length && note(" · holds nothing")),
-    resources.flatMap(queueRow))));
+  fill(
+    byId("queues"),
+    queues.map(({ name, weight, waiting, resources }) =>
+      html(
+        "div",
+        "queue",
+        html(
+          "div",
+          "",
+          html("b", "", name),
+          weight !== 1 && note(` · weight ${weight}`),
+          waiting && html("small", "waiting", ` · ${plural(waiting, "job")} in line`),
+          !resources.length && note(" · holds nothing"),
+        ),
+        resources.flatMap(queueRow),
+      ),
+    ),
+  );
 }

@@ -9,9 +9,15 @@ const page = new SweepPage({
 let shownTrial = null;
 
 view.onChange = () => {
-  const number = view.get("trial"), trial = entryOf(stored.trials, number);
+  const number = view.get("trial"),
+    trial = entryOf(stored.trials, number);
   byId("trial").hidden = !trial;
-  show(byId("notice"), number && !trial && `This file has the pages of the best ${plural(Object.keys(stored.trials).length, "trial")} only, and not that of ${trialId(number)}. trialyard results --json has all.`);
+  show(
+    byId("notice"),
+    number &&
+      !trial &&
+      `This file has the pages of the best ${plural(Object.keys(stored.trials).length, "trial")} only, and not that of ${trialId(number)}. trialyard results --json has all.`,
+  );
   if (trial) drawTrial(trial, stored.curves[number], stored.written, link("#", "All trials"));
   else if (!number) page.sweep ? page.redraw() : page.take(stored.sweep);
   byId("sweep").hidden = Boolean(number);

@@ -1,18 +1,27 @@
 // A sweep's page. Its `source` is the head or a stored report, and has `trial`, `curves` and `trialHref`.
 
-const COLOURED = 5, MOST_PINS = 20, LINKS_FOR_ERROR = 12, MANY_TRIALS = 1000;
+const COLOURED = 5,
+  MOST_PINS = 20,
+  MANY_TRIALS = 1000;
 const STATUSES = ["running", "pending", "completed", "stopped", "failed"];
-const tallyOf = (counts) => STATUSES.filter((status) => counts[status]).map((status) => `${count(counts[status])} ${status}`).join(", ") || "no trials";
-const pins = () => view.get("pin").split(",").filter((each) => /^\d{1,10}$/.test(each)).map(Number).slice(-MOST_PINS);
+const tallyOf = (counts) =>
+  STATUSES.filter((status) => counts[status])
+    .map((status) => `${count(counts[status])} ${status}`)
+    .join(", ") || "no trials";
+const pins = () =>
+  view
+    .get("pin")
+    .split(",")
+    .filter((each) => /^\d{1,10}$/.test(each))
+    .map(Number)
+    .slice(-MOST_PINS);
 
 actions.pin = (given) => {
-  const number = Number(given), before = pins();
-  view.set({ pin: (before.includes(number) ? before.filter((each) => each !== number) : [...before, number]).join(",") });
-};
-actions.status = (status) => view.set({ status: view.get("status") === status ? "" : status, error: "", page: "" });
-actions.error = (key) => {
-  view.set({ error: key, status: "", page: "" });
-  if (key) byId("table").scrollIntoView();
+  const number = Number(given),
+    before = pins();
+  view.set({
+    pin: (before.includes(number) ? before.filter((each) => each !== number) : [...before, number]).join(","),
+  });
 };
 
 class SweepPage {
@@ -43,19 +52,54 @@ class SweepPage {
 
   draw() {
     if (!this.sweep) return;
-    const { sweep, ranking, columns, source } = this, search = searchFor(view.get("search"), columns.all, new Map(sweep.errors.map(({ key, heading: cause }) => [key, cause])));
+    const { sweep, ranking, columns, source } = this,
+      search = searchFor(
+        view.get("search"),
+        columns.all,
+        new Map(sweep.errors.map(({ key, heading: cause }) => [key, cause])),
+      );
     const [status, error] = [view.get("status"), view.get("error")];
-    const matching = ranking.filter((trial) => (!status || trial.status === status) && (!error || trial.error === error) && search.matches(trial));
-    const pinned = pins().filter((number) => this.trials.has(number)), page = pageOf(sorted(matching, columns));
-    const best = matching.slice(0, COLOURED).filter((trial) => trial.status !== "failed" && trial.reports).map(({ number }) => number), others = pinned.filter((number) => !best.includes(number));
-    const colours = new Map([...best.map((number, rank) => [number, PALETTE[rank]]), ...others.map((number, index) => [number, PALETTE[COLOURED + (index % COLOURED)]])]);
+    const matching = ranking.filter(
+      (trial) => (!status || trial.status === status) && (!error || trial.error === error) && search.matches(trial),
+    );
+    const pinned = pins().filter((number) => this.trials.has(number)),
+      page = pageOf(sorted(matching, columns));
+    const best = matching
+        .slice(0, COLOURED)
+        .filter((trial) => trial.status !== "failed" && trial.reports)
+        .map(({ number }) => number),
+      others = pinned.filter((number) => !best.includes(number));
+    const colours = new Map([
+      ...best.map((number, rank) => [number, PALETTE[rank]]),
+      ...others.map((number, index) => [number, PALETTE[COLOURED + (index % COLOURED)]]),
+    ]);
     // In a small sweep, even one that diverged is among the best five.
     const good = sweep.best === null ? [] : best.slice(0, Math.ceil(matching.length / 3));
-    const version = JSON.stringify([sweep.version, status, error, view.get("search"), view.get("full"), view.get("against"), pinned]);
-    const shown = { sweep, columns, source, ranking, matching, page, pinned, colours, good, version, pinnedTrials: pinned.map((number) => this.trials.get(number)) };
+    const version = JSON.stringify([
+      sweep.version,
+      status,
+      error,
+      view.get("search"),
+      view.get("full"),
+      view.get("against"),
+      pinned,
+    ]);
+    const shown = {
+      sweep,
+      columns,
+      source,
+      ranking,
+      matching,
+      page,
+      pinned,
+      colours,
+      good,
+      version,
+      pinnedTrials: pinned.map((number) => this.trials.get(number)),
+    };
     byId("sweep").hidden = false;
-    this.#drawErrors();
-    this.#drawFilters(shown, search.problems);
+    drawErrors(shown);
+    drawFilters(shown, search.problems);
     drawTable(shown);
     if (this.shown?.version !== version && !sweep.unread) {
       clearTimeout(this.#parametersDue);
@@ -81,13 +125,18 @@ class SweepPage {
     if (!this.shown || this.#isFetching) return;
     const isStale = ({ number, attempts, reports }) => {
       const known = this.#curves.get(number);
-      return known === undefined || (known !== null && (known.unread || known.attempts < attempts || (known.attempts === attempts && known.reports < reports)));
+      return (
+        known === undefined ||
+        (known !== null &&
+          (known.unread || known.attempts < attempts || (known.attempts === attempts && known.reports < reports)))
+      );
     };
     this.#isFetching = true;
     try {
       // The reader may turn the page meanwhile, and long curves come a part at a time.
       for (let wanted; (wanted = this.#withCurves.filter(isStale).map(({ number }) => number)).length;) {
-        const found = await this.source.curves(wanted), isNews = (number) => JSON.stringify(found[number] ?? null) !== JSON.stringify(this.#curves.get(number));
+        const found = await this.source.curves(wanted),
+          isNews = (number) => JSON.stringify(found[number] ?? null) !== JSON.stringify(this.#curves.get(number));
         if (!wanted.some(isNews)) break;
         for (const number of wanted) this.#curves.set(number, found[number] ?? null);
         this.#drawCurves();
@@ -99,61 +148,65 @@ class SweepPage {
 
   #drawCurves() {
     const { sweep, colours, pinned, good, matching, page } = this.shown;
-    const trials = this.#withCurves.map(({ number }) =>
-      ({ number, colour: colours.get(number), isPinned: pinned.includes(number), isGood: good.includes(number), curves: this.#curves.get(number) }));
-    const known = trials.filter(({ curves }) => curves), lacking = trials.filter(({ curves }) => curves === null).length;
-    const said = drawCurves(byId("curve-plots"), known, sweep, actions.pin), isAwaited = known.length + lacking < trials.length;
-    fill(byId("curves-note"), sentences(
-      page.trials.length < matching.length && `Of the ${count(page.trials.length)} trials on this page of the table, out of ${count(matching.length)}, and of those that are pinned.`,
-      lacking && `Left out: ${plural(lacking, "trial")} whose curves are not in this file.`,
-      !matching.length && this.trials.size ? "No trial matches." : isAwaited && !known.length ? "Reading…" : (known.length || !lacking) && said));
+    const trials = this.#withCurves.map(({ number }) => ({
+      number,
+      colour: colours.get(number),
+      isPinned: pinned.includes(number),
+      isGood: good.includes(number),
+      curves: this.#curves.get(number),
+    }));
+    const known = trials.filter(({ curves }) => curves),
+      lacking = trials.filter(({ curves }) => curves === null).length;
+    const said = drawCurves(byId("curve-plots"), known, sweep, actions.pin),
+      isAwaited = known.length + lacking < trials.length;
+    fill(
+      byId("curves-note"),
+      sentences(
+        page.trials.length < matching.length &&
+          `Of the ${count(page.trials.length)} trials on this page of the table, out of ${count(matching.length)}, and of those that are pinned.`,
+        lacking && `Left out: ${plural(lacking, "trial")} whose curves are not in this file.`,
+        !matching.length && this.trials.size
+          ? "No trial matches."
+          : isAwaited && !known.length
+            ? "Reading…"
+            : (known.length || !lacking) && said,
+      ),
+    );
   }
 
   async #drawBest() {
     if (!this.sweep) return;
-    const { best, metric, mode, rank_by: rankBy, remark, advice } = this.sweep, trial = this.trials.get(best);
+    const { best, metric, mode, rank_by: rankBy, remark, advice } = this.sweep,
+      trial = this.trials.get(best);
     const version = JSON.stringify([trial?.number, trial?.status, trial?.attempts]);
-    if (trial && version !== this.#bestVersion) [this.best, this.#bestVersion] = [await this.source.trial(best), version];
+    if (trial && version !== this.#bestVersion)
+      [this.best, this.#bestVersion] = [await this.source.trial(best), version];
     const said = [remark, ...advice].filter(Boolean).map((text) => html("p", "", text));
-    if (!trial) return show(byId("best"), metric && html("p", "", `No trial has a score for ${metric}, failed trials and NaN aside.`), said);
+    if (!trial)
+      return show(
+        byId("best"),
+        metric && html("p", "", `No trial has a score for ${metric}, failed trials and NaN aside.`),
+        said,
+      );
     const state = { running: "still running", pending: "not finished" }[trial.status];
-    show(byId("best"),
-      heading(["Best trial: ", link(this.source.trialHref(best), trialId(best))], state && html("span", "running", state),
-        note(`the ${mode === "max" ? "highest" : "lowest"} ${metric}, by each trial's ${rankBy} value`), configTools("best-config")),
-      html("p", "score", html("b", "", exactText(trial.score)), ` ${metric}`), said, configText(this.best.config, "best-config"));
-  }
-
-  #drawErrors() {
-    const { errors, errors_left_out: leftOut, counts } = this.sweep;
-    byId("errors").hidden = !errors.length;
-    fill(byId("errors-note"), sentences(`${plural(counts.failed ?? 0, "trial")} failed.`, leftOut && `Left out: the rarest causes, of ${plural(leftOut, "trial")}.`));
-    fill(byId("error-groups"), errors.map(({ key, heading: cause, place, count: size, messages, different_messages: different, example, text }) => {
-      const numbers = this.ranking.filter((trial) => trial.error === key).map(({ number }) => number).slice(0, LINKS_FOR_ERROR);
-      return html("div", { class: "error-group", "data-key": key },
-        html("details", "", html("summary", "", html("b", "failed", `${plural(size, "trial")}: `), cause, place && note(` in ${place}`), different > 1 && note(` · ${count(different)} different messages`)),
-          different > 1 && html("ul", "muted", messages.map(([message, times]) => html("li", "", `${message} (${count(times)})`)),
-            different > messages.length && html("li", "", `and ${count(different - messages.length)} more`)),
-          note(`As ${trialId(example)} had it:`), html("pre", "", text)),
-        html("p", "links", numbers.map((number) => link(this.source.trialHref(number), trialId(number))),
-          button("error", key, {}, size > numbers.length ? `All ${count(size)} in the table` : "In the table")));
-    }));
-  }
-
-  #drawFilters({ sweep, matching, colours, pinned }, problems) {
-    fill(byId("statuses"), STATUSES.filter((status) => sweep.counts[status] || view.get("status") === status).map((status) =>
-      button("status", status, { "data-key": status, class: status, "aria-pressed": String(view.get("status") === status) }, `${count(sweep.counts[status] ?? 0)} ${status}`)),
-    view.get("error") && button("error", "", { "aria-pressed": "true" }, "one error ✕"));
-    fill(byId("filter-note"), sentences(problems,
-      matching.length < this.trials.size && `The plots and the table have the ${count(matching.length)} of ${plural(this.trials.size, "trial")} that match.`,
-      sweep.unread && `Reading ${plural(sweep.unread, "more trial")}…`,
-      sweep.left_out && `Left out of this page: ${plural(sweep.left_out, "trial")}. It has the best, the first failures and an even sample; trialyard results --csv has all.`));
-    fill(byId("legend"), [...colours].map(([number, shade]) =>
-      button("pin", number, { "data-key": number, "aria-pressed": String(pinned.includes(number)) }, swatch(shade), trialId(number))),
-    colours.size && note("Click a curve, a dot or a row to pin its trial."));
+    show(
+      byId("best"),
+      heading(
+        ["Best trial: ", link(this.source.trialHref(best), trialId(best))],
+        state && html("span", "running", state),
+        note(`the ${mode === "max" ? "highest" : "lowest"} ${metric}, by each trial's ${rankBy} value`),
+        configTools("best-config"),
+      ),
+      html("p", "score", html("b", "", exactText(trial.score)), ` ${metric}`),
+      said,
+      configText(this.best.config, "best-config"),
+    );
   }
 
   #drawSettings() {
-    const rows = Object.entries(this.sweep.settings).map(([name, text]) => html("div", "", html("dt", "", name), html("dd", "", html("pre", "", text))));
+    const rows = Object.entries(this.sweep.settings).map(([name, text]) =>
+      html("div", "", html("dt", "", name), html("dd", "", html("pre", "", text))),
+    );
     fill(byId("settings"), heading("Settings"), html("dl", "", rows));
   }
 }
