@@ -16,7 +16,8 @@ from trialyard.executor.scheduler_orders import SchedulerOrders
 from trialyard.executor.slots import Slot, SlotTable
 from trialyard.executor.states import SlotState
 from trialyard.executor.steering import Steering
-from trialyard.executor.trials import PolicyNeeds, Shape, Trials
+from trialyard.executor.trial_records import Shape
+from trialyard.executor.trials import PolicyNeeds, Trials
 from trialyard.model import job_updates as updates
 from trialyard.model.errors import DismissedError, InfeasibleError, TrialyardError
 from trialyard.model.job_updates import JobState

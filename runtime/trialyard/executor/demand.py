@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from trialyard.executor.slots import Slot
-from trialyard.executor.trials import Shape, Trials
+from trialyard.executor.trial_records import Shape
+from trialyard.executor.trials import Trials
 from trialyard.model import limits
 from trialyard.model.quantities import total_of
 from trialyard.model.request import Request

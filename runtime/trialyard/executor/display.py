@@ -16,7 +16,8 @@ from trialyard.executor.controller import Controller
 from trialyard.executor.decision_log import DecisionLog
 from trialyard.executor.states import StateChanged, TrialState
 from trialyard.executor.terminal import Terminal
-from trialyard.executor.trials import Trial, Trials
+from trialyard.executor.trial_records import Trial
+from trialyard.executor.trials import Trials
 from trialyard.model.errors import did_you_mean
 from trialyard.model.messages import Output, trial_id
 from trialyard.model.metrics import flattened

@@ -7,7 +7,8 @@ that led to the order, started again, or ended.
 from trialyard.executor import actions as act
 from trialyard.executor import events
 from trialyard.executor.slots import SlotTable
-from trialyard.executor.trials import Trial, Trials
+from trialyard.executor.trial_records import Trial
+from trialyard.executor.trials import Trials
 from trialyard.model.messages import Decision, Instruction, Outcome
 from trialyard.storage.records import PRUNED
 

@@ -9,8 +9,9 @@ from trialyard.executor.events import Breakage, SlotBroke
 from trialyard.executor.replicas import gpu_warning, joint_end, rank_variables
 from trialyard.executor.retries import Loss, Starts
 from trialyard.executor.states import SlotState, StateChanged, TrialState, record_change
+from trialyard.executor.trial_records import Shape, Trial
 from trialyard.executor.trial_warnings import TrialWarnings
-from trialyard.executor.trials import Shape, Trial, Trials
+from trialyard.executor.trials import Trials
 from trialyard.model import messages as m
 from trialyard.model.errors import TrialyardError
 from trialyard.model.job_updates import LeaseEnded, LeaseGranted, Place, SlotView
@@ -50,7 +51,7 @@ class Slot:
     """The shape's, with the bundles that the lease has."""
     places: Sequence[Place]
     resources: str
-    """As each of its attempts is stored with them."""
+    """Its bundles as `AttemptRow.resources` stores them, encoded once for all its attempts."""
     state: SlotState = SlotState.STARTING
     history: list[StateChanged] = field(default_factory=list)
     order: Order = Order.KEEP

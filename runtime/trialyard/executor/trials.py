@@ -3,8 +3,7 @@
 import heapq
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
-from operator import attrgetter
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trialyard.executor import retries
@@ -12,9 +11,10 @@ from trialyard.executor.actions import Action, ShowFailure
 from trialyard.executor.events import TrialChanged
 from trialyard.executor.needs import Needs
 from trialyard.executor.states import StateChanged, TrialState, record_change
+from trialyard.executor.trial_records import Shape, Trial
 from trialyard.model import limits
 from trialyard.model.job_updates import Progress
-from trialyard.model.messages import Outcome, Reported, Task, Usage
+from trialyard.model.messages import Outcome, Reported, Task
 from trialyard.model.resources import Layout, layout_of
 from trialyard.model.settings import Settings
 from trialyard.search.questions import AttemptEnded, AttemptReported, AttemptStarted, Judge, Learn
@@ -39,78 +39,6 @@ _STORED_STATUS = dict.fromkeys(TrialState, records.PENDING) | {
 _CAUSE_LENGTH = 500
 _PROGRESS_SECONDS = 60
 """An attempt that ran this long and stored a checkpoint clears a trial's record of losses."""
-
-
-@dataclass(eq=False)
-class Shape:
-    """The trials that ask for the same resources."""
-
-    number: int
-    layout: Layout
-    queue: list[tuple[int, int]] = field(default_factory=list)
-    """The turn and the number of each pending or paused trial. A heap, so that one that was interrupted keeps
-    its place."""
-    retrying_soon: int = 0
-    unfinished: int = 0
-    seconds: float | None = None
-    """How long its trials have lately taken."""
-    refusal: str = ""
-    """Why the cluster can never hold it."""
-    needs: Needs = field(default_factory=Needs)
-
-
-@dataclass(eq=False, slots=True)
-class Trial:
-    """After `config` come the fields of its `TrialRow`, and then what is not stored."""
-
-    config: ConfigRow
-    number: int
-    status: str
-    error: str | None
-    failures: int
-    preemptions: int
-    pruned: int
-    attempts: int
-    reports: int
-    score: float | None
-    covered: int
-    covered_score: float | None
-    checkpoints: int
-    checkpoint: str | None
-    best_checkpoint: str | None
-    best_score: float | None
-    shape: Shape = field(init=False)
-    state: TrialState = TrialState.PENDING
-    history: list[StateChanged] = field(default_factory=list)
-    slot: int = 0
-    """The lease of the slot that it was last assigned to."""
-    attempt: AttemptRow | None = None
-    """The one that is running."""
-    usage: Usage | None = None
-    """Of that attempt, so far."""
-    last_heard: float = 0.0
-    """The latest time that the running attempt has named, by its node's clock."""
-    has_saved: bool = False
-    """The running attempt has stored a checkpoint."""
-    failures_in_a_row: int = 0
-    losses: tuple[retries.Loss, ...] = ()
-    awaits_decision: bool = False
-    # The rest is set by a policy that schedules.
-    turn: int = 0
-    """Its place in the queue: trials get slots in the order in which the policy released them."""
-    release: int = 0
-    """How often the policy has released it, by which the policy recognises news of an earlier start."""
-    max_failures: int | None = None
-    is_held: bool = False
-    """It does not wait for a slot until it is released."""
-    is_leaving: bool = False
-    """It was paused while it was in a slot, so what that attempt still reports is dropped."""
-
-    def row(self) -> TrialRow:
-        return TrialRow._make(_stored_fields(self))
-
-
-_stored_fields = attrgetter(*TrialRow._fields)
 
 
 class PolicyNeeds(NamedTuple):

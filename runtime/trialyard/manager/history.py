@@ -28,9 +28,13 @@ class HistoryService:
             raise InvalidRequestError(
                 "--until must be later than --since. A date means the start of that day."
             )
-        damaged: list[None] = []
-        report = await self._manager.read_usage(
-            lambda spans: usage_report(spans, message.by, since, until), lambda: damaged.append(None)
-        )
-        report.damaged = len(damaged)
-        return report
+        return await read_usage_report(self._manager, message.by, since, until)
+
+
+async def read_usage_report(manager: Manager, by: str, since: float, until: float) -> pb.UsageReport:
+    damaged: list[None] = []
+    report = await manager.read_usage(
+        lambda spans: usage_report(spans, by, since, until), lambda: damaged.append(None)
+    )
+    report.damaged = len(damaged)
+    return report

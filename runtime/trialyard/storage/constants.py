@@ -51,7 +51,7 @@ class Unpacker:
         return patch[1:-1] if patch[0] == "[" else json.dumps(self.parsed(patch))
 
     def parsed(self, patch: str) -> Any:
-        """The same as parsed JSON, which shares its parts with other trials'."""
+        """As `unpack`, but already parsed. Do not change it: other trials' configurations share its parts."""
         return self._patched(None if patch[0] == "[" else self._first, json.loads(patch))
 
     @cached_property

@@ -12,6 +12,8 @@ from trialyard.summary.values import Record, cell
 from trialyard.text import printable
 
 METRICS = 500
+POINTS, POINTS_ON_A_TRIALS_PAGE = 200, 2000
+"""The most that are drawn of one curve."""
 _POINTS_OF_ALL_METRICS = 30
 """However many metrics a trial has, together they get no more points than this many would."""
 _FEWEST_POINTS = 20

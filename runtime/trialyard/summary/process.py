@@ -47,16 +47,21 @@ class QueryProcess:
         return base64.b64decode(answer["data"])
 
     def _exchange(self, child: Child, message: Message) -> Message | None:
+        """None if the child has exited."""
         child.send(message)
-        answer = None
         try:
-            return (answer := child.messages.get(timeout=_ANSWER_SECONDS))
+            answer = child.messages.get(timeout=_ANSWER_SECONDS)
         except queue.Empty:
-            return {"error": f"Reading {message['folder']} has taken over {_ANSWER_SECONDS} s."}
-        finally:
-            if not answer or self._is_closed:
-                child.stop()
-                self._child = None
+            self._end(child)
+            raise TrialyardError(f"Reading {message['folder']} has taken over {_ANSWER_SECONDS} s.") from None
+        # `close` misses a child that was being started at that moment.
+        if not answer or self._is_closed:
+            self._end(child)
+        return answer
+
+    def _end(self, child: Child) -> None:
+        child.stop()
+        self._child = None
 
 
 def main() -> None:

@@ -53,8 +53,8 @@ def _experiment(path: Path, _code_written: int) -> "ExperimentQueries":
 class ExperimentQueries:
     def __init__(self, path: Path) -> None:
         self._path, self._table = path, SweepTable()
-        self._name = object()
-        """Among the keys of `_curves`, which must not keep the rest of it alive."""
+        self._cache_key = object()
+        """Stands for this experiment in `_curves`. With `self` there, its table would never be freed."""
         self._table_stamp: object = None
         self._copy: tuple[object, Reader] | None = None
         """Of an experiment in an older format, with the stamp of the files that it was made from."""
@@ -79,7 +79,7 @@ class ExperimentQueries:
         with self._reading() as reader:
             deadline = time.monotonic() + READING_SECONDS
             for row in filter(None, map(reader.row_of, trials)):
-                curves = _curves.setdefault(key := (self._name, row.number), TrialCurves())
+                curves = _curves.setdefault(key := (self._cache_key, row.number), TrialCurves())
                 _curves.move_to_end(key)
                 curves.read(reader, row, deadline)
                 records[row.number] = curves.record(row, points)

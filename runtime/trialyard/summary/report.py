@@ -6,13 +6,12 @@ from contextlib import closing
 from pathlib import Path
 
 from trialyard.storage.store import Reader
-from trialyard.summary.curves import TrialCurves
+from trialyard.summary.curves import POINTS, TrialCurves
 from trialyard.summary.sweep import SweepTable
 from trialyard.summary.trial import trial_record
 from trialyard.summary.values import Record
 
 TRIALS_IN_FULL = 1000
-POINTS = 200
 _CHARACTERS = 20_000_000
 """Of the trials that are in full, roughly."""
 

@@ -36,6 +36,7 @@ class SweepTable:
 
     def __init__(self) -> None:
         self._name, self._version = secrets.token_hex(4), 0
+        """A page's version counts only if it has this name, since the table may have been built anew."""
         self._entries: dict[int, _Entry] = {}
         self._shown: dict[int, TrialRow] = {}
         self._first_config: Record | None = None

@@ -165,7 +165,7 @@ def _jobs(source: Source, history: History, by_state: dict[str, list[Job]]) -> l
             reasons[job] = reason.removeprefix(f"{job.spec.name}: ")
             budget -= len(ledger.nodes) + 20
     return [
-        job_record(job)
+        job_summary(job)
         | {
             "reason": reasons.get(job, ""),
             "best": history.jobs[job].best.points(),
@@ -175,7 +175,7 @@ def _jobs(source: Source, history: History, by_state: dict[str, list[Job]]) -> l
     ]
 
 
-def job_record(job: Job) -> Record:
+def job_summary(job: Job) -> Record:
     progress = job.progress
     return {
         "number": job.number,

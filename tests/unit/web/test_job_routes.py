@@ -63,7 +63,7 @@ def signed_in(live, who):
 
 def routes(live):
     with closing(QueryProcess()) as queries:
-        table = app.routes(live.manager, None, queries)
+        table = app.routes(live.manager, None, access.Sessions(live.manager.users), queries)
     names = {"job": "job-1", "name": "job-1", "trial": "trial-00000"}
     return [
         (method, path.format(**names), right) for method, path, right, _ in table if "unknown" not in path

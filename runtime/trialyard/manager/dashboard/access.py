@@ -100,10 +100,8 @@ class Sessions:
             raise InvalidRequestError("That is the key of a link, which only reads. Sign in with your token.")
         if not (caller := self._users.caller_with_whole_token(token)) or caller.job:
             raise InvalidRequestError("The cluster refused that token: it is wrong or revoked.")
-        session, response = (
-            self._users.session_for(caller, int(time.time()) + SESSION_SECONDS),
-            web.json_response({}),
-        )
+        session = self._users.session_for(caller, int(time.time()) + SESSION_SECONDS)
+        response = web.json_response({})
         _set_cookie(request, response, self._session_cookie, session, SESSION_SECONDS)
         return response
 

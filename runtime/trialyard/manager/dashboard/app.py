@@ -40,9 +40,9 @@ Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 
 def routes(
-    manager: Manager, service: Service, queries: QueryProcess
+    manager: Manager, service: Service, sessions: Sessions, queries: QueryProcess
 ) -> list[tuple[str, str, Right, Handler]]:
-    sessions, cluster = Sessions(manager.users), ClusterRoutes(manager)
+    cluster = ClusterRoutes(manager)
     jobs, experiments = JobRoutes(manager, service), ExperimentRoutes(manager, queries)
     job, trial = "/api/jobs/{job}", "/api/jobs/{job}/trials/{trial}"
     return [
@@ -77,11 +77,11 @@ def routes(
 async def serve(
     manager: Manager, service: Service, listening: socket.socket, tls: ssl.SSLContext | None
 ) -> None:
-    app = web.Application(client_max_size=_BODY_BYTES)
+    app, sessions = web.Application(client_max_size=_BODY_BYTES), Sessions(manager.users)
     app.on_response_prepare.append(_add_headers)
     with closing(QueryProcess()) as queries:
-        for method, path, right, handler in routes(manager, service, queries):
-            app.add_routes([web.route(method, path, partial(_handle, manager, right, handler))])
+        for method, path, right, handler in routes(manager, service, sessions, queries):
+            app.add_routes([web.route(method, path, partial(_handle, manager, sessions, right, handler))])
         # There is no log of requests, since their addresses may hold a token.
         runner = web.AppRunner(
             app,
@@ -120,13 +120,13 @@ class _ConnectionLimit(asyncio.Protocol):
 
 
 async def _handle(
-    manager: Manager, right: Right, handler: Handler, request: web.Request
+    manager: Manager, sessions: Sessions, right: Right, handler: Handler, request: web.Request
 ) -> web.StreamResponse:
     try:
         if request.method == "POST":
             check_is_from_own_page(request)
         if right != Right.NONE:
-            viewer = request[VIEWER] = Sessions(manager.users).viewer_of(request)
+            viewer = request[VIEWER] = sessions.viewer_of(request)
             if "job" in request.match_info:
                 request[JOB] = manager.jobs.find(request.match_info["job"], viewer.caller)
                 viewer.check(right, request[JOB])

@@ -9,13 +9,13 @@ from aiohttp import web
 
 from trialyard.manager import past_jobs
 from trialyard.manager.dashboard.answers import SharedAnswers, number_in
+from trialyard.manager.history import read_usage_report
 from trialyard.manager.loop import Manager
-from trialyard.manager.usage_reports import usage_report
 from trialyard.model import limits
 from trialyard.rpc.records import usage_record
 from trialyard.scheduler.state import Job
 from trialyard.web import metrics
-from trialyard.web.view import Record, cluster_view, job_record
+from trialyard.web.view import Record, cluster_view, job_summary
 
 PAST_JOBS, MOST_PAST_JOBS, USAGE_ROWS = 20, 1000, 50
 
@@ -56,7 +56,7 @@ class ClusterRoutes:
             stored, total = await asyncio.to_thread(read)
             jobs = sorted(held + stored, key=lambda job: (job.ended_unix, job.number), reverse=True)[:count]
             left_out = total + len(held) - len(jobs)
-            return {"jobs": list(map(job_record, jobs)), "left_out": left_out, "most": MOST_PAST_JOBS}
+            return {"jobs": list(map(job_summary, jobs)), "left_out": left_out, "most": MOST_PAST_JOBS}
 
         return await self._shared.json(("past", search, count), build)
 
@@ -64,15 +64,13 @@ class ClusterRoutes:
         by, days = request.query.get("by", "user"), number_in(request, "days")
 
         async def build() -> Record:
-            since, damaged = time.time() - days * 24 * 3600 if days else -math.inf, list[None]()
-            report = await self._manager.read_usage(
-                lambda spans: usage_report(spans, by, since, math.inf), lambda: damaged.append(None)
-            )
+            since = time.time() - days * 24 * 3600 if days else -math.inf
+            report = await read_usage_report(self._manager, by, since, math.inf)
             return {
                 "entries": list(map(usage_record, report.entries[:USAGE_ROWS])),
                 "left_out": len(report.entries[USAGE_ROWS:]),
                 "is_estimate": report.is_estimate,
-                "damaged": len(damaged),
+                "damaged": report.damaged,
             }
 
         return await self._shared.json(("usage", by, days), build)

@@ -19,13 +19,13 @@ from trialyard.rpc.files import inner_path
 from trialyard.scheduler.state import Job
 from trialyard.storage import folder, job_folder
 from trialyard.storage.output_log import log_path
+from trialyard.summary.curves import POINTS, POINTS_ON_A_TRIALS_PAGE
 from trialyard.summary.files import PART_BYTES
 from trialyard.summary.process import QueryProcess
 from trialyard.summary.queries import READING_SECONDS
 
 CURVE_TRIALS = 100
 _SHARED_SECONDS = 1
-_POINTS, _POINTS_OF_ONE_TRIAL = 200, 2000
 
 
 class ExperimentRoutes:
@@ -43,7 +43,7 @@ class ExperimentRoutes:
             whole_number(each, "A trial's number") for each in request.query.get("trials", "").split(",")
         ]
         limits.check_count(len(trials), CURVE_TRIALS, "trials in one request")
-        points = _POINTS_OF_ONE_TRIAL if "fine" in request.query and len(trials) == 1 else _POINTS
+        points = POINTS_ON_A_TRIALS_PAGE if "fine" in request.query and len(trials) == 1 else POINTS
         return await self._json(request, kind="curves", trials=trials, points=points)
 
     async def trial(self, request: web.Request) -> web.Response:

@@ -12,7 +12,7 @@ from trialyard.manager.views import kind_of
 from trialyard.model.job_updates import Change
 from trialyard.model.options import resolve_options
 from trialyard.rpc.waits import wait_text
-from trialyard.web.view import Record, job_record
+from trialyard.web.view import Record, job_summary
 
 SWEEPS = 200
 
@@ -28,7 +28,7 @@ class JobRoutes:
         async def build() -> Record:
             sweeps = manager.jobs.sweeps_of(job)
             wait = "" if job.outcome else wait_text(job.spec, manager.core.explainer().explain(job, True))
-            return job_record(job) | {
+            return job_summary(job) | {
                 "now": time.time(),
                 "reason": job.outcome_reason or wait.removeprefix(f"{job.spec.name}: "),
                 "kind": kind_of(job),
@@ -36,7 +36,7 @@ class JobRoutes:
                 "has_experiment": bool(job.spec.path) and not job.is_script,
                 "can_pause": bool(job.trials or job.is_script),
                 "script": job.spec.script,
-                "sweeps": list(map(job_record, sweeps[-SWEEPS:])),
+                "sweeps": list(map(job_summary, sweeps[-SWEEPS:])),
                 "sweeps_left_out": len(sweeps[:-SWEEPS]),
                 "rights": rights,
             }

@@ -7,6 +7,7 @@ const jobHref = (id) => `${ROOT}jobs/${id}`;
 
 // The head has answered, and its answer is no.
 class Refusal extends Error {}
+// The head could not be reached, or did not answer in time.
 class Silence extends Error {}
 
 async function ask(path, body) {

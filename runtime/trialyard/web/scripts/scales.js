@@ -1,6 +1,7 @@
 // The range and the kind of an axis.
 
-const FAR = 6; // So many times as far from the middle as the typical trial, a trial does not set the axis.
+// A trial is an outlier if it gets more than this many times as far from the median as the typical trial does.
+const FAR = 6;
 const ascending = (values) => Float64Array.from(values).sort();
 const median = (values) => (values.length === 1 ? values : ascending(values))[(values.length - 1) >> 1];
 const lowest = (values) => values.reduce((a, b) => Math.min(a, b), Infinity);

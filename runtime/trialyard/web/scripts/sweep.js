@@ -73,7 +73,7 @@ class SweepPage {
       ...best.map((number, rank) => [number, PALETTE[rank]]),
       ...others.map((number, index) => [number, PALETTE[COLOURED + (index % COLOURED)]]),
     ]);
-    // In a small sweep, even one that diverged is among the best five.
+    // Every axis fits these. They are at most a third, or a small sweep's diverged trial would be one of them.
     const good = sweep.best === null ? [] : best.slice(0, Math.ceil(matching.length / 3));
     const version = JSON.stringify([
       sweep.version,
