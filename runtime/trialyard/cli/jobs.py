@@ -35,11 +35,13 @@ def jobs(address: str | None, with_all: bool, as_json: bool) -> None:
 def why(address: str | None, job: str) -> None:
     """Say what JOB, an id or a name, waits for, who holds it, and its place in line.
 
+    For a job that names a progress_metric, also why each elastic trial has its size.
+
     \b
     Example:
       trialyard why job-7
     """
-    from trialyard.cli.status_text import wrapped
+    from trialyard.cli.status_text import size_lines, wrapped
     from trialyard.client.finding import require_client
     from trialyard.model.durations import format_duration
     from trialyard.rpc.records import ACTIVE
@@ -59,6 +61,8 @@ def why(address: str | None, job: str) -> None:
             if each.pending and not each.running:
                 text += " Its driver or its slots may still be starting."
             click.echo(wrapped(each.waiting_reason or text))
+            for line in size_lines(each):
+                click.echo(wrapped(line))
             if limit := limits.get(queue := each.spec.options.queue):
                 click.echo(f"  max_trial_time in queue {queue} ends an attempt or a command after {limit}")
         else:

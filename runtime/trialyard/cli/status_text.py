@@ -2,10 +2,12 @@
 
 import shutil
 import textwrap
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from trialyard.model.durations import format_duration
+from trialyard.model.messages import trial_id
 from trialyard.model.quantities import CPU, GPU, MEMORY, format_amount, format_bytes
+from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.records import ACTIVE, Record
 from trialyard.text import brief, local_time, printable, printable_lines, table_lines
 
@@ -105,6 +107,17 @@ def _without_empty(rows: list[list[str]], optional: Collection[str]) -> list[lis
     """Leaves out the optional columns in which no row has a value."""
     columns = [each for each in zip(*rows, strict=True) if each[0] not in optional or set(each[1:]) - {"-"}]
     return list(map(list, zip(*columns, strict=True)))
+
+
+def size_lines(job: pb.Job) -> Iterator[str]:
+    for each in job.sizes:
+        yield f"  {trial_id(each.trial)} has {each.size} {each.unit}{'s' * (each.size != 1)}. {each.reason}"
+        if rates := sorted(each.measured.rates.items()):
+            curve = ", ".join(f"{float(f'{rate:.3g}'):,g} with {size}" for size, rate in rates)
+            cost = f"A resize costs {each.measured.restart_seconds:.1f} s."
+            yield f"    Measured {job.spec.progress_metric} a second: {curve}. {cost}"
+    if job.sizes_left_out:
+        yield f"  Smaller trials that are left out: {job.sizes_left_out:,}."
 
 
 def wrapped(reason: str) -> str:

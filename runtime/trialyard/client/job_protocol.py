@@ -111,7 +111,8 @@ class JobProtocol:
             places = tuple(
                 Place(each.node, each.ray_id, tuple(each.gpu_ids), each.gpu_amount) for each in lease.places
             )
-            found.append(updates.LeaseGranted(lease.id, lease.shape, places))
+            trial = lease.trial if lease.HasField("trial") else None
+            found.append(updates.LeaseGranted(lease.id, lease.shape, places, trial))
         if lease.reason and lease.id in self._orders:
             self._warned.add(lease.id)
             found += [updates.LeaseWarned(lease.id, lease.reason)] * (not was_warned)
@@ -148,7 +149,8 @@ class JobProtocol:
 
 def _slot(lease: int, view: SlotView) -> pb.SlotReport:
     state = pb.SlotState.ValueType(view.activity)
-    return pb.SlotReport(lease=lease, state=state, runs=view.runs, trial=view.trial)
+    speed = convert.speed_to(view.speed) if view.speed else None
+    return pb.SlotReport(lease=lease, state=state, runs=view.runs, trial=view.trial, speed=speed)
 
 
 def _bounded(text: str) -> str:

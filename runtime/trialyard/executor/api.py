@@ -70,6 +70,7 @@ def run(
     runtime_env: Mapping[str, Any] | None = None,
     keep_limit: int | str = limits.KEPT_BYTES,
     scheduler: Any = None,
+    progress_metric: str | None = None,
 ) -> Results:
     """Runs `trainable(config)` for each point of the grid in `param_space`, `num_samples` times over.
 

@@ -35,6 +35,10 @@ if TYPE_CHECKING:
 
 _MAY_FORK = True
 """Tests turn it off, to run the same sweep on actors."""
+_NOT_ELASTIC = (
+    "progress_metric has no effect, since it sizes elastic trials and these have a fixed size. Give a range "
+    "of replicas or learners, such as ty.Replicas((1, 8), gpu=1), with adaptive=True."
+)
 
 
 def store_new(store: Store, settings: Settings, code: Code) -> None:
@@ -64,6 +68,8 @@ class Experiment:
         self._resources = plan.resources
         self._layout = None if callable(plan.resources) or self._is_tunes else layout_of(plan.resources)
         self.request = self._layout.request if self._layout else None
+        if settings.progress_metric and not (self.request.spare if self.request else settings.adaptive):
+            space.warnings += (_NOT_ELASTIC,)
         self._script = os.environ.get(JOB_VARIABLE, "")
 
     def validate(self) -> None:
@@ -95,6 +101,7 @@ class Experiment:
             grid_size=0 if self._is_tunes else self.space.grid_size,
             trials=self.total,
             max_concurrent_trials=min(settings.max_concurrent_trials or 0, limits.TRIALS),
+            progress_metric=settings.progress_metric or "",
         )
 
     def end_earlier_job(self, path: Path) -> None:

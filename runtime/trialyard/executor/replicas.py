@@ -51,7 +51,7 @@ def gpu_warning(request: Request, places: Sequence[Place]) -> Warned | None:
             "for one GPU for each process, as with ty.Replicas.",
             key="MIG slices",
         )
-    gang = places[len(request.bundles) - request.gang :]
+    gang = places[request.first_rank :]
     devices = [(place.node, each) for place in gang for each in place.gpu_ids]
     if len(set(devices)) == len(devices):
         return None

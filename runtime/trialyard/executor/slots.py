@@ -8,6 +8,7 @@ from trialyard.executor import actions as act
 from trialyard.executor.events import Breakage, SlotBroke
 from trialyard.executor.replicas import gpu_warning, joint_end, rank_variables
 from trialyard.executor.retries import Loss, Starts
+from trialyard.executor.speed_meter import SpeedMeter
 from trialyard.executor.states import SlotState, StateChanged, TrialState, record_change
 from trialyard.executor.trial_records import Shape, Trial
 from trialyard.executor.trial_warnings import TrialWarnings
@@ -69,6 +70,10 @@ class Slot:
     """For replicas, the ranks that have ended the first task."""
     runs: int = 0
     last_trial: int | None = None
+    sized_for: int | None = None
+    """The trial whose resize it follows. Two that restart at once must not get each other's sizes."""
+    meter: SpeedMeter | None = None
+    """That of its last trial."""
     preempted_by: str = ""
     """Whom its present trials have been asked to give way to."""
     usage: dict[int, m.Usage] = field(default_factory=dict)
@@ -88,7 +93,8 @@ class Slot:
 
     def view(self) -> SlotView:
         idle = SlotActivity.IDLE if self.ranks else SlotActivity.STARTING
-        return SlotView(SlotActivity.RUNNING if self.tasks else idle, self.runs, self.last_trial)
+        speed = self.meter.speed if self.meter else None
+        return SlotView(SlotActivity.RUNNING if self.tasks else idle, self.runs, self.last_trial, speed)
 
     @property
     def why_it_gave_way(self) -> str:
@@ -111,14 +117,19 @@ class SlotTable:
     def add(self, granted: LeaseGranted, shape: Shape) -> None:
         layout = replace(shape.layout, request=granted.of(shape.layout.request))
         slot = self.open[granted.lease] = Slot(
-            granted.lease, shape, layout, granted.places, resources_text(layout.request)
+            granted.lease,
+            shape,
+            layout,
+            granted.places,
+            resources_text(layout.request),
+            sized_for=granted.trial,
         )
         self._start_workers(slot, f"granted {layout.request} on {_nodes(slot)}")
         if warning := gpu_warning(shape.layout.request, granted.places):
             self._actions.extend(map(act.ShowWarning, self._warnings.due(warning)))
 
     def assign(self, slot: Slot, count: int) -> None:
-        tasks = [self._trials.assign_next(slot.shape, slot.lease) for _ in range(count)]
+        tasks = [self._trials.assign_next(slot.shape, slot.lease, slot.sized_for) for _ in range(count)]
         slot.tasks += tasks
         slot.is_paused = False
         variables = rank_variables(slot.ranks, slot.places) if slot.layout.replicated else [{}]
@@ -249,6 +260,8 @@ class SlotTable:
             # It may have been stopped while the news of its start was on the way.
             if trial := self._trials.unfinished.get(task.trial):
                 self._trials.start(trial, slot.places[0].node, slot.resources, message.time)
+                if (metric := self._trials.settings.progress_metric) and slot.shape.layout.request.spare:
+                    _start_meter(slot, trial, metric)
 
     def broke(self, slot: Slot, event: SlotBroke) -> None:
         breakage = event.breakage
@@ -276,6 +289,8 @@ class SlotTable:
         trial = self._trials.unfinished.get(report.trial)
         if slot and trial and trial.attempt and (trial.slot, trial.attempts) == (slot.lease, report.attempt):
             if not trial.is_leaving:
+                if trial.meter and (warning := trial.meter.read(report, trial.reports + 1, self.now)):
+                    self._actions.extend(map(act.ShowWarning, self._warnings.due(warning)))
                 return self._trials.report(trial, report)
             if report.awaits_decision:
                 pause = m.Decision(report.trial, report.attempt, m.Instruction.PAUSE)
@@ -403,6 +418,14 @@ class SlotTable:
         record_change(change, slot.history)
         self._actions.append(change)
         slot.state, slot.changed_at = state, self.now
+
+
+def _start_meter(slot: Slot, trial: Trial, metric: str) -> None:
+    """Only a slot's first trial shows what a restart costs, so each later one takes that over."""
+    restart_seconds = slot.meter.speed.restart_seconds if slot.meter else 0.0
+    slot.meter = trial.meter = trial.meter or SpeedMeter(metric, restart_seconds)
+    size = len(slot.places) - slot.shape.layout.request.first_rank
+    trial.meter.begin(size, slot.opened_at if slot.runs == 1 else None)
 
 
 def _task_of(slot: Slot, message: m.Started | m.Reported | m.Used | m.Ended) -> m.Task | None:

@@ -5,6 +5,7 @@ from operator import attrgetter
 
 from trialyard.executor import retries
 from trialyard.executor.needs import Needs
+from trialyard.executor.speed_meter import SpeedMeter
 from trialyard.executor.states import StateChanged, TrialState
 from trialyard.model.messages import Usage
 from trialyard.model.resources import Layout
@@ -65,6 +66,8 @@ class Trial:
     failures_in_a_row: int = 0
     losses: tuple[retries.Loss, ...] = ()
     awaits_decision: bool = False
+    meter: SpeedMeter | None = None
+    """Once it has started, if it is elastic and its job names a `progress_metric`."""
     # The rest is set by a policy that schedules.
     turn: int = 0
     """Its place in the queue: trials get slots in the order in which the policy released them."""

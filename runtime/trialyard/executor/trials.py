@@ -173,8 +173,13 @@ class Trials:
         for _, number in sorted(queue):
             self._enqueue(self.unfinished[number])
 
-    def assign_next(self, shape: Shape, slot: int) -> Task:
-        trial = self.unfinished[heapq.heappop(shape.queue)[1]]
+    def assign_next(self, shape: Shape, slot: int, preferred: int | None = None) -> Task:
+        """The first in line, unless the trial with the number `preferred` is in line too."""
+        trial = None if preferred is None else self.unfinished.get(preferred)
+        if trial and (trial.turn, trial.number) in shape.queue:
+            self._leave_queue(trial)
+        else:
+            trial = self.unfinished[heapq.heappop(shape.queue)[1]]
         trial.slot = slot
         self._change(trial, TrialState.ASSIGNED, f"to slot {slot}")
         return Task(

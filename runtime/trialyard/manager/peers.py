@@ -209,6 +209,8 @@ def _add_lease(update: pb.JobNews, core: Core, lease: Lease) -> None:
             view.runs, view.time_limit = lease.runs, lease.time_limit
     else:
         view.preempted_by = lease.preempted_by
+        if lease.trial is not None and lease.is_sized_by_gain:
+            view.trial = lease.trial
         if lease.is_warned:
             view.reason = _idle_warning(lease)
         for name, bundle, devices in lease.pieces:

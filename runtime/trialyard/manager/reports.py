@@ -53,6 +53,12 @@ def end_from(peer: JobPeer, report: pb.JobReport) -> events.JobEnded:
     )
 
 
+def _slot_from(slot: pb.SlotReport) -> events.SlotReport:
+    trial = slot.trial if slot.HasField("trial") else None
+    speed = convert.speed_from(slot.speed) if slot.HasField("speed") else None
+    return events.SlotReport(slot.lease, _SLOT_STATES[slot.state], slot.runs, trial, speed)
+
+
 def update_from(peer: JobPeer, report: pb.JobReport) -> events.JobUpdated:
     limits.check_count(len(report.demands), limits.SHAPES_PER_JOB, "request shapes in one job")
     if any(slot.state not in _SLOT_STATES for slot in report.slots):
@@ -61,12 +67,7 @@ def update_from(peer: JobPeer, report: pb.JobReport) -> events.JobUpdated:
         peer.job.number,
         report.revision,
         tuple(events.Demand(d.shape, convert.request_from(d.request), d.wanted) for d in report.demands),
-        tuple(
-            events.SlotReport(
-                s.lease, _SLOT_STATES[s.state], s.runs, s.trial if s.HasField("trial") else None
-            )
-            for s in report.slots
-        ),
+        tuple(map(_slot_from, report.slots)),
         tuple(report.returned),
         report.running,
         report.pending,

@@ -64,8 +64,12 @@ def _format_6(db: sqlite3.Connection) -> None:
     """Jobs have their progress and the name of their driver's node, and leases say who preempts them."""
 
 
+def _format_7(db: sqlite3.Connection) -> None:
+    """Jobs may name a `progress_metric`."""
+
+
 _FORMAT = Format(
-    [_format_1, _format_2, _format_3, _format_4, _format_5, _format_6],
+    [_format_1, _format_2, _format_3, _format_4, _format_5, _format_6, _format_7],
     "Restore it from a copy, such as last-stop-manager.db beside it, or run `trialyard stop` on the head, "
     "which sets it aside, and start the head again. That forgets users, usage and the list of jobs; "
     "experiments are not in this file, and can be resumed from their folders.",

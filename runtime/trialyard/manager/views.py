@@ -9,6 +9,7 @@ from trialyard.model.specs import uid_of
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.records import ATTACHED, EXEC, SCRIPT, SWEEP
+from trialyard.rpc.sizes import trial_sizes
 from trialyard.rpc.waits import wait_causes, wait_text
 from trialyard.scheduler.state import Job, Node, NodeState
 
@@ -92,6 +93,8 @@ def full_job_view(manager: Manager, job: Job, reason: WaitReason = _NO_REASON) -
     view = job_view(manager, job, reason)
     sweeps = manager.jobs.sweeps_of(job)
     view.sweeps.extend(each.id for each in sweeps if each.spec.path)  # A trainer has no experiment.
+    sizes, view.sizes_left_out = trial_sizes(job)
+    view.sizes.extend(sizes)
     view.over = all(each.is_over for each in (job, *sweeps))
     return view
 

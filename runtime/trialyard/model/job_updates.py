@@ -23,12 +23,27 @@ class Place(NamedTuple):
     """In units, of all those devices together."""
 
 
+class Speed(NamedTuple):
+    """What the driver has measured of an elastic trial, by its job's `progress_metric`."""
+
+    rates: tuple[tuple[int, float], ...] = ()
+    """Each size that it has run at, in replicas or learners and ascending, with its progress a second."""
+    restart_seconds: float = 0.0
+    """From the grant of a slot until a trial in it makes progress, which is what a resize costs."""
+    replica_seconds: float = 0.0
+    """How much it has had so far: the time that it has trained, times its size."""
+    attempt_seconds: float = 0.0
+    """How long it has trained since it last started."""
+
+
 class SlotView(NamedTuple):
     activity: SlotActivity
     runs: int
     """How many trials the slot has started."""
     trial: int | None = None
     """The last of them."""
+    speed: Speed | None = None
+    """That trial's. None unless it is elastic, and its job names a `progress_metric`."""
 
 
 class Progress(NamedTuple):
@@ -99,6 +114,8 @@ class LeaseGranted:
     lease: int
     shape: int
     places: tuple[Place, ...]
+    trial: int | None = None
+    """If it follows a resize, the trial that it was sized for."""
 
     def of(self, request: Request) -> Request:
         """What the lease holds, if its shape is this request."""

@@ -38,11 +38,16 @@ class Request:
         limits.check_count(self.largest, limits.BUNDLES_PER_REQUEST, "bundles in one request")
         for index, bundle in enumerate(self.bundles):
             _check_bundle(index, bundle)
-        ranked = self.bundles[len(self.bundles) - self.gang :]
+        ranked = self.bundles[self.first_rank :]
         if not 0 <= self.gang <= len(self.bundles) or len(set(ranked)) > 1 or self.spare < 0:
             raise InvalidRequestError("A request's gang must be its last bundles, all alike.")
         if (self.spare and not self.gang) or (self.gang and self.strategy != PACK):
             raise InvalidRequestError("Only a gang can be elastic, and a gang is placed with PACK.")
+
+    @property
+    def first_rank(self) -> int:
+        """The index of the gang's first bundle, and so the number of bundles that are no part of it."""
+        return len(self.bundles) - self.gang
 
     @property
     def largest(self) -> int:

@@ -34,6 +34,7 @@ class Settings:
     """Which of a trial's values of `metric` is its score."""
     time_budget_s: float | None = None
     max_failed_trials: int | None = None
+    progress_metric: str | None = None
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"options": self.options.as_dict()}
@@ -68,7 +69,11 @@ def checked_settings(given: Mapping[str, Any]) -> Settings:
     cap, timeout, seed = given["max_concurrent_trials"], given["trial_timeout"], given["seed"]
     if timeout is not None and finite_number(timeout, "trial_timeout", None) <= 0:
         raise InvalidRequestError(f"trial_timeout must be above 0 seconds, but is {timeout!r}.")
-    verbose, points = given["verbose"], given.get("points_to_evaluate")
+    verbose, points, progress = (
+        given["verbose"],
+        given.get("points_to_evaluate"),
+        given.get("progress_metric"),
+    )
     # Every point is run and counts as a sample, so a sample that is added later comes after them all.
     least_samples = len(points) if isinstance(points, list | tuple) else 0
     return Settings(
@@ -88,6 +93,7 @@ def checked_settings(given: Mapping[str, Any]) -> Settings:
         rank_by=rank_by,
         time_budget_s=_checked_budget(given.get("time_budget_s")),
         max_failed_trials=_checked_failed_trials(given.get("max_failed_trials")),
+        progress_metric=None if progress is None else limits.check_name(progress, "progress_metric"),
     )
 
 

@@ -82,6 +82,8 @@ class JobSpec:
     """Which of its job's drivers this is, from 1, if the head has started it."""
     is_exec: bool = False
     """It is the command of a `trialyard exec`. Such a job is pinned."""
+    progress_metric: str = ""
+    """If it names one, its elastic trials are sized by what they gain."""
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,15 @@ from typing import Any
 
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError
-from trialyard.model.job_updates import Change, Controls
+from trialyard.model.job_updates import Change, Controls, Speed
 from trialyard.model.labels import parse_labels, parse_selector
 from trialyard.model.options import DECLARED, Options, resolve_options
 from trialyard.model.quantities import GPU, STEP, make_bundle, resource_name
 from trialyard.model.request import PACK, Request
 from trialyard.model.specs import JobSpec, NodeSpec
 from trialyard.rpc import manager_pb2 as pb
+
+_HUGE = 1e100
 
 
 def amounts_from(amounts: Mapping[str, int]) -> dict[str, int]:
@@ -82,7 +84,23 @@ def job_spec_from(message: pb.JobSpec) -> JobSpec:
         text_from(message.script, "a job's id"),
         message.driver,
         message.is_exec,
+        message.progress_metric and limits.check_name(message.progress_metric, "progress_metric"),
     )
+
+
+def speed_to(speed: Speed) -> pb.Speed:
+    fields: dict[str, Any] = speed._asdict() | {"rates": dict(speed.rates)}
+    return pb.Speed(**fields)
+
+
+def speed_from(message: pb.Speed) -> Speed:
+    """A trial may report any numbers, so a rate that no curve could be fitted to is left out, not refused."""
+    limits.check_count(len(message.rates), limits.BUNDLES_PER_REQUEST, "measured sizes")
+    rates = sorted(each for each in message.rates.items() if each[0] and 1 / _HUGE < each[1] < _HUGE)
+    seconds = message.restart_seconds, message.replica_seconds, message.attempt_seconds
+    if not all(0 <= each < _HUGE for each in seconds):
+        raise InvalidRequestError("The seconds of a trial's speed must be finite, and 0 or more.")
+    return Speed(tuple(rates), *seconds)
 
 
 def given_options(options: pb.Options, names: Iterable[str]) -> dict[str, Any]:

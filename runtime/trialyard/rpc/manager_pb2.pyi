@@ -826,6 +826,7 @@ class JobSpec(google.protobuf.message.Message):
     SCRIPT_FIELD_NUMBER: builtins.int
     DRIVER_FIELD_NUMBER: builtins.int
     IS_EXEC_FIELD_NUMBER: builtins.int
+    PROGRESS_METRIC_FIELD_NUMBER: builtins.int
     key: builtins.str
     """Chosen by the driver, so that a repeated submit finds the same job."""
     name: builtins.str
@@ -850,6 +851,8 @@ class JobSpec(google.protobuf.message.Message):
     """Which of its job's drivers this is, from 1, if the head has started it."""
     is_exec: builtins.bool
     """It is the command of a `trialyard exec`. Such a job is pinned."""
+    progress_metric: builtins.str
+    """If it names one, its elastic leases are sized by the `Speed` that it reports for them."""
     @property
     def options(self) -> global___Options: ...
     @property
@@ -874,9 +877,10 @@ class JobSpec(google.protobuf.message.Message):
         script: builtins.str = ...,
         driver: builtins.int = ...,
         is_exec: builtins.bool = ...,
+        progress_metric: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["options", b"options"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["adaptive", b"adaptive", "driver", b"driver", "driver_node", b"driver_node", "given_options", b"given_options", "grid_size", b"grid_size", "is_exec", b"is_exec", "key", b"key", "max_concurrent_trials", b"max_concurrent_trials", "name", b"name", "num_samples", b"num_samples", "options", b"options", "path", b"path", "pinned", b"pinned", "script", b"script", "trials", b"trials"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adaptive", b"adaptive", "driver", b"driver", "driver_node", b"driver_node", "given_options", b"given_options", "grid_size", b"grid_size", "is_exec", b"is_exec", "key", b"key", "max_concurrent_trials", b"max_concurrent_trials", "name", b"name", "num_samples", b"num_samples", "options", b"options", "path", b"path", "pinned", b"pinned", "progress_metric", b"progress_metric", "script", b"script", "trials", b"trials"]) -> None: ...
 
 global___JobSpec = JobSpec
 
@@ -922,6 +926,54 @@ class Devices(google.protobuf.message.Message):
 global___Devices = Devices
 
 @typing.final
+class Speed(google.protobuf.message.Message):
+    """What the driver has measured of an elastic trial."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class RatesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    RATES_FIELD_NUMBER: builtins.int
+    RESTART_SECONDS_FIELD_NUMBER: builtins.int
+    REPLICA_SECONDS_FIELD_NUMBER: builtins.int
+    ATTEMPT_SECONDS_FIELD_NUMBER: builtins.int
+    restart_seconds: builtins.float
+    """From the grant of a slot until a trial in it makes progress."""
+    replica_seconds: builtins.float
+    """The time that it has trained, times its gang members."""
+    attempt_seconds: builtins.float
+    """How long it has trained since it last started."""
+    @property
+    def rates(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """By the number of gang members, its progress a second, in any unit."""
+
+    def __init__(
+        self,
+        *,
+        rates: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+        restart_seconds: builtins.float = ...,
+        replica_seconds: builtins.float = ...,
+        attempt_seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_seconds", b"attempt_seconds", "rates", b"rates", "replica_seconds", b"replica_seconds", "restart_seconds", b"restart_seconds"]) -> None: ...
+
+global___Speed = Speed
+
+@typing.final
 class SlotReport(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -948,6 +1000,7 @@ class SlotReport(google.protobuf.message.Message):
     RUNS_FIELD_NUMBER: builtins.int
     DEVICES_FIELD_NUMBER: builtins.int
     TRIAL_FIELD_NUMBER: builtins.int
+    SPEED_FIELD_NUMBER: builtins.int
     lease: builtins.int
     state: global___SlotState.ValueType
     runs: builtins.int
@@ -958,6 +1011,10 @@ class SlotReport(google.protobuf.message.Message):
     def devices(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, global___Devices]:
         """Ignored, since the manager chooses the GPUs. See `Place`."""
 
+    @property
+    def speed(self) -> global___Speed:
+        """That trial's. Left out, what the manager knows stays."""
+
     def __init__(
         self,
         *,
@@ -966,9 +1023,10 @@ class SlotReport(google.protobuf.message.Message):
         runs: builtins.int = ...,
         devices: collections.abc.Mapping[builtins.int, global___Devices] | None = ...,
         trial: builtins.int | None = ...,
+        speed: global___Speed | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_trial", b"_trial", "trial", b"trial"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_trial", b"_trial", "devices", b"devices", "lease", b"lease", "runs", b"runs", "state", b"state", "trial", b"trial"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_trial", b"_trial", "speed", b"speed", "trial", b"trial"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_trial", b"_trial", "devices", b"devices", "lease", b"lease", "runs", b"runs", "speed", b"speed", "state", b"state", "trial", b"trial"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_trial", b"_trial"]) -> typing.Literal["trial"] | None: ...
 
 global___SlotReport = SlotReport
@@ -1211,6 +1269,7 @@ class Lease(google.protobuf.message.Message):
     TIME_LIMIT_FIELD_NUMBER: builtins.int
     REASON_FIELD_NUMBER: builtins.int
     PREEMPTED_BY_FIELD_NUMBER: builtins.int
+    TRIAL_FIELD_NUMBER: builtins.int
     id: builtins.int
     """Never used again."""
     shape: builtins.int
@@ -1226,6 +1285,8 @@ class Lease(google.protobuf.message.Message):
     """For people: more about the ending or, before that, why a lease with idle GPUs is asked back."""
     preempted_by: builtins.str
     """For people: the job that the lease is to give way to, or what else is taking it, such as a drain."""
+    trial: builtins.int
+    """If it is sized by a trial's `Speed`, that trial, which is the one to start in it."""
     @property
     def places(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Place]:
         """One for each bundle; more than the request has when an elastic gang has grown."""
@@ -1242,8 +1303,11 @@ class Lease(google.protobuf.message.Message):
         time_limit: builtins.float = ...,
         reason: builtins.str = ...,
         preempted_by: builtins.str = ...,
+        trial: builtins.int | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["ending", b"ending", "id", b"id", "order", b"order", "places", b"places", "preempted_by", b"preempted_by", "reason", b"reason", "runs", b"runs", "shape", b"shape", "time_limit", b"time_limit"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_trial", b"_trial", "trial", b"trial"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_trial", b"_trial", "ending", b"ending", "id", b"id", "order", b"order", "places", b"places", "preempted_by", b"preempted_by", "reason", b"reason", "runs", b"runs", "shape", b"shape", "time_limit", b"time_limit", "trial", b"trial"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_trial", b"_trial"]) -> typing.Literal["trial"] | None: ...
 
 global___Lease = Lease
 
@@ -1674,6 +1738,62 @@ class WaitCause(google.protobuf.message.Message):
 global___WaitCause = WaitCause
 
 @typing.final
+class TrialSize(google.protobuf.message.Message):
+    """The size of an elastic trial whose job names a `progress_metric`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class FittedEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    TRIAL_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    UNIT_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    MEASURED_FIELD_NUMBER: builtins.int
+    FITTED_FIELD_NUMBER: builtins.int
+    trial: builtins.int
+    size: builtins.int
+    """In gang members, as are the keys of both curves."""
+    unit: builtins.str
+    """`replica` or `learner`."""
+    reason: builtins.str
+    """For people: why it has that size."""
+    @property
+    def measured(self) -> global___Speed: ...
+    @property
+    def fitted(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """The rates that the scheduler expects, at the sizes that it considers."""
+
+    def __init__(
+        self,
+        *,
+        trial: builtins.int = ...,
+        size: builtins.int = ...,
+        unit: builtins.str = ...,
+        reason: builtins.str = ...,
+        measured: global___Speed | None = ...,
+        fitted: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["measured", b"measured"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["fitted", b"fitted", "measured", b"measured", "reason", b"reason", "size", b"size", "trial", b"trial", "unit", b"unit"]) -> None: ...
+
+global___TrialSize = TrialSize
+
+@typing.final
 class Job(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -1729,6 +1849,8 @@ class Job(google.protobuf.message.Message):
     USER_FIELD_NUMBER: builtins.int
     SUBMITTED_FIELD_NUMBER: builtins.int
     ENDED_FIELD_NUMBER: builtins.int
+    SIZES_FIELD_NUMBER: builtins.int
+    SIZES_LEFT_OUT_FIELD_NUMBER: builtins.int
     id: builtins.str
     state: builtins.str
     """waiting, running, paused, finished, failed or cancelled."""
@@ -1753,6 +1875,7 @@ class Job(google.protobuf.message.Message):
     submitted: builtins.float
     """Unix seconds."""
     ended: builtins.float
+    sizes_left_out: builtins.int
     @property
     def spec(self) -> global___JobSpec:
         """Its `key` is left out."""
@@ -1772,6 +1895,10 @@ class Job(google.protobuf.message.Message):
     @property
     def outside(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """What its trials' Ray Data work holds outside its leases. It is no part of `held`."""
+
+    @property
+    def sizes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TrialSize]:
+        """Not in a list of jobs. Of its running trials, the 20 largest."""
 
     def __init__(
         self,
@@ -1796,9 +1923,11 @@ class Job(google.protobuf.message.Message):
         user: builtins.str = ...,
         submitted: builtins.float = ...,
         ended: builtins.float = ...,
+        sizes: collections.abc.Iterable[global___TrialSize] | None = ...,
+        sizes_left_out: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["progress", b"progress", "spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["ended", b"ended", "exit_status", b"exit_status", "held", b"held", "id", b"id", "kind", b"kind", "on_head", b"on_head", "outside", b"outside", "over", b"over", "pending", b"pending", "progress", b"progress", "reason", b"reason", "running", b"running", "spec", b"spec", "state", b"state", "submitted", b"submitted", "sweeps", b"sweeps", "uid", b"uid", "user", b"user", "wait_causes", b"wait_causes", "waiting_reason", b"waiting_reason"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ended", b"ended", "exit_status", b"exit_status", "held", b"held", "id", b"id", "kind", b"kind", "on_head", b"on_head", "outside", b"outside", "over", b"over", "pending", b"pending", "progress", b"progress", "reason", b"reason", "running", b"running", "sizes", b"sizes", "sizes_left_out", b"sizes_left_out", "spec", b"spec", "state", b"state", "submitted", b"submitted", "sweeps", b"sweeps", "uid", b"uid", "user", b"user", "wait_causes", b"wait_causes", "waiting_reason", b"waiting_reason"]) -> None: ...
 
 global___Job = Job
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from trialyard.model.job_updates import Change, Progress
+from trialyard.model.job_updates import Change, Progress, Speed
 from trialyard.model.quantities import Amounts
 from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
@@ -167,6 +167,7 @@ class SlotReport:
     runs: int = 0
     """Rises when the slot starts another trial."""
     trial: int | None = None
+    speed: Speed | None = None
 
 
 @dataclass(frozen=True)

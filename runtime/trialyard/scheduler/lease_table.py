@@ -45,7 +45,8 @@ class LeaseTable:
             and ledger.fits(kept)
             and not ledger.excess(old.job.queue, old.job.user, True, amounts_of(kept))
         ):
-            self._successors.add(ledger.grant(old.ask, kept, now))
+            self._successors.add(lease := ledger.grant(old.ask, kept, now))
+            lease.trial, lease.speed, lease.has_shrunk = old.trial, old.speed, lease.size < old.size
 
     def returned(self, lease: Lease) -> None:
         if lease.order == Order.EVICT:
@@ -72,7 +73,11 @@ class LeaseTable:
             self._note_trial_began(lease, report.runs, now)
         lease.is_restored = False
         self.changed |= report.state != lease.slot
-        lease.slot, lease.runs, lease.trial = report.state, report.runs, report.trial
+        lease.slot, lease.runs = report.state, report.runs
+        if report.trial is not None:
+            lease.trial = report.trial
+        if report.speed is not None and report.speed != lease.speed:
+            lease.speed, self.changed = report.speed, True
         if lease.slot == SlotActivity.IDLE and not lease.job.spec.pinned:
             self._ledger.idle[lease] = None
         else:

@@ -92,7 +92,7 @@ class _Search:
         self._pool, self._request = pool, request
         self._groups = _shortlist(pool, request)
         self._orders: dict[tuple[Bundle, int], list[NodeGroup]] = {}
-        self._first_rank = len(request.bundles) - request.gang
+        self._first_rank = request.first_rank
         self._places = {bundle: self._count_places(bundle) for bundle in set(request.bundles)}
 
     def run(self) -> Placement | None:

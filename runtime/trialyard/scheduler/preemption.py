@@ -122,7 +122,7 @@ class PreemptionSearch:
         """Whether the victim may still be taken, counting what the plan already takes from its job."""
         holder, amounts = victim.lease.job, amounts_of(victim.pieces)
         held = Holdings(*self._left_to(holder))
-        if victim.basis == Basis.IDLE_GPUS:
+        if victim.basis in (Basis.IDLE_GPUS, Basis.GAIN):
             return True
         if victim.basis == Basis.STARVING:
             return not self._right.protected(holder.queue, amounts, held.queue)
@@ -186,11 +186,11 @@ def commit(projected: ProjectedState, ask: Ask, right: PreemptionRight, plan: Pl
         projected.move(plan.placement, -1)
     whole = {victim.lease for victim in plan.victims if victim.whole}
     for victim in plan.victims:
-        planned = _order_for(victim, projected.taken[victim.lease])
+        planned = _order_for(victim, projected)
         # If the plan also waits for some trial to end, evicting now would only leave resources idle.
         premature = plan.slow and planned.timed and victim.cost != Cost.LEAVING
         if not premature and (victim.whole or victim.lease not in whole):
-            preempted_by = ask.job.title if planned.timed else ""
+            preempted_by = ask.job.title if planned.timed or planned.keep else ""
             projected.plan_order(victim.lease, planned._replace(preempted_by=preempted_by))
 
 
@@ -203,12 +203,14 @@ def _take(projected: ProjectedState, victim: Victim) -> tuple[Piece, ...]:
     return tuple(lease.pieces[index] for index in indexes)
 
 
-def _order_for(victim: Victim, taken: set[int]) -> PlannedOrder:
+def _order_for(victim: Victim, projected: ProjectedState) -> PlannedOrder:
     lease = victim.lease
     if not victim.whole:
-        return PlannedOrder(
-            Order.EVICT, True, tuple(index for index in range(len(lease.pieces)) if index not in taken)
-        )
+        # Another trial's gain is never worth losing work for, so by itself it sets no deadline.
+        earlier = projected.orders.get(lease)
+        is_timed = victim.basis != Basis.GAIN or bool(earlier and earlier.timed)
+        kept = (index for index in range(len(lease.pieces)) if index not in projected.taken[lease])
+        return PlannedOrder(Order.EVICT, is_timed, tuple(kept))
     if victim.basis == Basis.IDLE_GPUS:
         return PlannedOrder(Order.EVICT if lease.job.spec.adaptive else Order.RETURN, True, is_warned=True)
     if victim.basis == Basis.PRECEDENCE and lease.job.spec.adaptive:

@@ -46,6 +46,8 @@ class Basis(IntEnum):
     """A higher priority, or a queue's guarantee. Only this lets a trial be evicted that uses its GPUs."""
     IDLE_GPUS = 4
     """No priority or guarantee protects such a lease."""
+    GAIN = 5
+    """An elastic trial gains more from a spare piece than its equal that holds it. See `gain.py`."""
 
 
 class Victim(NamedTuple):
@@ -197,6 +199,18 @@ class PreemptionRight:
             if x.job is not self.job and not x.ending and x not in taken
         ]
         return sorted(victims, key=self._cheapest_first)
+
+    def gain_victims(self, pieces: Iterable[tuple[Lease, int]]) -> list[Victim]:
+        """What it may take of these spare pieces of its equals, each given by its index."""
+        if not self.job.may_preempt:
+            return []
+        return [
+            Victim(lease, (index,), Cost.SHRINK, Basis.GAIN)
+            for lease, index in pieces
+            if not self.protected(
+                lease.job.queue, dict(lease.pieces[index].bundle), lease.job.queue.charged.total
+            )
+        ]
 
     def _victim(self, lease: Lease, indexes: tuple[int, ...], starving_at: float | None) -> Victim | None:
         job = lease.job

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TypeVar
 
-from trialyard.model.job_updates import Controls, Progress
+from trialyard.model.job_updates import Controls, Progress, Speed
 from trialyard.model.quantities import Amounts, total_of
 from trialyard.model.queues import QueueConfig
 from trialyard.model.request import Request
@@ -300,7 +300,9 @@ class Lease:
     slot: SlotActivity = SlotActivity.STARTING
     runs: int = 0
     trial: int | None = None
-    """The number of the trial that its slot started last, for display. Not stored."""
+    """The number of the trial that its slot started last, or that it was resized for."""
+    speed: Speed = field(default_factory=Speed)
+    """That trial's. Neither is stored, since the driver repeats both to a manager that has restarted."""
     is_restored: bool = False
     """It was read from the store, and its driver has not reported on it since."""
     owed: bool = False
@@ -313,6 +315,8 @@ class Lease:
     """In a resize, the pieces that pass to the lease that follows this one."""
     over_quota: bool = False
     """Its job has moved to a queue that has no room for it."""
+    has_shrunk: bool = False
+    """It follows a lease that was larger. Not stored."""
     growable_since: float | None = None
     is_warned: bool = False
     """Its order and deadline are for its idle GPUs."""
@@ -336,6 +340,15 @@ class Lease:
     def gpus(self) -> list[tuple[str, int]]:
         """The node and the index of each."""
         return [(piece.node, device) for piece in self.pieces for device in piece.devices]
+
+    @property
+    def size(self) -> int:
+        """How many replicas or learners it has."""
+        return len(self.pieces) - self.ask.request.first_rank
+
+    @property
+    def is_sized_by_gain(self) -> bool:
+        return bool(self.job.spec.progress_metric and self.ask.request.spare)
 
     @property
     def time_limit(self) -> float:

@@ -195,7 +195,7 @@ def _why_no_placement(ledger: Ledger, request: Request) -> str:
             return _too_large(bundle, matching, which, "split it with ty.Bundles")
     if request.strategy == STRICT_PACK:
         return _too_large(tuple(needed.items()), matching, which, "use the PACK strategy")
-    gang = request.bundles[len(request.bundles) - request.gang :]
+    gang = request.bundles[request.first_rank :]
     if request.colocate and not any(free.take_all(gang) for free in matching.values()):
         return _too_large(tuple(total_of(gang).items()), matching, which, "drop colocate=True")
     return _too_many(request, matching, which) + "\nAsk for less, or " + _WAIT.format("another node is")

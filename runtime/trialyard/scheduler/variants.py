@@ -33,7 +33,7 @@ def variants_of(empty: Pool, request: Request) -> list[Variant]:
     """The first may go on any device. Each later one fits the empty cluster, and is charged less."""
     if not depends_on_gpus(request):
         return [Variant(request, total_of(request.bundles))]
-    placed, first_rank = request, len(request.bundles) - request.gang
+    placed, first_rank = request, request.first_rank
     if _has_partial_gang(request):
         gang = (_with(request.bundles[-1], SEPARATE_GPU, 1),) * request.gang
         separate = replace(request, bundles=request.bundles[:first_rank] + gang)

@@ -1,32 +1,22 @@
 """Node and pod lists in the CSV format of Alibaba's 2023 GPU cluster trace."""
 
-import csv
-import io
-import itertools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 from trialyard.model import limits
-from trialyard.model.errors import InvalidRequestError, nearest
+from trialyard.model.errors import InvalidRequestError
 from trialyard.model.quantities import CPU, GPU, MEMORY, STEP, make_bundle
 from trialyard.model.request import Request
 from trialyard.model.specs import NodeSpec
+from trialyard.simulator.tables import Row, read_table, whole
 
 MODEL_LABEL = "gpu-model"
 
 _NODE_COLUMNS = ("cpu_milli", "memory_mib", "gpu"), ("sn", "model")
 _POD_COLUMNS = ("cpu_milli", "memory_mib", "num_gpu", "gpu_milli"), ("gpu_spec",)
-_LINES_ABOVE_HEADER = 20
-"""At most this many, for a title, notes or the `sep=` line that Excel reads."""
 _MILLI = STEP // 1000
 _MIB = 2**20 * STEP
-# Not "12.000", which is twelve thousand in much of the world.
-_WHOLE = re.compile(r"[0-9]{1,15}(\.00?)?|[0-9](\.[0-9]+)?[eE]\+?(0?[0-9]|1[0-4])")
-
-Row = dict[str, str]
-T = TypeVar("T")
 
 
 def read_nodes(path: Path) -> list[NodeSpec]:
@@ -42,17 +32,17 @@ def read_nodes(path: Path) -> list[NodeSpec]:
             )
         names.add(name)
         limits.check_count(len(names), limits.NODES, "nodes")
-        gpus = _whole(row, "gpu")
+        gpus = whole(row, "gpu")
         limits.check_count(gpus, limits.GPUS_PER_NODE, "GPUs on one node")
         total = dict(make_bundle(_host_amounts(row) | {GPU: gpus * STEP}))
         return NodeSpec(name, name, total, {MODEL_LABEL: _model(row["model"])} if row.get("model") else {})
 
-    return _read(path, *_NODE_COLUMNS, node)
+    return read_table(path, *_NODE_COLUMNS, node)
 
 
 def read_pods(path: Path) -> list[Request]:
     """Pods that ask for nothing are left out, since they fit anywhere and change nothing."""
-    return [pod for pod in _read(path, *_POD_COLUMNS, _pod) if pod]
+    return [pod for pod in read_table(path, *_POD_COLUMNS, _pod) if pod]
 
 
 def unknown_models(nodes: Sequence[NodeSpec], pods: Sequence[Request]) -> list[str]:
@@ -63,8 +53,8 @@ def unknown_models(nodes: Sequence[NodeSpec], pods: Sequence[Request]) -> list[s
 
 
 def _pod(row: Row) -> Request | None:
-    devices = _whole(row, "num_gpu")
-    share = _whole(row, "gpu_milli") if devices or row["gpu_milli"] else 0
+    devices = whole(row, "num_gpu")
+    share = whole(row, "gpu_milli") if devices or row["gpu_milli"] else 0
     if share > 1000:
         raise InvalidRequestError(f"gpu_milli is {share}, but it is the share of one device: at most 1000.")
     if bool(devices) != bool(share):
@@ -85,16 +75,7 @@ def _pod(row: Row) -> Request | None:
 
 
 def _host_amounts(row: Row) -> dict[str, int]:
-    return {CPU: _whole(row, "cpu_milli") * _MILLI, MEMORY: _whole(row, "memory_mib") * _MIB}
-
-
-def _whole(row: Row, column: str) -> int:
-    text = row[column]
-    if not _WHOLE.fullmatch(text) or float(text) % 1:
-        raise InvalidRequestError(
-            f"{column} is {text[:40]!r}, but must be a whole number from 0 up, written in plain digits."
-        )
-    return int(float(text))
+    return {CPU: whole(row, "cpu_milli") * _MILLI, MEMORY: whole(row, "memory_mib") * _MIB}
 
 
 def _model(text: str) -> str:
@@ -106,82 +87,3 @@ def _model(text: str) -> str:
             "Several models in gpu_spec are joined by '|'."
         )
     return model
-
-
-def _read(
-    path: Path, required: Sequence[str], optional: Sequence[str], convert: Callable[[Row], T]
-) -> list[T]:
-    records = _records(path, required)
-    line, header = next(records, (1, []))
-    try:
-        places = _places(header, required, optional)
-    except InvalidRequestError as error:
-        raise InvalidRequestError(f"{path}, line {line}: {error}") from None
-    items = []
-    for line, cells in records:
-        try:
-            if any(cells[len(header) :]) or any(places[name] >= len(cells) for name in required):
-                raise InvalidRequestError(f"it has {len(cells)} values, but the header has {len(header)}.")
-            items.append(convert({name: cells[at] for name, at in places.items() if at < len(cells)}))
-        except InvalidRequestError as error:
-            raise InvalidRequestError(f"{path}, line {line}: {error}") from None
-    if not items:
-        raise InvalidRequestError(f"{path} has a header but no rows.")
-    return items
-
-
-def _places(header: list[str], required: Sequence[str], optional: Sequence[str]) -> dict[str, int]:
-    names = [_column(cell) for cell in header]
-    known = (*required, *optional)
-    for name in known:
-        if names.count(name) > 1:
-            raise InvalidRequestError(f"the header names {name} twice.")
-    if missing := [name for name in required if name not in names]:
-        slip = nearest(missing[0], [name for name in names if name not in known])
-        raise InvalidRequestError(
-            f"the header lacks {', '.join(missing)}. "
-            + (f"Is {slip!r} meant to be {missing[0]}? " if slip else "")
-            + f"The header must name the columns {', '.join(required)}, and may name "
-            f"{', '.join(optional)}."
-        )
-    return {name: names.index(name) for name in known if name in names}
-
-
-def _column(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip().strip('"').strip().lower())
-
-
-def _records(path: Path, required: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
-    """The header and the rows after it that are not blank, each with its line."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise InvalidRequestError(f"{path} cannot be read: {error.strerror}.") from None
-    except UnicodeDecodeError as error:
-        line = error.object.count(b"\n", 0, error.start) + 1
-        raise InvalidRequestError(
-            f"{path}, line {line}: this is not UTF-8. Save it as CSV in UTF-8."
-        ) from None
-    skipped, delimiter = _find_header(text, required)
-    lines = itertools.islice(io.StringIO(text), skipped, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = skipped + 1
-    try:
-        for record in reader:
-            if any(cells := [cell.strip() for cell in record]):
-                yield line, cells
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise InvalidRequestError(f"{path}, line {line}: {error}. Check its quotation marks.") from None
-
-
-def _find_header(text: str, required: Sequence[str]) -> tuple[int, str]:
-    """The number of lines above the first that names the most columns, and the delimiter that it uses."""
-    filled = ((index, line) for index, line in enumerate(io.StringIO(text)) if line.strip())
-    top = dict(itertools.islice(filled, _LINES_ABOVE_HEADER + 1))
-
-    def columns_named(candidate: tuple[int, str]) -> int:
-        index, delimiter = candidate
-        return len({_column(cell) for cell in top[index].split(delimiter)}.intersection(required))
-
-    return max(itertools.product(top, ",;\t|"), key=columns_named, default=(0, ","))

@@ -58,6 +58,7 @@ class _Keys(BaseModel):
     resources: dict[str, Any] = {}
     replicas: _Whole | list[_Whole] | None = None
     adaptive: bool = False
+    progress_metric: str | None = None
     options: dict[str, Any] = {}
     storage_path: str | None = None
     max_concurrent_trials: _Whole | None = Field(None, ge=1)
@@ -197,13 +198,14 @@ class _Reader:
             with self.at(("metrics_from_output", name)):
                 _check_pattern(name, pattern)
         needed: dict[Place, str | None] = {("stop", name): name for name in keys.stop}
-        for place, metric in (needed | {("metric",): keys.metric}).items():
+        needed |= {("metric",): keys.metric, ("progress_metric",): keys.progress_metric}
+        for place, metric in needed.items():
             if patterns and metric and metric not in (*patterns, ITERATION):
                 text = f"metrics_from_output has no {metric!r}, so the command must report it by itself."
                 self._warnings.append(self._message(place, text + did_you_mean(metric, patterns)))
 
     def _check_settings(self, keys: _Keys) -> None:
-        for key in ("name", "metric"):
+        for key in ("name", "metric", "progress_metric"):
             with self.at((key,)):
                 if (text := getattr(keys, key)) is not None:
                     limits.check_name(text, "it")

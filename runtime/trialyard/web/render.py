@@ -44,7 +44,7 @@ _SCRIPTS = {
         "past.js",
         "cluster.js",
     ),
-    "job": (*_COMMON, "head.js", *_SWEEP, "jobs.js", "files.js", "job.js"),
+    "job": (*_COMMON, "head.js", *_SWEEP, "jobs.js", "files.js", "sizes.js", "job.js"),
     "report": (*_COMMON, *_SWEEP, "report.js"),
     "refusal": (*_COMMON, "head.js"),
 }

@@ -11,6 +11,7 @@ from trialyard.manager.service import Service
 from trialyard.manager.views import kind_of
 from trialyard.model.job_updates import Change
 from trialyard.model.options import resolve_options
+from trialyard.rpc.sizes import size_record, trial_sizes
 from trialyard.rpc.waits import wait_text
 from trialyard.web.view import Record, job_summary
 
@@ -28,6 +29,7 @@ class JobRoutes:
         async def build() -> Record:
             sweeps = manager.jobs.sweeps_of(job)
             wait = "" if job.outcome else wait_text(job.spec, manager.core.explainer().explain(job, True))
+            sizes, sizes_left_out = trial_sizes(job)
             return job_summary(job) | {
                 "now": time.time(),
                 "reason": job.outcome_reason or wait.removeprefix(f"{job.spec.name}: "),
@@ -38,6 +40,9 @@ class JobRoutes:
                 "script": job.spec.script,
                 "sweeps": list(map(job_summary, sweeps[-SWEEPS:])),
                 "sweeps_left_out": len(sweeps[:-SWEEPS]),
+                "progress_metric": job.spec.progress_metric,
+                "sizes": list(map(size_record, sizes)),
+                "sizes_left_out": sizes_left_out,
                 "rights": rights,
             }
 

@@ -21,6 +21,7 @@ function drawJob(found) {
   document.title = [trialName, job.name, "trialyard"].filter(Boolean).join(" · ");
   fill(byId("trail"), " / ", link(jobHref(job.id), job.id), trialName && [note(` ${job.name}`)]);
   if (!trialName) fill(byId("job"), jobHeading(), jobFacts(), job.kind === "script" && sweepsOfScript());
+  drawSizes(job, trialName);
   if (!isFirst) return;
   showNotice();
   if (trialName) followTrial();

@@ -1,0 +1,108 @@
+"""Measures an elastic trial's rate of progress at each size that it runs at."""
+
+import json
+import math
+
+from trialyard.model.errors import did_you_mean
+from trialyard.model.job_updates import Speed
+from trialyard.model.messages import Reported, Warned, trial_id
+from trialyard.model.metrics import ITERATION, flattened, number_at
+
+LEAST_SECONDS = 3.0
+"""A rate is measured over at least this long."""
+_MOST_SECONDS = 60.0
+_REPORTS_BEFORE_WARNING = 3
+_WINDOW_PART = 0.5
+"""Later windows are this part of the time so far, so that the manager hears less and less often."""
+_LEAST_WEIGHT = 0.3
+"""Of the latest window in the mean, which so follows a rate that changes."""
+_EARLY_SECONDS = 2 * 3600
+_RETRY_SECONDS = 600
+"""Training often scales badly at first, as while caches fill or its batch is still small. So the rate of a
+larger size is forgotten once the trial has trained twice as long as then and ten minutes more, and the size
+may be tried again. A rate from after the first two hours is kept, so that these tries come to an end."""
+
+
+class SpeedMeter:
+    """Each attempt is measured from its first report on, which leaves its restart out."""
+
+    def __init__(self, metric: str, restart_seconds: float = 0.0) -> None:
+        self.speed = Speed(restart_seconds=restart_seconds)
+        self._metric = metric
+        self._rates: dict[int, tuple[float, float]] = {}
+        """By size, the rate and for how long the trial had trained when that was last measured."""
+        self._trained_seconds = self._replica_seconds = 0.0
+        self._size = 0
+        self._granted_at: float | None = None
+        self._start_seconds: float | None = None
+        self._window: tuple[float, float] | None = None
+        """The time and the value at its beginning."""
+        self._latest_value = self._attempt_seconds = 0.0
+        self._reports = self._reports_without = 0
+
+    def begin(self, size: int, granted_at: float | None) -> None:
+        """`granted_at` is when its slot was opened. None if that has run something else since."""
+        self._size, self._granted_at, self._start_seconds = size, granted_at, None
+        self._window, self._attempt_seconds = None, 0.0
+        self.speed = self.speed._replace(attempt_seconds=0.0)
+
+    def read(self, report: Reported, step: int, now: float) -> Warned | None:
+        """Returns what the user should know, if the trial's reports cannot be measured."""
+        if report.metrics is None:
+            return None
+        metrics, name, trial = json.loads(report.metrics), self._metric, trial_id(report.trial)
+        value = step if name == ITERATION else number_at(metrics, name)
+        if value is not None and math.isfinite(value):
+            if self.note(value, report.time, now):
+                return None
+            return Warned(
+                f"The progress_metric {name!r} of {trial} has fallen, to {value:g}. It must be a running "
+                "total, such as all the samples so far, or the trial's speed is misjudged.",
+                key="progress fell",
+            )
+        self._reports_without += 1
+        if self._window or self._rates or self._reports_without != _REPORTS_BEFORE_WARNING:
+            return None
+        return Warned(
+            f"The first reports of {trial} have no number for the progress_metric {name!r}, and it does "
+            f"not grow until they do.{did_you_mean(name, flattened(metrics).keys() - {name})}",
+            key="no progress",
+        )
+
+    def note(self, value: float, time: float, now: float) -> bool:
+        """`time` is by the node's clock, and `now` by the driver's. Returns False if the value has fallen."""
+        if not self._window or value < self._latest_value or time < self._window[0]:
+            has_fallen = bool(self._window) and value < self._latest_value
+            if self._granted_at is not None:
+                self._start_seconds, self._granted_at = now - self._granted_at, None
+            self._window, self._latest_value, self._reports = (time, value), value, 0
+            return not has_fallen
+        if value > self._latest_value:
+            self._latest_value, self._reports = value, self._reports + 1
+            seconds = time - self._window[0]
+            if seconds >= min(_MOST_SECONDS, max(LEAST_SECONDS, self._attempt_seconds * _WINDOW_PART)):
+                self._close_window((value - self._window[1]) / seconds, seconds)
+                self._window, self._reports = (time, value), 0
+        return True
+
+    def _close_window(self, rate: float, seconds: float) -> None:
+        size, restart_seconds = self._size, self.speed.restart_seconds
+        if self._start_seconds is not None:
+            # The first report came only after some training, which is no part of the cost.
+            restart_seconds, self._start_seconds = (
+                max(0.0, self._start_seconds - seconds / self._reports),
+                None,
+            )
+        self._attempt_seconds += seconds
+        self._trained_seconds += seconds
+        self._replica_seconds += seconds * size
+        before = self._rates[size][0] if size in self._rates else rate
+        weight = max(_LEAST_WEIGHT, seconds / self._attempt_seconds)
+        self._rates[size] = before + (rate - before) * weight, self._trained_seconds
+        self._rates = {
+            each: (rate, age)
+            for each, (rate, age) in sorted(self._rates.items())
+            if each <= size or age > _EARLY_SECONDS or self._trained_seconds < _RETRY_SECONDS + 2 * age
+        }
+        rates = tuple((each, rate) for each, (rate, _) in self._rates.items())
+        self.speed = Speed(rates, restart_seconds, self._replica_seconds, self._attempt_seconds)

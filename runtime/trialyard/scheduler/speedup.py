@@ -1,0 +1,103 @@
+"""An elastic trial's speed at any size, from the sizes that it was measured at, and what each is worth."""
+
+import math
+from bisect import bisect_left
+from functools import lru_cache
+
+from trialyard.model.job_updates import Speed
+from trialyard.scheduler.state import Lease
+
+_SERIAL_FRACTION = 0.04
+"""A trial is taken to scale by Amdahl's law with this fraction until it is measured, and never better."""
+_LARGEST_STEP = 4
+"""A trial grows to at most this many times the largest size that it has been measured at."""
+_LEAST_EXPONENT = 0.15
+"""Growing pays only while speed rises faster than size to this power: by 11% for twice the size."""
+_LEAST_GAIN = 0.03
+"""What a resize must gain beyond its cost, so that noise in the rates does not cause one."""
+_PAYBACK_SECONDS = 180
+_PAYBACK_PART = 0.2
+"""A resize must make up for its restart within those seconds, plus this part of the time since the last one.
+By then the cluster has often changed again."""
+_FAR_APART = 1.4
+"""Two sizes that differ by a smaller factor would give a slope that is mostly noise."""
+_RESTARTS_BEFORE_SECOND_SIZE = 20
+
+
+class Curve:
+    """Amdahl's law, fitted anew between each two measured sizes. One fit for all would miss the step where a
+    trial first spans two nodes. Sizes count replicas or learners.
+    """
+
+    def __init__(self, rates: tuple[tuple[int, float], ...], least: int, most: int) -> None:
+        self._points = rates or ((least, 1.0),)
+        self._measured = [size for size, _ in self._points]
+        top = min(most, _LARGEST_STEP * self._measured[-1]) if rates else most
+        sizes = {least, top, *self._measured, *_round_sizes(top)}
+        self.values = {size: self.value(size) for size in sorted(sizes) if least <= size <= top}
+        """For the sizes that are worth considering."""
+
+    def best_up_to(self, size: int) -> int:
+        return max((each for each in self.values if each <= size), key=self.values.__getitem__)
+
+    def rate(self, size: int) -> float:
+        points, above = self._points, bisect_left(self._measured, size)
+        if 0 < above < len(points):
+            (small, slow), (large, fast) = points[above - 1 : above + 1]
+            part = (1 / small - 1 / size) / (1 / small - 1 / large)
+            return 1 / ((1 - part) / slow + part / fast)
+        nearest, *others = points[::-1] if above else points
+        far = [each for each in others if not 1 / _FAR_APART < each[0] / nearest[0] < _FAR_APART] or others[
+            -1:
+        ]
+        serial = max(_SERIAL_FRACTION, _serial_fraction(nearest, far[0]) if far else 0)
+        return nearest[1] * _amdahl(size, serial) / _amdahl(nearest[0], serial)
+
+    def value(self, size: int) -> float:
+        """A logarithm, so only ratios of a trial's own rates count, and never the unit of its metric."""
+        return math.log(self.rate(size)) - _LEAST_EXPONENT * math.log(size)
+
+
+_curve = lru_cache(maxsize=4096)(Curve)
+
+
+def curve_of(lease: Lease) -> Curve:
+    request = lease.ask.request
+    return _curve(lease.speed.rates, request.gang, request.gang + request.spare)
+
+
+def size_to_keep(lease: Lease) -> int:
+    """Its own, unless it is about as fast with less."""
+    speed, curve = lease.speed, curve_of(lease)
+    if lease.size not in dict(speed.rates):
+        return lease.size
+    if len(speed.rates) == 1:
+        # It has begun in a slot that had grown for an earlier trial, and one size says nothing of how it
+        # scales. It tries its minimum once it has run long enough for two restarts to matter little.
+        is_due = speed.attempt_seconds > _RESTARTS_BEFORE_SECOND_SIZE * max(1, speed.restart_seconds)
+        return lease.ask.request.gang if is_due else lease.size
+    best = curve.best_up_to(lease.size)
+    return best if curve.value(best) > curve.value(lease.size) + resize_cost(speed) else lease.size
+
+
+def resize_cost(speed: Speed) -> float:
+    """In the unit of `Curve.value`."""
+    return _LEAST_GAIN + math.log1p(
+        speed.restart_seconds / (_PAYBACK_SECONDS + _PAYBACK_PART * speed.attempt_seconds)
+    )
+
+
+def _amdahl(size: int, serial: float) -> float:
+    return 1 / (serial + (1 - serial) / size)
+
+
+def _serial_fraction(one: tuple[int, float], other: tuple[int, float]) -> float:
+    """Of the curve through both points. It is 1 if the larger size is no faster."""
+    parallel = (1 / one[1] - 1 / other[1]) / (1 / one[0] - 1 / other[0])
+    serial = 1 / one[1] - parallel / one[0]
+    return serial / (serial + parallel) if parallel > 0 else 1.0
+
+
+def _round_sizes(most: int) -> list[int]:
+    """1, 2, 3, 4, 6, 8, 12, 16 and so on. These tend to fill whole nodes, and are few enough to weigh."""
+    return [first << shift for first in (1, 3) for shift in range(most.bit_length())]
