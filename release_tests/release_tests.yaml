@@ -119,6 +119,14 @@
   smoke_test:
     run: {timeout: 600}
 
+- name: elastic
+  group: benchmarks
+  run:
+    script: python benchmarks/elastic.py
+    timeout: 1800
+  smoke_test:
+    run: {timeout: 600}
+
 - name: core_scale
   group: benchmarks
   run:

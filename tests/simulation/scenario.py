@@ -189,6 +189,8 @@ def draw_sweeps(
         settings = Settings(
             spec.name, count, "m", "max", adaptive, options, cap, max_failures, False, {}, None, 0, 0
         )
+        if adaptive and count % 2:
+            spec, settings = replace(spec, progress_metric="step"), replace(settings, progress_metric="step")
         feasible = [is_feasible(whole, spec, layout.request) for layout in layouts]
         learns, prunes = random.random() < 0.2, random.random() < 0.2
         sweep = Sweep(spec, settings, layouts, feasible, scripts, learns, prunes, random.uniform(0, until))

@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import replace
 
 from simulation.invariants import Auditor
+from trialyard.executor.speed_meter import SpeedMeter
 from trialyard.model.options import resolve_options
 from trialyard.model.quantities import STEP, parse_amounts, plain, total_of
 from trialyard.model.queues import parse_queues
@@ -107,10 +108,14 @@ class FakeCluster:
                 sweep.reconnect()
             self.tick()
 
-    def submit(self, name, resources=None, trials=1, adaptive=False, pinned=False, user="", **options):
+    def submit(
+        self, name, resources=None, trials=1, adaptive=False, pinned=False, user="", rate=None, **options
+    ):
+        """With `rate`, a function of a trial's size, the job names a progress metric."""
         spec = JobSpec(f"key-{len(self.sweeps)}", name, resolve_options(options), adaptive, pinned)
+        spec = replace(spec, progress_metric="samples" if rate else "")
         self.handle(events.JobConnected(spec, Owner(user)))
-        sweep = Sweep(self, spec, request(resources), trials)
+        sweep = Sweep(self, spec, request(resources), trials, rate)
         self.sweeps.append(sweep)
         sweep.update()
         return sweep
@@ -139,6 +144,14 @@ class FakeCluster:
     def pass_time(self, seconds):
         for _ in range(int(seconds * 2)):
             self.wait(0.5)
+            self.settle()
+
+    def train(self, seconds, step=5):
+        """Time passes, in which the trials of jobs with a progress metric report."""
+        for _ in range(int(seconds / step)):
+            self.wait(step)
+            for sweep in self.sweeps:
+                sweep.measure()
             self.settle()
 
     def held_by_user(self):
@@ -172,13 +185,16 @@ class FakeCluster:
 class Sweep:
     """A driver with one request shape."""
 
-    def __init__(self, cluster, spec, shape, trials):
+    def __init__(self, cluster, spec, shape, trials, rate=None):
         self.cluster, self.spec, self.request, self.trials = cluster, spec, shape, trials
         self.number = cluster.core.by_key[spec.key].number
         self.frozen = False
         self.finished = 0
         self._revision = 0
         self._slots = {}
+        self.rate, self.restart_seconds = rate, 2
+        self._meters, self._attempts = {}, {}
+        """By trial, and by lease its `runs` and when that attempt began to make progress."""
 
     @property
     def job(self):
@@ -200,6 +216,10 @@ class Sweep:
     def nodes(self):
         """Where each bundle of each lease sits."""
         return [[piece.node for piece in lease.pieces] for lease in self.leases]
+
+    @property
+    def sizes(self):
+        return [lease.size for lease in self.leases]
 
     @property
     def amounts(self):
@@ -264,6 +284,26 @@ class Sweep:
         else:
             self.update([replace(slot, state=SlotActivity.IDLE)])
         self.cluster.settle()
+
+    def measure(self):
+        """Feeds the driver's own meter. A lease that follows a resize goes on with the same trial."""
+        now, slots = self.cluster.now, []
+        for lease in self.running if self.rate and self.request.spare and not self.frozen else ():
+            slot = self._slot(lease)
+            runs, began = self._attempts.get(lease.id, (0, now))
+            trial = (
+                lease.trial
+                if lease.trial is not None and (not runs or runs == slot.runs)
+                else len(self._meters)
+            )
+            meter = self._meters.setdefault(trial, SpeedMeter("samples"))
+            if runs != slot.runs:
+                self._attempts[lease.id], began = (slot.runs, now), now
+                meter.begin(lease.size, now - self.restart_seconds - 5)
+            meter.note(self.rate(lease.size) * (now - began), now, now)
+            slots.append(replace(slot, trial=trial, speed=meter.speed))
+        if any(slot != self._slots[slot.lease] for slot in slots):
+            self.update(slots)
 
     def cancel(self):
         self.cluster.send(events.JobEnded(self.number, "cancelled"))

@@ -90,10 +90,10 @@ class Driven:
         """A subclass makes something happen in the cluster. False if nothing can."""
         return False
 
-    def grant(self, *nodes, shape=0, ready=True):
+    def grant(self, *nodes, shape=0, ready=True, trial=None):
         self._leases += 1
         places = tuple(Place(node, f"ray-{node}") for node in nodes or "a")
-        self.handle(LeaseGranted(self._leases, shape, places))
+        self.handle(LeaseGranted(self._leases, shape, places, trial))
         slot = self.slots[self._leases]
         if ready:
             slot.ready()

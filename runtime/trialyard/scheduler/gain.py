@@ -12,11 +12,11 @@ from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
-from trialyard.model.labels import Selector
 from trialyard.model.quantities import GPU
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.projection import ProjectedState
 from trialyard.scheduler.rights import Basis, Victim
+from trialyard.scheduler.room import Room
 from trialyard.scheduler.speedup import curve_of, resize_cost
 from trialyard.scheduler.state import Lease
 
@@ -30,20 +30,20 @@ class Step(NamedTuple):
     """A lease's best way to grow."""
 
     lease: Lease
-    size: int
     added: int
     """Bundles."""
     gain: float
     gain_per_share: float
 
 
-def equals_of(ledger: Ledger, projected: ProjectedState, fresh: Collection[Lease]) -> dict[Lease, "Equals"]:
+def equals_of(
+    ledger: Ledger, projected: ProjectedState, room: Room, fresh: Collection[Lease]
+) -> dict[Lease, "Equals"]:
     """Equals have the same queue and priority, and either all grow by GPUs or none does."""
     groups = defaultdict(list)
-    for lease in ledger.elastic:
-        if lease.is_sized_by_gain:
-            groups[lease.job.queue, lease.job.priority, GPU in dict(lease.pieces[-1].bundle)].append(lease)
-    all_equals = [(leases, Equals(leases, ledger, projected, fresh)) for leases in groups.values()]
+    for lease in (each for each in ledger.elastic if each.is_sized_by_gain):
+        groups[lease.job.queue, lease.job.priority, GPU in dict(lease.pieces[-1].bundle)].append(lease)
+    all_equals = [(leases, Equals(leases, ledger, projected, room, fresh)) for leases in groups.values()]
     return {lease: equals for leases, equals in all_equals for lease in leases}
 
 
@@ -51,9 +51,19 @@ class Equals:
     """Valid for one pass."""
 
     def __init__(
-        self, leases: Sequence[Lease], ledger: Ledger, projected: ProjectedState, fresh: Collection[Lease]
+        self,
+        leases: Sequence[Lease],
+        ledger: Ledger,
+        projected: ProjectedState,
+        room: Room,
+        fresh: Collection[Lease],
     ) -> None:
-        self._projected, self._fresh = projected, fresh
+        self._projected, self._room, self._fresh = projected, room, fresh
+        queue, priority = leases[0].job.queue, leases[0].job.priority
+        self._has_rivals = len(leases) < sum(
+            x.job.queue is queue and x.job.priority == priority for x in ledger.elastic
+        )
+        """Other elastic leases have the same queue and priority."""
         # Each user weighs the same however many jobs they have, and so does each of their jobs.
         leases_of_job = Counter(lease.job for lease in leases)
         jobs_of_user = Counter(job.user for job in leases_of_job)
@@ -66,59 +76,53 @@ class Equals:
             lease: ledger.pending.share_of(dict(lease.pieces[-1].bundle)) or 1 for lease in leases
         }
         """Of one more bundle."""
-        self._steps: list[tuple[bool, float, int, Step]] = []
-        self._growing: set[Lease] = set()
-        self._unserved: dict[Selector, float] = {}
-        """The largest gain per share for which there was no room."""
+        self.waiting: dict[Lease, None] = {}
+        """Those that may grow, until the first is served by gain."""
+        self._steps: list[tuple[float, int, Step]] = []
 
-    def enter(self, lease: Lease, size: int, most: int | None = None) -> None:
-        """Puts the lease in line to grow from `size`, if it has been measured and a larger size is worth
-        more.
+    def may_grow(self, lease: Lease) -> bool:
+        """A lease that has just shrunk may not, or it could take its pieces straight back. One that has
+        restarted in order to grow may, and any other once its present size has been measured.
         """
-        if not lease.speed.rates:
-            return
-        if size > lease.size:
-            self._growing.add(lease)
-        now, share = self._value(lease, size), self._shares[lease]
-        sizes = [each for each in curve_of(lease).values if size < each and not (most and each >= most)]
-        gains = {each: self._value(lease, each) - now for each in (*sizes, *filter(None, [most]))}
-        best = max(gains, key=lambda each: gains[each] / (each - size), default=size)
-        if gains.get(best, 0) > 0:
-            step = Step(lease, best, best - size, gains[best], gains[best] / (best - size) / share)
-            # One that has just given pieces up goes last, or it could take them straight back.
-            is_last = lease.has_shrunk and lease in self._fresh
-            heapq.heappush(self._steps, (is_last, -step.gain_per_share, lease.id, step))
+        rates = dict(lease.speed.rates)
+        return bool(rates) and not lease.has_shrunk if lease in self._fresh else lease.size in rates
 
-    def best(self) -> Step | None:
-        return self._steps[0][-1] if self._steps else None
-
-    def take_best(self) -> Step:
-        return heapq.heappop(self._steps)[-1]
-
-    def note_no_room(self, step: Step, room: int) -> None:
-        """The lease tries again with at most `room` bundles."""
-        lease, request, size = step.lease, step.lease.ask.request, step.size - step.added
-        is_like_others = not request.colocate and self._projected.allows(
-            lease.job, dict(lease.pieces[-1].bundle)
+    def has_own_turn(self, lease: Lease) -> bool:
+        """Not once it has given pieces to an equal that still runs. It would claim its fair share from other
+        jobs, which would claim theirs from that equal, which would take this lease's pieces again.
+        """
+        return self._has_rivals and not any(
+            each.trial == trial for job, trial in lease.gave_way_to for each in job.leases.values()
         )
-        if is_like_others and lease not in self._fresh:
-            self._unserved.setdefault(request.selector, step.gain_per_share)
-        if room:
-            self.enter(lease, size, most=size + room)
 
-    def is_outdone(self, step: Step) -> bool:
-        """Whether an equal that gains more has found no room. The step may then take nothing from other jobs:
-        that equal would take it next, then lose it to those jobs for their fair share, and so on for ever.
-        """
-        return self._unserved.get(step.lease.ask.request.selector, 0) > step.gain_per_share
+    def step_for(self, lease: Lease, most_added: int | None = None) -> Step | None:
+        """None unless some larger size is worth more."""
+        size, sizes = self._room.size_of(lease), list(curve_of(lease).values)
+        if most_added is not None:
+            sizes = [*(each for each in sizes if each < size + most_added), size + most_added]
+        now = self._value(lease, size)
+        gains = {each - size: self._value(lease, each) - now for each in sizes if each > size}
+        added = max(gains, key=lambda each: gains[each] / each, default=0)
+        if not added or gains[added] <= 0:
+            return None
+        return Step(lease, added, gains[added], gains[added] / added / self._shares[lease])
+
+    def enter(self, step: Step | None) -> None:
+        if step:
+            heapq.heappush(self._steps, (-step.gain_per_share, step.lease.id, step))
+
+    def take_best_step(self) -> Step | None:
+        while self.waiting:
+            self.enter(self.step_for(self.waiting.popitem()[0]))
+        return heapq.heappop(self._steps)[-1] if self._steps else None
 
     def pieces_worth_less(self, step: Step) -> Iterator[tuple[Lease, int]]:
         taken = self._projected.taken
         for _, lease, index in takewhile(lambda each: each[0] < step.gain_per_share, self._spare_pieces):
             if (
                 lease is not step.lease
-                and lease not in self._growing
-                and not {0, index} & taken.get(lease, set())
+                and lease not in self._room.gained
+                and index not in taken.get(lease, ())
             ):
                 yield lease, index
 
@@ -135,11 +139,11 @@ class Equals:
         to lose together have the same value, so that one trial is restarted for them and not several.
         """
         found = []
-        for lease in self._weights:
+        for lease in filter(self._may_shrink, self._weights):
             size, first = self._size_left(lease), lease.ask.request.first_rank
             taken = self._projected.taken.get(lease, ())
             indexes = [index for index in range(first, len(lease.pieces)) if index not in taken]
-            while size > lease.ask.request.gang and lease not in self._fresh:
+            while size > lease.ask.request.gang:
                 now = self._value(lease, size)
                 smaller = [each for each in curve_of(lease).values if each < size]
                 loss, best = min(((now - self._value(lease, each)) / (size - each), each) for each in smaller)
@@ -148,6 +152,12 @@ class Equals:
                 ]
                 size = best
         return sorted(found, key=lambda each: each[0])
+
+    def _may_shrink(self, lease: Lease) -> bool:
+        """Not if the whole lease is asked back already, or if its driver could not follow an order."""
+        planned = self._projected.orders.get(lease)
+        is_asked_back = (planned and not planned.keep) or 0 in self._projected.taken.get(lease, ())
+        return not (is_asked_back or lease in self._fresh or lease.job.suspended)
 
     def _size_left(self, lease: Lease) -> int:
         return lease.size - len(self._projected.taken.get(lease, ()))

@@ -21,7 +21,8 @@ _PAYBACK_PART = 0.2
 By then the cluster has often changed again."""
 _FAR_APART = 1.4
 """Two sizes that differ by a smaller factor would give a slope that is mostly noise."""
-_RESTARTS_BEFORE_SECOND_SIZE = 20
+_RESTARTS_BEFORE_TRYING_LESS = 20
+"""Trying a smaller size may cost two restarts, so a trial first trains for as long as this many take."""
 
 
 class Curve:
@@ -36,9 +37,6 @@ class Curve:
         sizes = {least, top, *self._measured, *_round_sizes(top)}
         self.values = {size: self.value(size) for size in sorted(sizes) if least <= size <= top}
         """For the sizes that are worth considering."""
-
-    def best_up_to(self, size: int) -> int:
-        return max((each for each in self.values if each <= size), key=self.values.__getitem__)
 
     def rate(self, size: int) -> float:
         points, above = self._points, bisect_left(self._measured, size)
@@ -67,17 +65,29 @@ def curve_of(lease: Lease) -> Curve:
 
 
 def size_to_keep(lease: Lease) -> int:
-    """Its own, unless it is about as fast with less."""
+    """Its own, unless it is about as fast with less, or may be."""
     speed, curve = lease.speed, curve_of(lease)
     if lease.size not in dict(speed.rates):
         return lease.size
-    if len(speed.rates) == 1:
-        # It has begun in a slot that had grown for an earlier trial, and one size says nothing of how it
-        # scales. It tries its minimum once it has run long enough for two restarts to matter little.
-        is_due = speed.attempt_seconds > _RESTARTS_BEFORE_SECOND_SIZE * max(1, speed.restart_seconds)
-        return lease.ask.request.gang if is_due else lease.size
-    best = curve.best_up_to(lease.size)
-    return best if curve.value(best) > curve.value(lease.size) + resize_cost(speed) else lease.size
+    best = max((each for each in curve.values if each <= lease.size), key=curve.values.__getitem__)
+    if curve.value(best) > curve.value(lease.size) + resize_cost(speed):
+        return best
+    has_run_long = speed.attempt_seconds > _RESTARTS_BEFORE_TRYING_LESS * max(1, speed.restart_seconds)
+    return _size_to_try(lease) if has_run_long else lease.size
+
+
+def _size_to_try(lease: Lease) -> int:
+    """A smaller size that the curve may underrate, or else its own."""
+    rates, size = dict(lease.speed.rates), lease.size
+    if not (below := max((each for each in rates if each < size), default=0)):
+        # It has begun in a slot that had grown for an earlier trial, so nothing shows how it scales.
+        return lease.ask.request.gang
+    # If more does not help, it may have scaled perfectly up to some smaller size, and not at all from there.
+    enough = math.ceil(below * rates[size] / rates[below] / (1 + _LEAST_GAIN))
+    larger = [rate for each, rate in rates.items() if each > size]
+    has_levelled = bool(larger) and max(larger) < rates[size] * (1 + 2 * _LEAST_GAIN)
+    is_worth_trying = has_levelled and max(below, lease.ask.request.gang - 1) < enough <= size / _FAR_APART
+    return enough if is_worth_trying else size
 
 
 def resize_cost(speed: Speed) -> float:

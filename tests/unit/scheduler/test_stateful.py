@@ -58,7 +58,11 @@ class History:
                 priority=random.choice([0, 0, 0, 5, 9]),
                 grace_period=4,
                 user=random.choice(USERS),
+                rate=self.draw_rate() if adaptive else None,
             )
+
+    def draw_rate(self):
+        return None
 
     def react(self):
         for sweep in self.active():
@@ -121,6 +125,19 @@ class TroubledHistory(History):
         while self.cluster.ledger.with_problem:
             self.cluster.wait(5)
         super().calm()
+
+
+class MeasuredHistory(TroubledHistory):
+    """Most elastic jobs also name a progress metric."""
+
+    def draw_rate(self):
+        exponent = self.random.choice([None, 0, 0.5, 1])
+        return None if exponent is None else lambda size: size**exponent
+
+    def react(self):
+        for sweep in self.active():
+            sweep.measure()
+        super().react()
 
 
 def would_fit(cluster, request, gone=()):
@@ -200,7 +217,7 @@ def test_left_alone_the_cluster_comes_to_rest(seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-@pytest.mark.parametrize("make_history", [History, TroubledHistory])
+@pytest.mark.parametrize("make_history", [History, TroubledHistory, MeasuredHistory])
 def test_once_load_stops_every_feasible_job_runs_and_all_is_free_again(make_history, seed):
     history = make_history(seed)
     history.calm()

@@ -1,0 +1,119 @@
+"""What the driver measures of elastic trials, and tells the manager."""
+
+import json
+
+import pytest
+
+import trialyard as ty
+from support.driving import settings_of
+from trialyard.executor import actions as act
+from trialyard.executor.speed_meter import SpeedMeter
+from trialyard.model.errors import InvalidRequestError
+from trialyard.model.job_updates import LeaseOrdered, Speed
+from trialyard.model.messages import Outcome
+from trialyard.model.slots import Order
+from trialyard.rpc import convert
+from trialyard.rpc import manager_pb2 as pb
+
+ELASTIC = {"resources": ty.Replicas((1, 8)), "adaptive": True, "progress_metric": "samples"}
+
+
+def report(sweep, slot, seconds, **metrics):
+    sweep.handle(after=seconds)
+    slot.say(slot.reported(0, saves=True)._replace(metrics=json.dumps(metrics)))
+
+
+def train(sweep, slot, values, start_seconds=0):
+    sweep.handle(after=start_seconds)
+    slot.start()
+    for value in values:
+        report(sweep, slot, 1, samples=value)
+    sweep.handle(after=1)
+
+
+def give_way(sweep, slot):
+    sweep.handle(LeaseOrdered(slot.lease, Order.EVICT))
+    slot.end(Outcome.PAUSED)
+
+
+def warnings(sweep):
+    return [each.text for each in sweep.shown(act.ShowWarning)]
+
+
+@pytest.mark.parametrize("goes_on_from", [0, 50])
+def test_each_size_gets_its_rate_and_a_restart_counts_as_its_cost_alone(drive, goes_on_from):
+    sweep = drive(**ELASTIC)
+    train(sweep, slot := sweep.grant(), [10, 20, 30, 40, 50], start_seconds=7)
+    give_way(sweep, slot)
+    sweep.handle(after=500)
+    train(
+        sweep,
+        slot := sweep.grant(*"aaaa"),
+        range(goes_on_from + 30, goes_on_from + 150, 30),
+        start_seconds=20,
+    )
+    speed = sweep.job.slots[slot.lease].speed
+    assert speed == Speed(((1, 10), (4, 30)), restart_seconds=20, replica_seconds=15, attempt_seconds=3)
+    assert not warnings(sweep)
+
+
+@pytest.mark.parametrize("given", [{"progress_metric": None}, {"resources": ty.Replicas(1)}])
+def test_other_trials_are_not_measured(drive, given):
+    sweep = drive(**ELASTIC | given)
+    train(sweep, slot := sweep.grant(), range(10))
+    assert sweep.job.slots[slot.lease].speed is None
+
+
+@pytest.mark.parametrize(("name", "rate"), [("training_iteration", 1), ("done/samples", 5)])
+def test_the_metric_may_be_nested_or_be_the_number_of_reports(drive, name, rate):
+    sweep = drive(**ELASTIC | {"progress_metric": name})
+    slot = sweep.grant().start()
+    for step in range(6):
+        report(sweep, slot, 1, done={"samples": 5 * step})
+    assert sweep.job.slots[slot.lease].speed.rates == ((1, rate),)
+
+
+def test_two_trials_that_restart_at_once_each_get_the_slot_that_was_sized_for_them(drive):
+    sweep = drive(num_samples=2, **ELASTIC)
+    for slot in [sweep.grant().start(), sweep.grant().start()]:
+        give_way(sweep, slot)
+    large, small = sweep.grant(*"aaaa", trial=1), sweep.grant(trial=0)
+    assert [slot.tasks[0].trial for slot in (small, large)] == [0, 1]
+
+
+def test_a_metric_that_is_missing_gets_one_warning_with_the_likely_name(drive):
+    sweep = drive(num_samples=2, **ELASTIC)
+    for slot in [sweep.grant().start(), sweep.grant().start()]:
+        for step in range(5):
+            report(sweep, slot, 1, sampels=step, samples=float("nan"))
+    (warning,) = warnings(sweep)
+    assert "no number for the progress_metric 'samples'" in warning and "'sampels'?" in warning
+
+
+def test_a_metric_that_falls_gets_a_warning_and_no_negative_rate(drive):
+    sweep = drive(**ELASTIC)
+    train(sweep, slot := sweep.grant(), [10, 20, 30, 0, 10, 20, 30])
+    assert sweep.job.slots[slot.lease].speed.rates == ((1, 10),)
+    assert ["has fallen" in each for each in warnings(sweep)] == [True]
+
+
+def test_the_manager_hears_of_a_long_attempt_about_once_a_minute_and_of_its_new_rate():
+    meter, speeds = SpeedMeter("samples"), set()
+    meter.begin(2, None)
+    for second in range(3600):
+        meter.note(second + max(0, second - 1800), second, second)
+        speeds.add(meter.speed)
+    assert len(speeds) < 70 and meter.speed.rates == ((2, pytest.approx(2, rel=0.01)),)
+
+
+def test_rates_that_fit_no_curve_are_left_out_and_times_that_are_none_are_refused():
+    rates = {0: 1, 1: float("nan"), 2: 0, 3: float("inf"), 4: 1e-320, 5: 2.5}
+    assert convert.speed_from(pb.Speed(rates=rates)).rates == ((5, 2.5),)
+    with pytest.raises(InvalidRequestError, match="finite"):
+        convert.speed_from(pb.Speed(restart_seconds=-1))
+
+
+@pytest.mark.parametrize("name", ["", 5, ["samples"]])
+def test_a_progress_metric_that_is_no_name_is_refused(name):
+    with pytest.raises(InvalidRequestError, match="progress_metric"):
+        settings_of(progress_metric=name)

@@ -1,0 +1,191 @@
+"""Elastic trials whose jobs name a progress metric."""
+
+import pytest
+
+from support.core import FakeCluster, node
+from trialyard.model.resources import Learners, Replicas
+from trialyard.model.slots import Ending, Order
+from trialyard.rpc.sizes import trial_sizes
+from trialyard.scheduler.events import NodeDrained
+from trialyard.scheduler.speedup import Curve
+
+UP_TO_16 = Replicas((1, 16), cpu=1, gpu=1)
+
+
+def linear(size):
+    return 10.0 * size
+
+
+def flat(size):
+    return 10.0
+
+
+def gpus(count, **more):
+    return FakeCluster(node("a", 64, count), **more)
+
+
+def start(cluster, rate, resources=UP_TO_16, **settings):
+    return cluster.run(f"job-{len(cluster.sweeps)}", resources, adaptive=True, rate=rate, **settings)
+
+
+def reason(sweep):
+    ((size,), _) = trial_sizes(sweep.job)
+    return size.reason
+
+
+def test_a_curve_passes_through_what_was_measured_and_hopes_for_no_more_than_that_shows():
+    curve = Curve(((1, 10.0), (4, 40.0), (8, 30.0)), 1, 64)
+    assert [curve.rate(size) for size in (1, 2, 4, 8, 16)] == pytest.approx([10, 20, 40, 30, 30])
+    assert max(curve.values) == 32 and max(curve.values, key=curve.value) == 4
+    assert 10 < Curve(((1, 10.0),), 1, 64).rate(4) < 40
+
+
+def test_it_starts_at_its_minimum_and_grows_only_once_it_is_measured():
+    cluster = gpus(16)
+    sweep = start(cluster, linear)
+    sweep.measure()
+    cluster.pass_time(30)
+    assert sweep.sizes == [1] and "yet to be measured" in reason(sweep)
+    cluster.train(90)
+    assert (sweep.sizes, len(sweep.endings)) == ([16], 2) and "the most" in reason(sweep)
+
+
+@pytest.mark.parametrize("rates", [(linear, flat), (flat, linear)])
+@pytest.mark.parametrize("lead_seconds", [0, 120])
+def test_the_one_that_scales_gets_the_gpus(rates, lead_seconds):
+    cluster, sweeps = gpus(8), {}
+    for rate in rates:
+        sweeps[rate] = start(cluster, rate)
+        cluster.train(lead_seconds)
+    cluster.train(200)
+    assert (sweeps[linear].sizes, sweeps[flat].sizes) == ([7], [1])
+    assert all(len(each.endings) <= 5 and set(each.endings) == {Ending.RESIZED} for each in sweeps.values())
+    assert "stopped growing" in reason(sweeps[flat]) and "would gain" in reason(sweeps[linear])
+
+
+@pytest.mark.parametrize(
+    ("rate", "size"), [(flat, 1), (lambda size: min(size, 4), 4), (lambda size: 1 / size, 1)]
+)
+def test_it_gives_back_what_it_cannot_use_although_nobody_waits(rate, size):
+    cluster = gpus(16)
+    sweep = start(cluster, rate)
+    cluster.train(200)
+    assert sweep.sizes == [size] and "given the rest back" in reason(sweep)
+
+
+def test_the_unit_of_a_metric_does_not_matter():
+    cluster = gpus(8)
+    sweeps = [start(cluster, lambda size, unit=unit: size * unit) for unit in (1e-6, 1e9)]
+    cluster.train(200)
+    assert [each.sizes for each in sweeps] == [[4], [4]]
+
+
+@pytest.mark.parametrize(("restart_seconds", "size"), [(1, 4), (120, 3)])
+def test_a_small_gain_is_taken_only_if_a_resize_is_cheap(restart_seconds, size):
+    cluster = gpus(4)
+    sweep = start(cluster, linear, Replicas((3, 4), gpu=1))
+    sweep.restart_seconds = restart_seconds
+    cluster.train(100)
+    assert sweep.sizes == [size]
+
+
+def test_a_trial_is_never_killed_for_anothers_gain():
+    cluster = gpus(8)
+    first = start(cluster, lambda size: size**0.5, grace_period=1)
+    cluster.train(100)
+    second = start(cluster, linear)
+    first.frozen = True
+    cluster.train(100)
+    assert (first.orders, second.sizes) == ([Order.EVICT], [1]) and "job-2" in reason(first)
+    first.frozen = False
+    cluster.train(100)
+    assert second.sizes > first.sizes and Ending.KILLED not in first.endings
+
+
+def test_a_higher_priority_goes_first_however_little_it_gains():
+    cluster = gpus(8)
+    keen = start(cluster, linear)
+    cluster.train(100)
+    urgent = start(cluster, lambda size: size**0.6, priority=1, resources=Replicas((1, 6), gpu=1))
+    cluster.train(200)
+    assert (urgent.sizes, keen.sizes) == ([6], [2])
+
+
+def test_queues_keep_their_weights_and_limits():
+    cluster = gpus(16, queues={"a": {"weight": 3}, "b": {}, "c": {"limit": {"GPU": 4}, "weight": 9}})
+    rates = {"a": lambda size: size**0.7, "b": linear, "c": linear}
+    sweeps = [start(cluster, rate, queue=queue) for queue, rate in rates.items()]
+    cluster.train(300)
+    assert [each.sizes for each in sweeps] in ([[9], [3], [4]], [[8], [4], [4]])
+
+
+def test_a_user_with_many_jobs_weighs_as_much_as_one_with_one():
+    cluster = gpus(16)
+    many, one = [start(cluster, linear, user="ada") for _ in range(4)], start(cluster, linear, user="ben")
+    cluster.train(300)
+    assert 6 <= one.sizes[0] <= 10 and sum(each.sizes[0] for each in (*many, one)) == 16
+
+
+def test_gain_decides_between_users_too():
+    cluster = gpus(16)
+    weak, strong = start(cluster, lambda size: size**0.4, user="ada"), start(cluster, linear, user="ben")
+    cluster.train(300)
+    assert strong.sizes[0] >= 2 * weak.sizes[0] > 2
+
+
+def test_a_job_that_names_no_metric_gets_its_even_share_and_what_others_cannot_use():
+    cluster = gpus(13)
+    plain, scales, stuck = start(cluster, None), start(cluster, linear), start(cluster, flat)
+    cluster.train(300)
+    assert (plain.sizes, scales.sizes, stuck.sizes) == ([6], [6], [1])
+
+
+def test_learners_are_counted_without_their_main_process():
+    cluster = gpus(8)
+    sweep = start(cluster, lambda size: min(size, 2), Learners((1, 8), gpus_per_learner=1))
+    cluster.train(200)
+    ((size,), _) = trial_sizes(sweep.job)
+    assert (size.size, size.unit, size.measured.rates[1]) == (sweep.amounts["GPU"], "learner", 1)
+    assert size.size == 2
+
+
+def test_a_trial_that_begins_in_a_grown_slot_is_measured_at_its_minimum_too():
+    cluster = gpus(8)
+    sweep = start(cluster, linear)
+    cluster.train(100)
+    sweep.rate, sweep.trials = flat, 2
+    sweep.finish()
+    cluster.train(15)
+    assert sweep.sizes == [8]
+    cluster.train(200)
+    assert sweep.sizes == [1]
+
+
+def test_a_trial_that_scales_only_later_is_tried_again():
+    cluster = gpus(8)
+    sweep = start(cluster, flat)
+    cluster.train(300)
+    sweep.rate = linear
+    cluster.train(900)
+    assert sweep.sizes == [8]
+
+
+def test_sizes_outlast_a_restart_of_the_manager():
+    cluster = gpus(8)
+    sweeps = start(cluster, linear), start(cluster, flat)
+    cluster.train(200)
+    granted = cluster.ledger.next_lease
+    cluster.restart()
+    cluster.train(100)
+    assert [each.sizes for each in sweeps] == [[7], [1]] and cluster.ledger.next_lease == granted
+
+
+def test_a_lease_that_a_drain_takes_is_not_shrunk_instead():
+    cluster = FakeCluster(node("a", 64, 4), node("b", 64, 4))
+    weak = start(cluster, lambda size: size**0.5)
+    cluster.train(100)
+    start(cluster, linear)
+    weak.frozen = True
+    cluster.send(NodeDrained(weak.nodes[0][0]))
+    cluster.train(20)
+    assert [(lease.order, lease.keep) for lease in weak.leases] == [(Order.EVICT, ())]
