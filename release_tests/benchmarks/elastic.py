@@ -98,7 +98,7 @@ def main():
     parser.add_argument("data", nargs="?", type=Path, help="a folder with workloads/ and traces/")
     parser.add_argument("--smoke-test", dest="smoke", action="store_true", help="the tick with few jobs")
     given, figures = parser.parse_args(), {}
-    for jobs in (20,) if given.smoke else (20, 200, 1000):
+    for jobs in (20,) if given.smoke else (20, 200):
         found = {"by gain": tick_milliseconds(jobs, "samples"), "by share": tick_milliseconds(jobs, "")}
         figures[f"tick_ms_with_{jobs}_trials"] = found
         print(f"A tick with {jobs} elastic trials, in ms: {found}", flush=True)

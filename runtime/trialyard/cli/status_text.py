@@ -113,7 +113,7 @@ def size_lines(job: pb.Job) -> Iterator[str]:
     for each in job.sizes:
         yield f"  {trial_id(each.trial)} has {each.size} {each.unit}{'s' * (each.size != 1)}. {each.reason}"
         if rates := sorted(each.measured.rates.items()):
-            curve = ", ".join(f"{float(f'{rate:.3g}'):,g} with {size}" for size, rate in rates)
+            curve = ", ".join(f"{float(f'{rate:.3g}'):,.15g} with {size}" for size, rate in rates)
             cost = f"A resize costs {each.measured.restart_seconds:.1f} s."
             yield f"    Measured {job.spec.progress_metric} a second: {curve}. {cost}"
     if job.sizes_left_out:

@@ -13,10 +13,10 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from trialyard.model.quantities import GPU
+from trialyard.scheduler.enlarger import Enlarger
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.projection import ProjectedState
 from trialyard.scheduler.rights import Basis, Victim
-from trialyard.scheduler.room import Room
 from trialyard.scheduler.speedup import curve_of, resize_cost
 from trialyard.scheduler.state import Lease
 
@@ -37,13 +37,13 @@ class Step(NamedTuple):
 
 
 def equals_of(
-    ledger: Ledger, projected: ProjectedState, room: Room, fresh: Collection[Lease]
+    ledger: Ledger, projected: ProjectedState, enlarger: Enlarger, fresh: Collection[Lease]
 ) -> dict[Lease, "Equals"]:
     """Equals have the same queue and priority, and either all grow by GPUs or none does."""
     groups = defaultdict(list)
     for lease in (each for each in ledger.elastic if each.is_sized_by_gain):
         groups[lease.job.queue, lease.job.priority, GPU in dict(lease.pieces[-1].bundle)].append(lease)
-    all_equals = [(leases, Equals(leases, ledger, projected, room, fresh)) for leases in groups.values()]
+    all_equals = [(leases, Equals(leases, ledger, projected, enlarger, fresh)) for leases in groups.values()]
     return {lease: equals for leases, equals in all_equals for lease in leases}
 
 
@@ -55,10 +55,10 @@ class Equals:
         leases: Sequence[Lease],
         ledger: Ledger,
         projected: ProjectedState,
-        room: Room,
+        enlarger: Enlarger,
         fresh: Collection[Lease],
     ) -> None:
-        self._projected, self._room, self._fresh = projected, room, fresh
+        self._projected, self._enlarger, self._fresh = projected, enlarger, fresh
         queue, priority = leases[0].job.queue, leases[0].job.priority
         self._has_rivals = len(leases) < sum(
             x.job.queue is queue and x.job.priority == priority for x in ledger.elastic
@@ -97,7 +97,7 @@ class Equals:
 
     def step_for(self, lease: Lease, most_added: int | None = None) -> Step | None:
         """None unless some larger size is worth more."""
-        size, sizes = self._room.size_of(lease), list(curve_of(lease).values)
+        size, sizes = self._enlarger.size_of(lease), list(curve_of(lease).values)
         if most_added is not None:
             sizes = [*(each for each in sizes if each < size + most_added), size + most_added]
         now = self._value(lease, size)
@@ -121,7 +121,7 @@ class Equals:
         for _, lease, index in takewhile(lambda each: each[0] < step.gain_per_share, self._spare_pieces):
             if (
                 lease is not step.lease
-                and lease not in self._room.gained
+                and lease not in self._enlarger.gained
                 and index not in taken.get(lease, ())
             ):
                 yield lease, index

@@ -7,12 +7,12 @@ import heapq
 import math
 
 from trialyard.model.slots import Order, SlotActivity
+from trialyard.scheduler.enlarger import Enlarger
 from trialyard.scheduler.gain import Equals, Step, equals_of
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.pending import Rank
 from trialyard.scheduler.projection import PlannedOrder, ProjectedState
 from trialyard.scheduler.rights import Basis, Victim
-from trialyard.scheduler.room import Room
 from trialyard.scheduler.speedup import size_to_keep
 from trialyard.scheduler.state import Ask, Lease
 
@@ -38,12 +38,12 @@ class Growth:
         self._ledger, self._projected, self._now = ledger, projected, now
         self._fresh = fresh
         """Leases granted in this tick. They have not started, so they can grow without a restart."""
-        self._room = Room(ledger, projected)
+        self._enlarger = Enlarger(ledger, projected)
         self._stuck: set[Ask] = set()
         """Nothing was found for one lease of each of these asks, so there is nothing for its others either.
         """
         self._grown = [x for x in ledger.elastic if x.size > x.ask.request.gang and x not in fresh]
-        self._equals = equals_of(ledger, projected, self._room, fresh)
+        self._equals = equals_of(ledger, projected, self._enlarger, fresh)
         self.wake_at = math.inf
 
     def run(self) -> None:
@@ -84,7 +84,7 @@ class Growth:
         """
         rank = self._ledger.pending.rank(lease.ask, dict(lease.pieces[-1].bundle))
         rank = rank._replace(user_share=math.inf) if is_for_equals else rank
-        return rank, self._room.size_of(lease), lease not in self._fresh, lease.id, lease, is_for_equals
+        return rank, self._enlarger.size_of(lease), lease not in self._fresh, lease.id, lease, is_for_equals
 
     def _serve(self, lease: Lease, is_for_equals: bool) -> bool:
         """Returns whether the entry is to be in line again."""
@@ -100,35 +100,35 @@ class Growth:
         return step is not None
 
     def _grow_by_one(self, lease: Lease) -> bool:
-        room, request = self._room, lease.ask.request
-        if room.size_of(lease) == request.gang + request.spare or lease in self._projected.taken:
+        enlarger, request = self._enlarger, lease.ask.request
+        if enlarger.size_of(lease) == request.gang + request.spare or lease in self._projected.taken:
             return False
         if lease in self._fresh:
-            return room.enlarge(lease, 1)
-        right = room.right(lease, 1)
-        if plan := room.find(lease, 1, right, lambda: room.spare_pieces(self._grown, right)):
-            room.reserve(lease, right, plan)
-        elif not room.is_particular(lease):
+            return enlarger.enlarge(lease, 1)
+        right = enlarger.right(lease, 1)
+        if plan := enlarger.find(lease, 1, right, lambda: enlarger.spare_pieces(self._grown, right)):
+            enlarger.reserve(lease, right, plan)
+        elif not enlarger.is_particular(lease):
             self._stuck.add(lease.ask)
         return plan is not None
 
     def _take(self, step: Step, equals: Equals, is_for_equals: bool) -> int | None:
         """Returns None if the lease has got the step's bundles, and otherwise how many it may yet try for."""
-        room, lease, count = self._room, step.lease, step.added
+        enlarger, lease, count = self._enlarger, step.lease, step.added
         if lease in self._projected.taken:
             return 0
         if lease in self._fresh:
-            return None if room.enlarge(lease, count) else min(count - 1, room.upper_bound(lease, []))
-        right = room.right(lease, count)
-        victims = room.spare_pieces([x for x in self._grown if self._equals.get(x) is not equals], right)
+            return None if enlarger.enlarge(lease, count) else min(count - 1, enlarger.upper_bound(lease, []))
+        right = enlarger.right(lease, count)
+        victims = enlarger.spare_pieces([x for x in self._grown if self._equals.get(x) is not equals], right)
         if is_for_equals:
             victims = [each for each in victims if not _is_fair_share_in_queue(each, lease)]
             victims += right.gain_victims(equals.pieces_worth_less(step))
-        most = room.upper_bound(lease, victims)
-        plan = room.find(lease, count, right, lambda: victims) if most >= count else None
+        most = enlarger.upper_bound(lease, victims)
+        plan = enlarger.find(lease, count, right, lambda: victims) if most >= count else None
         if not (plan and equals.is_worth(step, plan.victims)):
             return min(count - 1, most)
-        room.reserve(lease, right, plan)
+        enlarger.reserve(lease, right, plan)
         for victim in (each for each in plan.victims if each.basis == Basis.GAIN):
             victim.lease.gave_way_to |= {(lease.job, lease.trial)}
         return None
@@ -146,7 +146,7 @@ class Growth:
         return time <= self._now
 
     def _give_back(self, lease: Lease) -> None:
-        if lease in self._room.gained or lease in self._fresh or lease in self._projected.taken:
+        if lease in self._enlarger.gained or lease in self._fresh or lease in self._projected.taken:
             return
         if (unused := lease.size - size_to_keep(lease)) and self._may_resize(lease):
             kept = tuple(range(len(lease.pieces) - unused))
@@ -156,8 +156,8 @@ class Growth:
 
     def _restart_if_due(self, lease: Lease) -> None:
         if (
-            lease not in self._room.gained
-            or lease in self._room.not_yet_free
+            lease not in self._enlarger.gained
+            or lease in self._enlarger.not_yet_free
             or lease in self._projected.orders
         ):
             lease.growable_since = None

@@ -19,7 +19,7 @@ class _FreePlan(Plan):
     """Its placement is free already."""
 
 
-class Room:
+class Enlarger:
     def __init__(self, ledger: Ledger, projected: ProjectedState) -> None:
         self._ledger, self._projected = ledger, projected
         self.gained: dict[Lease, Placement] = {}
