@@ -9,6 +9,7 @@ from trialyard.model.messages import trial_id
 from trialyard.model.quantities import CPU, GPU, MEMORY, format_amount, format_bytes
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.records import ACTIVE, Record
+from trialyard.rpc.sizes import measured_rates
 from trialyard.text import brief, local_time, printable, printable_lines, table_lines
 
 _ENDED_JOBS, _REASONS = 5, 20
@@ -112,7 +113,7 @@ def _without_empty(rows: list[list[str]], optional: Collection[str]) -> list[lis
 def size_lines(job: pb.Job) -> Iterator[str]:
     for each in job.sizes:
         yield f"  {trial_id(each.trial)} has {each.size} {each.unit}{'s' * (each.size != 1)}. {each.reason}"
-        if rates := sorted(each.measured.rates.items()):
+        if rates := measured_rates(each):
             curve = ", ".join(f"{float(f'{rate:.3g}'):,.15g} with {size}" for size, rate in rates)
             cost = f"A resize costs {each.measured.restart_seconds:.1f} s."
             yield f"    Measured {job.spec.progress_metric} a second: {curve}. {cost}"

@@ -19,7 +19,7 @@ _LEAST_WEIGHT = 0.3
 _EARLY_SECONDS = 2 * 3600
 _RETRY_SECONDS = 600
 """Training often scales badly at first, as while caches fill or its batch is still small. So the rate of a
-larger size is forgotten once the trial has trained twice as long as then and ten minutes more, and the size
+larger size expires once the trial has trained twice as long as then and ten minutes more, and the size
 may be tried again. A rate from after the first two hours is kept, so that these tries come to an end."""
 
 
@@ -39,18 +39,24 @@ class SpeedMeter:
         """The time and the value at its beginning."""
         self._latest_value = self._attempt_seconds = 0.0
         self._reports = self._reports_without = 0
+        self._awaits_rise = self._has_risen = False
 
     def begin(self, size: int, granted_at: float | None) -> None:
         """`granted_at` is when its slot was opened. None if that has run something else since."""
         self._size, self._granted_at, self._start_seconds = size, granted_at, None
         self._window, self._attempt_seconds = None, 0.0
+        self._awaits_rise = self._has_risen = False
         self.speed = self.speed._replace(attempt_seconds=0.0)
 
     def read(self, report: Reported, step: int, now: float) -> Warned | None:
         """Returns what the user should know, if the trial's reports cannot be measured."""
         if report.metrics is None:
             return None
-        metrics, name, trial = json.loads(report.metrics), self._metric, trial_id(report.trial)
+        metrics, name, trial = (
+            json.loads(report.metrics, parse_int=float),
+            self._metric,
+            trial_id(report.trial),
+        )
         value = step if name == ITERATION else number_at(metrics, name)
         if value is not None and math.isfinite(value):
             if self.note(value, report.time, now):
@@ -77,8 +83,14 @@ class SpeedMeter:
                 self._start_seconds, self._granted_at = now - self._granted_at, None
             self._window, self._latest_value, self._reports = (time, value), value, 0
             return not has_fallen
-        if value > self._latest_value:
-            self._latest_value, self._reports = value, self._reports + 1
+        if value == self._latest_value:
+            self._awaits_rise |= not self._has_risen
+        elif self._awaits_rise:
+            # A coarse count, as of epochs, may have been about to rise at the attempt's first report.
+            self._window, self._latest_value = (time, value), value
+            self._awaits_rise, self._has_risen = False, True
+        else:
+            self._latest_value, self._reports, self._has_risen = value, self._reports + 1, True
             seconds = time - self._window[0]
             if seconds >= min(_MOST_SECONDS, max(LEAST_SECONDS, self._attempt_seconds * _WINDOW_PART)):
                 self._close_window((value - self._window[1]) / seconds, seconds)
@@ -99,10 +111,10 @@ class SpeedMeter:
         before = self._rates[size][0] if size in self._rates else rate
         weight = max(_LEAST_WEIGHT, seconds / self._attempt_seconds)
         self._rates[size] = before + (rate - before) * weight, self._trained_seconds
-        self._rates = {
-            each: (rate, age)
-            for each, (rate, age) in sorted(self._rates.items())
-            if each <= size or age > _EARLY_SECONDS or self._trained_seconds < _RETRY_SECONDS + 2 * age
-        }
-        rates = tuple((each, rate) for each, (rate, _) in self._rates.items())
-        self.speed = Speed(rates, restart_seconds, self._replica_seconds, self._attempt_seconds)
+        rates, expired = list[tuple[int, float]](), list[tuple[int, float]]()
+        for each, (rate, age) in sorted(self._rates.items()):
+            is_due = age <= _EARLY_SECONDS and self._trained_seconds >= _RETRY_SECONDS + 2 * age
+            (expired if each > size and is_due else rates).append((each, rate))
+        self.speed = Speed(
+            tuple(rates), restart_seconds, self._replica_seconds, self._attempt_seconds, tuple(expired)
+        )

@@ -146,6 +146,7 @@ class Trials:
             trial.shape.retrying_soon -= is_soon
             self._set_shape(trial, changed.layout)
             trial.shape.retrying_soon += is_soon
+            trial.meter = None
         if changed.checkpoint:
             self._keep_checkpoint(trial, changed.checkpoint, None)
             trial.covered = min(changed.covered, trial.reports)

@@ -34,6 +34,8 @@ class Speed(NamedTuple):
     """How much it has had so far: the time that it has trained, times its size."""
     attempt_seconds: float = 0.0
     """How long it has trained since it last started."""
+    expired: tuple[tuple[int, float], ...] = ()
+    """As `rates`, for larger sizes that were measured so early that they may be tried again. For display."""
 
 
 class SlotView(NamedTuple):

@@ -89,18 +89,21 @@ def job_spec_from(message: pb.JobSpec) -> JobSpec:
 
 
 def speed_to(speed: Speed) -> pb.Speed:
-    fields: dict[str, Any] = speed._asdict() | {"rates": dict(speed.rates)}
+    fields: dict[str, Any] = speed._asdict() | {"rates": dict(speed.rates), "expired": dict(speed.expired)}
     return pb.Speed(**fields)
 
 
 def speed_from(message: pb.Speed) -> Speed:
-    """A trial may report any numbers, so a rate that no curve could be fitted to is left out, not refused."""
-    limits.check_count(len(message.rates), limits.BUNDLES_PER_REQUEST, "measured sizes")
-    rates = sorted(each for each in message.rates.items() if each[0] and 1 / _HUGE < each[1] < _HUGE)
     seconds = message.restart_seconds, message.replica_seconds, message.attempt_seconds
     if not all(0 <= each < _HUGE for each in seconds):
         raise InvalidRequestError("The seconds of a trial's speed must be finite, and 0 or more.")
-    return Speed(tuple(rates), *seconds)
+    return Speed(_rates_from(message.rates), *seconds, _rates_from(message.expired))
+
+
+def _rates_from(by_size: Mapping[int, float]) -> tuple[tuple[int, float], ...]:
+    """A trial may report any numbers, so a rate that no curve could be fitted to is left out, not refused."""
+    limits.check_count(len(by_size), limits.BUNDLES_PER_REQUEST, "measured sizes")
+    return tuple(sorted(each for each in by_size.items() if each[0] and 1 / _HUGE < each[1] < _HUGE))
 
 
 def given_options(options: pb.Options, names: Iterable[str]) -> dict[str, Any]:

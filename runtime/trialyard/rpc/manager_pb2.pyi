@@ -947,10 +947,27 @@ class Speed(google.protobuf.message.Message):
         ) -> None: ...
         def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
+    @typing.final
+    class ExpiredEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.int
+        value: builtins.float
+        def __init__(
+            self,
+            *,
+            key: builtins.int = ...,
+            value: builtins.float = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     RATES_FIELD_NUMBER: builtins.int
     RESTART_SECONDS_FIELD_NUMBER: builtins.int
     REPLICA_SECONDS_FIELD_NUMBER: builtins.int
     ATTEMPT_SECONDS_FIELD_NUMBER: builtins.int
+    EXPIRED_FIELD_NUMBER: builtins.int
     restart_seconds: builtins.float
     """From the grant of a slot until a trial in it makes progress."""
     replica_seconds: builtins.float
@@ -961,6 +978,10 @@ class Speed(google.protobuf.message.Message):
     def rates(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
         """By the number of gang members, its progress a second, in any unit."""
 
+    @property
+    def expired(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.float]:
+        """For display: the rates of larger sizes that were measured so early that they may be tried again."""
+
     def __init__(
         self,
         *,
@@ -968,8 +989,9 @@ class Speed(google.protobuf.message.Message):
         restart_seconds: builtins.float = ...,
         replica_seconds: builtins.float = ...,
         attempt_seconds: builtins.float = ...,
+        expired: collections.abc.Mapping[builtins.int, builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt_seconds", b"attempt_seconds", "rates", b"rates", "replica_seconds", b"replica_seconds", "restart_seconds", b"restart_seconds"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt_seconds", b"attempt_seconds", "expired", b"expired", "rates", b"rates", "replica_seconds", b"replica_seconds", "restart_seconds", b"restart_seconds"]) -> None: ...
 
 global___Speed = Speed
 

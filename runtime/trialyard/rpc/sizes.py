@@ -5,7 +5,8 @@ from typing import Any
 from trialyard.model.slots import Order
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.scheduler.speedup import curve_of, resize_cost
+from trialyard.scheduler.growth import GIVING_BACK
+from trialyard.scheduler.speedup import curve_of, would_gain
 from trialyard.scheduler.state import Job, Lease
 
 _SHOWN = 20
@@ -18,6 +19,10 @@ def trial_sizes(job: Job) -> tuple[list[pb.TrialSize], int]:
     return sorted(map(_size_of, largest), key=lambda each: each.trial), len(leases) - len(largest)
 
 
+def measured_rates(size: pb.TrialSize) -> list[tuple[int, float]]:
+    return sorted([*size.measured.rates.items(), *size.measured.expired.items()])
+
+
 def size_record(size: pb.TrialSize) -> dict[str, Any]:
     return {
         "trial": size.trial,
@@ -25,7 +30,7 @@ def size_record(size: pb.TrialSize) -> dict[str, Any]:
         "unit": size.unit,
         "reason": size.reason,
         "restart_seconds": size.measured.restart_seconds,
-        "measured": sorted(size.measured.rates.items()),
+        "measured": measured_rates(size),
         "fitted": sorted(size.fitted.items()),
     }
 
@@ -43,21 +48,31 @@ def _size_of(lease: Lease) -> pb.TrialSize:
 
 
 def _reason(lease: Lease) -> str:
-    request, rates, size, curve = lease.ask.request, dict(lease.speed.rates), lease.size, curve_of(lease)
     if lease.ending:
         return "It is restarting at another size."
-    if lease.order == Order.EVICT and len(lease.keep) == len(lease.pieces):
-        return "It grows at its next checkpoint."
     if lease.order == Order.EVICT:
-        change = f"shrinks to {len(lease.keep) - request.first_rank}" if lease.keep else "leaves"
-        return f"It {change} at its next checkpoint, for {lease.preempted_by}."
-    if size not in rates:
+        return _coming_change(lease)
+    speed, size = lease.speed, lease.size
+    if size not in dict(speed.rates):
         return "Its rate at this size has yet to be measured."
-    if len(lease.pieces) == request.largest:
+    if len(lease.pieces) == lease.ask.request.largest:
         return "That is the most that it asked for."
-    worth = curve.value(size) + resize_cost(lease.speed)
-    if any(value > worth for each, value in curve.values.items() if each > size):
-        return "It would gain from more, but no more is free for it, or other trials gain more."
-    if max(rates) > size:
+    if speed.expired and not would_gain(lease, speed.expired):
+        return "It got little or no faster with more, so it has stopped growing. It may try again."
+    if would_gain(lease):
+        return "It may gain from more, but no more is free for it, or other trials gain more."
+    if speed.rates[-1][0] > size:
         return "It gets little or no faster with more, so it has stopped growing and given the rest back."
     return "More would not make it enough faster to pay for a resize, so it has stopped growing."
+
+
+def _coming_change(lease: Lease) -> str:
+    size = len(lease.keep) - lease.ask.request.first_rank
+    if size == lease.size:
+        return "It grows at its next checkpoint."
+    if lease.preempted_by != GIVING_BACK:
+        change = f"shrinks to {size}" if lease.keep else "leaves"
+        return f"It {change} at its next checkpoint, for {lease.preempted_by}."
+    if size in dict(lease.speed.rates):
+        return f"It is about as fast with {size}, so it gives the rest back at its next checkpoint."
+    return f"It may be as fast with {size}, and tries that at its next checkpoint."

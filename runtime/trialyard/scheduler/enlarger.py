@@ -97,6 +97,8 @@ class Enlarger:
             self.not_yet_free.add(lease)
         self._projected.charge(lease.job, right.amounts, 1)
         self.gained[lease] = self.gained.get(lease, ()) + plan.placement
+        if plan.victims:
+            lease.owed_size = self.size_of(lease)
 
     def _pieces(self, lease: Lease) -> Placement:
         return lease.pieces + self.gained.get(lease, ())

@@ -7,18 +7,18 @@ only if that raises the sum, restarts included. So sizes stop changing when rate
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
-from trialyard.model.quantities import GPU
+from trialyard.model.quantities import GPU, Amounts
 from trialyard.scheduler.enlarger import Enlarger
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.projection import ProjectedState
-from trialyard.scheduler.rights import Basis, Victim
-from trialyard.scheduler.speedup import curve_of, resize_cost
-from trialyard.scheduler.state import Lease
+from trialyard.scheduler.rights import Basis, PreemptionRight, Victim
+from trialyard.scheduler.speedup import curve_of, resize_cost, would_gain
+from trialyard.scheduler.state import Job, Lease
 
 _YOUNG_SECONDS = 3600
 _AGE_EXPONENT = 1 / 3
@@ -42,7 +42,7 @@ def equals_of(
     """Equals have the same queue and priority, and either all grow by GPUs or none does."""
     groups = defaultdict(list)
     for lease in (each for each in ledger.elastic if each.is_sized_by_gain):
-        groups[lease.job.queue, lease.job.priority, GPU in dict(lease.pieces[-1].bundle)].append(lease)
+        groups[lease.job.queue, lease.job.priority, GPU in _bundle(lease)].append(lease)
     all_equals = [(leases, Equals(leases, ledger, projected, enlarger, fresh)) for leases in groups.values()]
     return {lease: equals for leases, equals in all_equals for lease in leases}
 
@@ -59,11 +59,7 @@ class Equals:
         fresh: Collection[Lease],
     ) -> None:
         self._projected, self._enlarger, self._fresh = projected, enlarger, fresh
-        queue, priority = leases[0].job.queue, leases[0].job.priority
-        self._has_rivals = len(leases) < sum(
-            x.job.queue is queue and x.job.priority == priority for x in ledger.elastic
-        )
-        """Other elastic leases have the same queue and priority."""
+        self._pending, self._standing = ledger.pending, (leases[0].job.queue, leases[0].job.priority)
         # Each user weighs the same however many jobs they have, and so does each of their jobs.
         leases_of_job = Counter(lease.job for lease in leases)
         jobs_of_user = Counter(job.user for job in leases_of_job)
@@ -72,10 +68,15 @@ class Equals:
             / (jobs_of_user[lease.job.user] * leases_of_job[lease.job])
             for lease in leases
         }
-        self._shares = {
-            lease: ledger.pending.share_of(dict(lease.pieces[-1].bundle)) or 1 for lease in leases
-        }
+        self._shares = {lease: ledger.pending.share_of(_bundle(lease)) or 1 for lease in leases}
         """Of one more bundle."""
+        names = {name for lease in leases for name in _bundle(lease)}
+        self.rivals = [
+            x
+            for x in ledger.elastic
+            if x not in self._weights and self._stands_with(x.job) and names & _bundle(x).keys()
+        ]
+        """The other elastic leases of their queue and priority that grow by some of the same resources."""
         self.waiting: dict[Lease, None] = {}
         """Those that may grow, until the first is served by gain."""
         self._steps: list[tuple[float, int, Step]] = []
@@ -86,14 +87,6 @@ class Equals:
         """
         rates = dict(lease.speed.rates)
         return bool(rates) and not lease.has_shrunk if lease in self._fresh else lease.size in rates
-
-    def has_own_turn(self, lease: Lease) -> bool:
-        """Not once it has given pieces to an equal that still runs. It would claim its fair share from other
-        jobs, which would claim theirs from that equal, which would take this lease's pieces again.
-        """
-        return self._has_rivals and not any(
-            each.trial == trial for job, trial in lease.gave_way_to for each in job.leases.values()
-        )
 
     def step_for(self, lease: Lease, most_added: int | None = None) -> Step | None:
         """None unless some larger size is worth more."""
@@ -126,12 +119,49 @@ class Equals:
             ):
                 yield lease, index
 
-    def is_worth(self, step: Step, victims: Sequence[Victim]) -> bool:
+    def allows(self, step: Step, victims: Sequence[Victim]) -> bool:
+        """Whether the step may take those of the victims that are its equals."""
+        losses = Counter(each.lease for each in victims if each.basis == Basis.GAIN)
         loss = 0.0
-        for lease, count in Counter(each.lease for each in victims if each.basis == Basis.GAIN).items():
+        for lease, count in losses.items():
             size = self._size_left(lease)
             loss += self._value(lease, size) - self._value(lease, size - count)
-        return step.gain > loss
+        return not losses or (step.gain > loss and not self._upsets_fair_shares(step, losses))
+
+    def _upsets_fair_shares(self, step: Step, losses: Mapping[Lease, int]) -> bool:
+        """Whether fair share would then move pieces on, from the taker to another job or from another job to
+        a loser. Gain and fair share would otherwise undo each other for ever.
+        """
+        if not (self.rivals or self._claims):
+            return False
+        pending, taker = self._pending, step.lease
+        moves = [(taker, step.added), *((lease, -count) for lease, count in losses.items())]
+        for lease, count in moves:
+            pending.charge(lease.job, _bundle(lease), count)
+        claims = [(job, amounts, taker) for job, amounts in self._claims]
+        grown = [x for x in self.rivals if x.size > x.ask.request.gang]
+        claims += [(loser.job, _bundle(loser), holder) for loser in losses for holder in grown]
+        is_upset = any(
+            amounts.keys() & _bundle(holder)
+            and PreemptionRight(pending, job, amounts).basis(holder.job, _bundle(holder))
+            for job, amounts, holder in claims
+        )
+        for lease, count in moves:
+            pending.charge(lease.job, _bundle(lease), -count)
+        return is_upset
+
+    @cached_property
+    def _claims(self) -> list[tuple[Job, Amounts]]:
+        """What the other running jobs of their queue and priority would take next."""
+        growing = [x for x in self.rivals if len(x.pieces) < x.ask.request.largest and not x.job.suspended]
+        claims: list[tuple[Job, Amounts]] = [
+            (x.job, _bundle(x)) for x in growing if not x.is_sized_by_gain or would_gain(x)
+        ]
+        waiting = (self._pending.first(each) for each in self._pending.classes)
+        return claims + [(x.job, x.amounts) for x in waiting if x and x.held and self._stands_with(x.job)]
+
+    def _stands_with(self, job: Job) -> bool:
+        return (job.queue, job.priority) == self._standing
 
     @cached_property
     def _spare_pieces(self) -> list[tuple[float, Lease, int]]:
@@ -167,3 +197,8 @@ class Equals:
         value = curve.values[size] if size in curve.values else curve.value(size)
         is_restarted = size != lease.size and lease not in self._fresh
         return self._weights[lease] * (value - is_restarted * resize_cost(lease.speed))
+
+
+def _bundle(lease: Lease) -> dict[str, int]:
+    """What it grows by."""
+    return dict(lease.pieces[-1].bundle)

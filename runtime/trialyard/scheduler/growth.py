@@ -5,6 +5,8 @@ Those of a job that names a `progress_metric` do so as far as they gain, and giv
 
 import heapq
 import math
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from trialyard.model.slots import Order, SlotActivity
 from trialyard.scheduler.enlarger import Enlarger
@@ -12,7 +14,6 @@ from trialyard.scheduler.gain import Equals, Step, equals_of
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.pending import Rank
 from trialyard.scheduler.projection import PlannedOrder, ProjectedState
-from trialyard.scheduler.rights import Basis, Victim
 from trialyard.scheduler.speedup import size_to_keep
 from trialyard.scheduler.state import Ask, Lease
 
@@ -20,18 +21,30 @@ COOLDOWN_SECONDS = 5.0
 """Seconds from a grant until its lease may be restarted to grow."""
 STABLE_SECONDS = 2.0
 """Seconds that resources must stay free before a running trial is restarted to use them."""
+GIVING_BACK = "its own shrinking"
+"""As a lease's `preempted_by`."""
 
-_Entry = tuple[Rank, int, bool, int, Lease, bool]
-"""A place in line. The last says that it is that of the lease's equals together, and not its own."""
+
+class _Turn(NamedTuple):
+    """A place in line. The lowest goes first."""
+
+    rank: Rank
+    size: int
+    is_running: bool
+    """Otherwise a trial that has restarted in order to grow would lose the room to an older one of its size,
+    which would then restart in its turn, without end."""
+    lease_id: int
+    is_for_equals: bool
+    """It is the one place of the lease and all its equals, in which the one that gains most is served."""
+    lease: Lease
 
 
 class Growth:
     """Hands out one bundle at a time, in the pending queue's order, so that elastic jobs get fair shares.
 
-    Leases that are sized by gain take several bundles at a time, since one is seldom worth a restart. They
-    and their equals have one place in line, in which the one that gains most is served. That place is the
-    last of their queue and priority. So where other elastic jobs stand there too, each also has a turn by its
-    share, in which it takes nothing from an equal.
+    Leases that are sized by gain take several bundles at a time, since one is seldom worth a restart. Equals
+    share one place in line, the last of their queue and priority. Where they compete with other elastic jobs
+    there, each also has a place of its own, by its share, in which it takes nothing from an equal.
     """
 
     def __init__(self, ledger: Ledger, projected: ProjectedState, fresh: set[Lease], now: float) -> None:
@@ -44,59 +57,66 @@ class Growth:
         """
         self._grown = [x for x in ledger.elastic if x.size > x.ask.request.gang and x not in fresh]
         self._equals = equals_of(ledger, projected, self._enlarger, fresh)
+        self._own_steps: dict[Lease, Step | None] = {}
+        """What each lease that is sized by gain tries next in its own place in line."""
         self.wake_at = math.inf
 
     def run(self) -> None:
         leases = list(self._ledger.elastic)
-        heap = self._line(
-            [x for x in leases if len(x.pieces) < x.ask.request.largest and self._may_resize(x)]
-        )
+        heap = [turn for lease in leases for turn in self._turns_of(lease)]
         heapq.heapify(heap)
         while heap:
             drawn = heapq.heappop(heap)
-            lease, is_for_equals = drawn[-2:]
+            lease, is_for_equals = drawn.lease, drawn.is_for_equals
             if lease.ask in self._stuck and lease not in self._fresh:
                 continue
-            # The entry may be out of date, since its queue's share rises when another lease there grows.
-            if (entry := self._entry(lease, is_for_equals)) > drawn:
-                heapq.heappush(heap, entry)
+            # The turn may be out of date, since its queue's share rises when another lease there grows.
+            if (turn := self._turn(lease, is_for_equals)) > drawn:
+                heapq.heappush(heap, turn)
             elif self._serve(lease, is_for_equals):
-                heapq.heappush(heap, self._entry(lease, is_for_equals))
+                heapq.heappush(heap, self._turn(lease, is_for_equals))
         for lease in leases:
             self._restart_if_due(lease)
         for lease in self._equals:
             self._give_back(lease)
 
-    def _line(self, leases: list[Lease]) -> list[_Entry]:
-        entries = []
-        for lease in leases:
-            if not (equals := self._equals.get(lease)):
-                entries.append(self._entry(lease))
-            elif equals.may_grow(lease):
-                entries += [self._entry(lease, is_for_equals=True)] * (not equals.waiting)
-                equals.waiting[lease] = None
-                entries += [self._entry(lease)] if equals.has_own_turn(lease) else []
-        return entries
+    def _turns_of(self, lease: Lease) -> Iterator[_Turn]:
+        if len(lease.pieces) == lease.ask.request.largest or not self._may_resize(lease):
+            return
+        if not (equals := self._equals.get(lease)):
+            yield self._turn(lease)
+        elif equals.may_grow(lease):
+            if not equals.waiting:
+                yield self._turn(lease, is_for_equals=True)
+            equals.waiting[lease] = None
+            if equals.rivals or self._owed(lease):
+                self._own_steps[lease] = equals.step_for(lease, self._owed(lease) or None)
+                yield self._turn(lease)
 
-    def _entry(self, lease: Lease, is_for_equals: bool = False) -> _Entry:
-        """With the same rank and size, a fresh lease goes first. Otherwise a trial that has restarted in
-        order to grow would lose the room to an older one, which would then restart in its turn, without end.
-        """
+    def _turn(self, lease: Lease, is_for_equals: bool = False) -> _Turn:
         rank = self._ledger.pending.rank(lease.ask, dict(lease.pieces[-1].bundle))
-        rank = rank._replace(user_share=math.inf) if is_for_equals else rank
-        return rank, self._enlarger.size_of(lease), lease not in self._fresh, lease.id, lease, is_for_equals
+        if is_for_equals:
+            rank = rank._replace(user_share=math.inf)
+        elif self._owed(lease):
+            rank = rank._replace(queue_share=-math.inf)
+        return _Turn(
+            rank, self._enlarger.size_of(lease), lease not in self._fresh, lease.id, is_for_equals, lease
+        )
+
+    def _owed(self, lease: Lease) -> int:
+        """The bundles that others were shrunk for. It goes first for those, or they could take them back."""
+        return max(0, lease.owed_size - self._enlarger.size_of(lease))
 
     def _serve(self, lease: Lease, is_for_equals: bool) -> bool:
-        """Returns whether the entry is to be in line again."""
+        """Returns whether to be in line again."""
         if not (equals := self._equals.get(lease)):
             return self._grow_by_one(lease)
         if is_for_equals:
             if step := equals.take_best_step():
-                equals.enter(equals.step_for(step.lease, self._take(step, equals, is_for_equals)))
-            return step is not None
-        step = equals.step_for(lease) if lease in equals.waiting else None
-        while step and (room := self._take(step, equals, is_for_equals)) is not None:
-            step = equals.step_for(lease, room)
+                equals.enter(self._try_step(step, equals, takes_from_equals=True))
+        elif step := self._own_steps[lease] if lease in equals.waiting else None:
+            following = self._try_step(step, equals, takes_from_equals=False)
+            self._own_steps[lease] = following if equals.rivals or self._owed(lease) else None
         return step is not None
 
     def _grow_by_one(self, lease: Lease) -> bool:
@@ -112,26 +132,26 @@ class Growth:
             self._stuck.add(lease.ask)
         return plan is not None
 
-    def _take(self, step: Step, equals: Equals, is_for_equals: bool) -> int | None:
-        """Returns None if the lease has got the step's bundles, and otherwise how many it may yet try for."""
+    def _try_step(self, step: Step, equals: Equals, takes_from_equals: bool) -> Step | None:
+        """Returns the lease's next step, which is a smaller one if this one has failed."""
         enlarger, lease, count = self._enlarger, step.lease, step.added
         if lease in self._projected.taken:
-            return 0
+            return None
         if lease in self._fresh:
-            return None if enlarger.enlarge(lease, count) else min(count - 1, enlarger.upper_bound(lease, []))
+            if enlarger.enlarge(lease, count):
+                return equals.step_for(lease)
+            return equals.step_for(lease, min(count - 1, enlarger.upper_bound(lease, [])))
         right = enlarger.right(lease, count)
         victims = enlarger.spare_pieces([x for x in self._grown if self._equals.get(x) is not equals], right)
-        if is_for_equals:
-            victims = [each for each in victims if not _is_fair_share_in_queue(each, lease)]
+        if takes_from_equals:
             victims += right.gain_victims(equals.pieces_worth_less(step))
         most = enlarger.upper_bound(lease, victims)
-        plan = enlarger.find(lease, count, right, lambda: victims) if most >= count else None
-        if not (plan and equals.is_worth(step, plan.victims)):
-            return min(count - 1, most)
+        if most < count or not (plan := enlarger.find(lease, count, right, lambda: victims)):
+            return equals.step_for(lease, min(count - 1, most))
+        if not equals.allows(step, plan.victims):
+            return equals.step_for(lease, count * 3 // 4)
         enlarger.reserve(lease, right, plan)
-        for victim in (each for each in plan.victims if each.basis == Basis.GAIN):
-            victim.lease.gave_way_to |= {(lease.job, lease.trial)}
-        return None
+        return equals.step_for(lease)
 
     def _may_resize(self, lease: Lease) -> bool:
         if lease in self._projected.orders or lease.job.suspended:
@@ -151,10 +171,12 @@ class Growth:
         if (unused := lease.size - size_to_keep(lease)) and self._may_resize(lease):
             kept = tuple(range(len(lease.pieces) - unused))
             self._projected.plan_order(
-                lease, PlannedOrder(Order.EVICT, False, kept, preempted_by="a smaller size")
+                lease, PlannedOrder(Order.EVICT, False, kept, preempted_by=GIVING_BACK)
             )
 
     def _restart_if_due(self, lease: Lease) -> None:
+        if lease not in self._enlarger.gained:
+            lease.owed_size = 0
         if (
             lease not in self._enlarger.gained
             or lease in self._enlarger.not_yet_free
@@ -173,8 +195,3 @@ class Growth:
                     Order.EVICT, False, tuple(range(len(lease.pieces))), preempted_by="its own growth"
                 ),
             )
-
-
-def _is_fair_share_in_queue(victim: Victim, taker: Lease) -> bool:
-    """Such a piece comes free for whoever has the smallest share, so only a turn by share can claim it."""
-    return victim.basis == Basis.FAIR_SHARE and victim.lease.job.queue is taker.job.queue

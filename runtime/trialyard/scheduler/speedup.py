@@ -24,16 +24,18 @@ _FAR_APART = 1.4
 _RESTARTS_BEFORE_TRYING_LESS = 20
 """Trying a smaller size may cost two restarts, so a trial first trains for as long as this many take."""
 
+_Rates = tuple[tuple[int, float], ...]
+
 
 class Curve:
     """Amdahl's law, fitted anew between each two measured sizes. One fit for all would miss the step where a
     trial first spans two nodes. Sizes count replicas or learners.
     """
 
-    def __init__(self, rates: tuple[tuple[int, float], ...], least: int, most: int) -> None:
+    def __init__(self, rates: _Rates, least: int, most: int) -> None:
         self._points = rates or ((least, 1.0),)
         self._measured = [size for size, _ in self._points]
-        top = min(most, _LARGEST_STEP * self._measured[-1]) if rates else most
+        top = min(most, max(least, _LARGEST_STEP * self._measured[-1])) if rates else most
         sizes = {least, top, *self._measured, *_round_sizes(top)}
         self.values = {size: self.value(size) for size in sorted(sizes) if least <= size <= top}
         """For the sizes that are worth considering."""
@@ -59,9 +61,17 @@ class Curve:
 _curve = lru_cache(maxsize=4096)(Curve)
 
 
-def curve_of(lease: Lease) -> Curve:
-    request = lease.ask.request
-    return _curve(lease.speed.rates, request.gang, request.gang + request.spare)
+def curve_of(lease: Lease, more_rates: _Rates = ()) -> Curve:
+    request, rates = lease.ask.request, lease.speed.rates
+    rates = tuple(sorted((dict(more_rates) | dict(rates)).items())) if more_rates else rates
+    return _curve(rates, request.gang, request.gang + request.spare)
+
+
+def would_gain(lease: Lease, more_rates: _Rates = ()) -> bool:
+    """Whether some larger size would be worth a resize."""
+    curve = curve_of(lease, more_rates)
+    worth = curve.value(lease.size) + resize_cost(lease.speed)
+    return any(value > worth for size, value in curve.values.items() if size > lease.size)
 
 
 def size_to_keep(lease: Lease) -> int:

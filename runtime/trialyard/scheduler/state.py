@@ -317,8 +317,8 @@ class Lease:
     """Its job has moved to a queue that has no room for it."""
     has_shrunk: bool = False
     """It follows a lease that was larger."""
-    gave_way_to: frozenset[tuple[Job, int | None]] = frozenset()
-    """The trials for whose gain it, or a lease before it, was shrunk. Neither of these two is stored."""
+    owed_size: int = 0
+    """While it is about to grow, the size for which other leases are shrunk. Neither of these is stored."""
     growable_since: float | None = None
     is_warned: bool = False
     """Its order and deadline are for its idle GPUs."""

@@ -97,6 +97,12 @@ def test_a_metric_that_falls_gets_a_warning_and_no_negative_rate(drive):
     assert ["has fallen" in each for each in warnings(sweep)] == [True]
 
 
+def test_a_count_that_rises_seldom_is_measured_from_rise_to_rise(drive):
+    sweep = drive(**ELASTIC)
+    train(sweep, slot := sweep.grant(), [0] * 3 + [1] * 10 + [2, 10**400])
+    assert sweep.job.slots[slot.lease].speed.rates == ((1, 0.1),)
+
+
 def test_the_manager_hears_of_a_long_attempt_about_once_a_minute_and_of_its_new_rate():
     meter, speeds = SpeedMeter("samples"), set()
     meter.begin(2, None)

@@ -125,3 +125,10 @@ def test_a_trial_that_restarts_to_grow_does_not_lose_the_room_to_an_older_one_of
     cluster.join(node("b", cpu=1))
     cluster.pass_time(30)
     assert (sorted(map(len, sweep.nodes)), len(sweep.endings)) == ([2, 3], 1)
+
+
+def test_a_trial_that_shrinks_for_one_with_smaller_bundles_does_not_take_the_room_back():
+    cluster = FakeCluster(node("a", 64, 4))
+    large, small = (elastic(cluster, str(gpu), Replicas((1, 8), cpu=0.1, gpu=gpu)) for gpu in (1, 0.5))
+    cluster.pass_time(60)
+    assert small.sizes[0] > 1 and gpus(large) < 3 and len(cluster.freed) <= 6

@@ -3,10 +3,11 @@
 import pytest
 
 from support.core import FakeCluster, node
+from trialyard.model.job_updates import Speed
 from trialyard.model.resources import Learners, Replicas
 from trialyard.model.slots import Ending, Order
-from trialyard.rpc.sizes import trial_sizes
-from trialyard.scheduler.events import NodeDrained
+from trialyard.rpc.sizes import measured_rates, trial_sizes
+from trialyard.scheduler.events import JobSuspended, NodeDrained, SlotReport
 from trialyard.scheduler.speedup import Curve
 
 UP_TO_16 = Replicas((1, 16), cpu=1, gpu=1)
@@ -60,7 +61,7 @@ def test_the_one_that_scales_gets_the_gpus(rates, lead_seconds):
     cluster.train(200)
     assert (sweeps[linear].sizes, sweeps[flat].sizes) == ([7], [1])
     assert all(len(each.endings) <= 5 and set(each.endings) == {Ending.RESIZED} for each in sweeps.values())
-    assert "stopped growing" in reason(sweeps[flat]) and "would gain" in reason(sweeps[linear])
+    assert "stopped growing" in reason(sweeps[flat]) and "may gain" in reason(sweeps[linear])
 
 
 @pytest.mark.parametrize(
@@ -189,3 +190,79 @@ def test_a_lease_that_a_drain_takes_is_not_shrunk_instead():
     cluster.send(NodeDrained(weak.nodes[0][0]))
     cluster.train(20)
     assert [(lease.order, lease.keep) for lease in weak.leases] == [(Order.EVICT, ())]
+
+
+def measured(sweep, rates, **more):
+    """In place of its meter."""
+    (lease,) = sweep.leases
+    speed = Speed(tuple(rates.items()), **more)
+    sweep.rate = None
+    sweep.update([SlotReport(lease.id, lease.slot, lease.runs, 0, speed)])
+
+
+def eight_held_and_one_new():
+    cluster = gpus(9)
+    holder = start(cluster, linear, Replicas((1, 8), gpu=1))
+    cluster.train(100)
+    return cluster, holder, start(cluster, linear, Replicas((1, 2), gpu=1))
+
+
+@pytest.mark.parametrize(("restart_seconds", "sizes"), [(0, [7, 2]), (120, [8, 1])])
+def test_the_losers_restart_counts_against_the_gain(restart_seconds, sizes):
+    cluster, holder, taker = eight_held_and_one_new()
+    measured(holder, {1: 1, 4: 4, 8: 8}, restart_seconds=restart_seconds)
+    measured(taker, {1: 1, 2: 1.6})
+    cluster.pass_time(20)
+    assert holder.sizes + taker.sizes == sizes
+
+
+def test_a_trial_that_has_had_much_gets_less_than_a_new_one():
+    cluster = gpus(16)
+    old = start(cluster, linear)
+    cluster.train(100)
+    cluster.train(24 * 3600, step=3600)
+    new = start(cluster, linear)
+    cluster.train(200)
+    assert new.sizes[0] >= 3 * old.sizes[0]
+
+
+@pytest.mark.parametrize("hindrance", ["suspended", "has idled"])
+def test_nothing_is_taken_from_a_suspended_job_or_by_one_that_lost_idle_gpus(hindrance):
+    cluster, holder, taker = eight_held_and_one_new()
+    if hindrance == "suspended":
+        cluster.send(JobSuspended(holder.number))
+    taker.job.may_preempt = hindrance == "suspended"
+    cluster.train(60)
+    assert (holder.sizes, holder.orders) == ([8], [Order.KEEP])
+
+
+def test_one_that_has_given_way_to_an_equal_keeps_its_fair_share_against_other_jobs():
+    cluster = gpus(4)
+    ada = start(cluster, linear, Replicas((1, 32), gpu=1), user="ada")
+    cluster.train(100)
+    ben = start(cluster, linear, Replicas((1, 2), gpu=1), user="ben")
+    cluster.train(100)
+    plain = start(cluster, None, Replicas((1, 32), gpu=1), user="cy")
+    cluster.join(node("b", 64, 28))
+    cluster.train(300)
+    assert ben.sizes == [2] and abs(ada.sizes[0] - plain.sizes[0]) <= 2
+
+
+def test_rates_of_sizes_that_it_can_no_longer_have_do_no_harm():
+    cluster = gpus(17)
+    holder = start(cluster, linear, Replicas((8, 16), gpu=1))
+    cluster.train(100)
+    measured(holder, {1: 1})
+    taker = start(cluster, linear)
+    cluster.train(100)
+    assert holder.sizes[0] >= 8 and taker.sizes[0] > 1
+
+
+def test_a_size_that_may_be_tried_again_stays_on_its_curve_meanwhile():
+    cluster = gpus(4)
+    sweep = start(cluster, flat)
+    cluster.train(100)
+    cluster.run("urgent", {"gpu": 3}, priority=1)
+    cluster.train(900)
+    ((size,), _) = trial_sizes(sweep.job)
+    assert measured_rates(size) == [(1, 10), (4, 10)] and "stopped growing. It may try again" in size.reason

@@ -30,7 +30,18 @@ def draw_rate(random):
     return lambda size: bumps[size] / (serial + (1 - serial) / min(size, knee))
 
 
-def busy_cluster(seed):
+def draw_resources(random, sizes, is_varied):
+    usual = [Replicas(sizes, gpu=1), Learners(sizes, gpus_per_learner=1)]
+    varied = [
+        Replicas(sizes, gpu=2),
+        Replicas(sizes, gpu=0.5),
+        Learners(sizes, gpus_per_learner=1, colocate=True),
+    ]
+    return random.choice(usual + varied * is_varied)
+
+
+def busy_cluster(seed, is_varied=False):
+    """Unless `is_varied`, each job has one trial, which grows by one GPU on any node."""
     random = Random(seed)
     nodes = [node(name, 64, random.choice([4, 4, 8])) for name in "abcde"[: random.randint(4, 5)]]
     cluster = FakeCluster(*nodes, queues=QUEUES)
@@ -40,7 +51,8 @@ def busy_cluster(seed):
         queue = random.choice(["default", "default", "weighty", "owner"]) if is_mixed else "default"
         cluster.run(
             f"job-{number}",
-            random.choice([Replicas(sizes, gpu=1), Learners(sizes, gpus_per_learner=1)]),
+            draw_resources(random, sizes, is_varied),
+            random.choice([1, 1, 2]) if is_varied else 1,
             adaptive=True,
             rate=draw_rate(random) if number < 2 or random.random() < 0.7 else None,
             user=random.choice(["ada", "ben"]),
@@ -84,13 +96,13 @@ def test_no_rule_of_sharing_is_broken(seed):
             assert not grown or (
                 owned(keen) >= 4 and keen.job.priority <= min(each.job.priority for each in grown)
             )
-            if not keen.rate:
-                assert all(x.sizes[0] <= keen.sizes[0] + 1 for x in equals if x.job.user == keen.job.user)
+            by_share = [x for x in equals if x.job.user == keen.job.user and not (x.rate and keen.rate)]
+            assert all(x.sizes[0] <= keen.sizes[0] + 1 for x in by_share)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_sizes_settle_when_rates_do(seed):
-    cluster = busy_cluster(seed)
+    cluster = busy_cluster(seed, is_varied=seed % 2)
     cluster.train(200)
     cluster.train(8 * 3600, step=120)
     assert max(len(sweep.endings) for sweep in cluster.sweeps) <= 40
