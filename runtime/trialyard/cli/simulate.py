@@ -26,7 +26,7 @@ _FOR_A_REPLAY = ("batch", "ticks", "noise")
     "--policy",
     type=click.Choice(["default", "best-fit", "tiresias"]),
     default="default",
-    help="The manager's own policy (the default), or one to compare it with. tiresias is for a workload.",
+    help="The manager's own policy (the default), or one to compare it with: best-fit for pods, tiresias for a workload.",
 )
 @click.option(
     "--batch",
@@ -45,7 +45,7 @@ _FOR_A_REPLAY = ("batch", "ticks", "noise")
     metavar="PERCENT",
     type=click.IntRange(0, 100),
     default=0,
-    help="The standard error of each rate that the scheduler is told.",
+    help="The standard deviation of an error in each rate that the scheduler is told.",
 )
 @click.option(
     "--seed",
@@ -72,6 +72,8 @@ def simulate(as_json: bool, **given: Any) -> None:
     """
     source = click.get_current_context().get_parameter_source
     files = tuple(name for name in (*_TO_PACK, *_TO_REPLAY) if given[name])
+    if files == _TO_REPLAY and given["policy"] == "best-fit":
+        raise click.UsageError("--policy best-fit needs --nodes and --pods, and not --workload and --traces.")
     if files == _TO_REPLAY:
         figures, text = _replay(**{name: value for name, value in given.items() if name not in _TO_PACK})
     elif files != _TO_PACK:
@@ -133,5 +135,5 @@ def _replay(
         f"Time to finish: {result.mean_completion_seconds:,.2f} s in the mean, "
         f"{result.p99_completion_seconds:,.0f} s at the 99th percentile\n"
         f"GPU-hours:      {result.gpu_hours:,.1f}\n"
-        f"Restarts:       {result.restarts:,} in {len(jobs):,} jobs"
+        f"Restarts:       {result.restarts / len(jobs):.1f} a job"
     )

@@ -2,13 +2,14 @@
 
 import json
 import math
+from dataclasses import dataclass
 
 from trialyard.model.errors import did_you_mean
 from trialyard.model.job_updates import Speed
 from trialyard.model.messages import Reported, Warned, trial_id
 from trialyard.model.metrics import ITERATION, flattened, number_at
 
-LEAST_SECONDS = 3.0
+_LEAST_SECONDS = 3.0
 """A rate is measured over at least this long."""
 _MOST_SECONDS = 60.0
 _REPORTS_BEFORE_WARNING = 3
@@ -23,28 +24,51 @@ larger size expires once the trial has trained twice as long as then and ten min
 may be tried again. A rate from after the first two hours is kept, so that these tries come to an end."""
 
 
+@dataclass(slots=True)
+class _Window:
+    """The reports that one rate is taken from. The longest gap between two is left out, since it may hold an
+    evaluation, a compilation or the saving of a checkpoint.
+    """
+
+    began: float
+    time: float
+    value: float
+    """These two are of the latest report in which the value rose."""
+    progress: float = 0.0
+    gaps: int = 0
+    longest: tuple[float, float] = (0.0, 0.0)
+    """Its seconds, and the progress that was made in it."""
+
+    def add(self, time: float, value: float) -> None:
+        self.longest = max(self.longest, (time - self.time, value - self.value))
+        self.progress += value - self.value
+        self.time, self.value, self.gaps = time, value, self.gaps + 1
+
+    @property
+    def seconds(self) -> float:
+        return self.time - self.began - self.longest[0]
+
+    @property
+    def rate(self) -> float:
+        return (self.progress - self.longest[1]) / self.seconds
+
+
 class SpeedMeter:
     """Each attempt is measured from its first report on, which leaves its restart out."""
 
     def __init__(self, metric: str, restart_seconds: float = 0.0) -> None:
         self.speed = Speed(restart_seconds=restart_seconds)
-        self._metric = metric
+        self._metric, self._reports_without = metric, 0
         self._rates: dict[int, tuple[float, float]] = {}
         """By size, the rate and for how long the trial had trained when that was last measured."""
-        self._trained_seconds = self._replica_seconds = 0.0
-        self._size = 0
-        self._granted_at: float | None = None
-        self._start_seconds: float | None = None
-        self._window: tuple[float, float] | None = None
-        """The time and the value at its beginning."""
-        self._latest_value = self._attempt_seconds = 0.0
-        self._reports = self._reports_without = 0
-        self._awaits_rise = self._has_risen = False
+        self._trained_seconds = 0.0
+        self.begin(0, None)
 
     def begin(self, size: int, granted_at: float | None) -> None:
         """`granted_at` is when its slot was opened. None if that has run something else since."""
-        self._size, self._granted_at, self._start_seconds = size, granted_at, None
-        self._window, self._attempt_seconds = None, 0.0
+        self._size, self._granted_at = size, granted_at
+        self._start_seconds: float | None = None
+        self._window: _Window | None = None
         self._awaits_rise = self._has_risen = False
         self.speed = self.speed._replace(attempt_seconds=0.0)
 
@@ -77,44 +101,39 @@ class SpeedMeter:
 
     def note(self, value: float, time: float, now: float) -> bool:
         """`time` is by the node's clock, and `now` by the driver's. Returns False if the value has fallen."""
-        if not self._window or value < self._latest_value or time < self._window[0]:
-            has_fallen = bool(self._window) and value < self._latest_value
-            if self._granted_at is not None:
-                self._start_seconds, self._granted_at = now - self._granted_at, None
-            self._window, self._latest_value, self._reports = (time, value), value, 0
-            return not has_fallen
-        if value == self._latest_value:
-            self._awaits_rise |= not self._has_risen
-        elif self._awaits_rise:
+        if self._granted_at is not None:
+            self._start_seconds, self._granted_at = now - self._granted_at, None
+        if not (window := self._window) or value < window.value or time < window.time:
+            self._window = _Window(time, time, value)
+            return not window or value >= window.value
+        if value == window.value:
             # A coarse count, as of epochs, may have been about to rise at the attempt's first report.
-            self._window, self._latest_value = (time, value), value
-            self._awaits_rise, self._has_risen = False, True
-        else:
-            self._latest_value, self._reports, self._has_risen = value, self._reports + 1, True
-            seconds = time - self._window[0]
-            if seconds >= min(_MOST_SECONDS, max(LEAST_SECONDS, self._attempt_seconds * _WINDOW_PART)):
-                self._close_window((value - self._window[1]) / seconds, seconds)
-                self._window, self._reports = (time, value), 0
+            self._awaits_rise = not self._has_risen
+            return True
+        window.add(time, value)
+        due = min(_MOST_SECONDS, max(_LEAST_SECONDS, self.speed.attempt_seconds * _WINDOW_PART))
+        if not self._awaits_rise and window.seconds >= due:
+            self._take_rate(window)
+        if self._awaits_rise or window.seconds >= due:
+            self._window = _Window(time, time, value)
+        self._awaits_rise, self._has_risen = False, True
         return True
 
-    def _close_window(self, rate: float, seconds: float) -> None:
-        size, restart_seconds = self._size, self.speed.restart_seconds
+    def _take_rate(self, window: _Window) -> None:
+        size, speed, seconds = self._size, self.speed, window.time - window.began
+        restart_seconds = speed.restart_seconds
         if self._start_seconds is not None:
             # The first report came only after some training, which is no part of the cost.
-            restart_seconds, self._start_seconds = (
-                max(0.0, self._start_seconds - seconds / self._reports),
-                None,
-            )
-        self._attempt_seconds += seconds
+            restart_seconds = max(0.0, self._start_seconds - window.seconds / (window.gaps - 1))
+            self._start_seconds = None
         self._trained_seconds += seconds
-        self._replica_seconds += seconds * size
-        before = self._rates[size][0] if size in self._rates else rate
-        weight = max(_LEAST_WEIGHT, seconds / self._attempt_seconds)
-        self._rates[size] = before + (rate - before) * weight, self._trained_seconds
+        attempt_seconds = speed.attempt_seconds + seconds
+        before = self._rates[size][0] if size in self._rates else window.rate
+        weight = max(_LEAST_WEIGHT, seconds / attempt_seconds)
+        self._rates[size] = before + (window.rate - before) * weight, self._trained_seconds
         rates, expired = list[tuple[int, float]](), list[tuple[int, float]]()
         for each, (rate, age) in sorted(self._rates.items()):
             is_due = age <= _EARLY_SECONDS and self._trained_seconds >= _RETRY_SECONDS + 2 * age
             (expired if each > size and is_due else rates).append((each, rate))
-        self.speed = Speed(
-            tuple(rates), restart_seconds, self._replica_seconds, self._attempt_seconds, tuple(expired)
-        )
+        replica_seconds = speed.replica_seconds + seconds * size
+        self.speed = Speed(tuple(rates), restart_seconds, replica_seconds, attempt_seconds, tuple(expired))

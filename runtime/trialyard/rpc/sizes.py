@@ -53,6 +53,9 @@ def _reason(lease: Lease) -> str:
     if lease.order == Order.EVICT:
         return _coming_change(lease)
     speed, size = lease.speed, lease.size
+    if not speed.rates:
+        metric = lease.job.spec.progress_metric
+        return f"Its rate has yet to be measured, which takes a few reports in which {metric!r} grows."
     if size not in dict(speed.rates):
         return "Its rate at this size has yet to be measured."
     if len(lease.pieces) == lease.ask.request.largest:
@@ -61,9 +64,12 @@ def _reason(lease: Lease) -> str:
         return "It got little or no faster with more, so it has stopped growing. It may try again."
     if would_gain(lease):
         return "It may gain from more, but no more is free for it, or other trials gain more."
+    curve = curve_of(lease)
+    if any(value > curve.value(size) for each, value in curve.values.items() if each > size):
+        return "It may gain a little from more, but for now not enough to pay for a resize."
     if speed.rates[-1][0] > size:
         return "It gets little or no faster with more, so it has stopped growing and given the rest back."
-    return "More would not make it enough faster to pay for a resize, so it has stopped growing."
+    return "Its curve has levelled off, so it has stopped growing."
 
 
 def _coming_change(lease: Lease) -> str:

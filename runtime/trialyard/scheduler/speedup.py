@@ -95,7 +95,7 @@ def _size_to_try(lease: Lease) -> int:
     # If more does not help, it may have scaled perfectly up to some smaller size, and not at all from there.
     enough = math.ceil(below * rates[size] / rates[below] / (1 + _LEAST_GAIN))
     larger = [rate for each, rate in rates.items() if each > size]
-    has_levelled = bool(larger) and max(larger) < rates[size] * (1 + 2 * _LEAST_GAIN)
+    has_levelled = enough <= size / 2 or (bool(larger) and max(larger) < rates[size] * (1 + 2 * _LEAST_GAIN))
     is_worth_trying = has_levelled and max(below, lease.ask.request.gang - 1) < enough <= size / _FAR_APART
     return enough if is_worth_trying else size
 

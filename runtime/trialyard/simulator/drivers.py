@@ -15,7 +15,7 @@ from trialyard.model.slots import Order, SlotActivity
 from trialyard.model.specs import JobSpec, NodeSpec
 from trialyard.scheduler import events
 from trialyard.scheduler.core import Core
-from trialyard.scheduler.policy import Policy
+from trialyard.scheduler.policy import default_policy
 from trialyard.scheduler.state import Lease
 from trialyard.simulator.fill import core_with
 from trialyard.simulator.workload import GPUS_PER_NODE, NODES, Training
@@ -26,12 +26,12 @@ _ONE_GPU = make_bundle({GPU: STEP})
 
 
 class Drivers:
-    def __init__(self, policy: Policy, settling_seconds: int, noise: float, seed: int) -> None:
+    def __init__(self, settling_seconds: int, noise: float, seed: int) -> None:
         """The scheduler waits some seconds before it resizes a trial. With `settling_seconds`, its own clock
         runs on for that long in each allocation, while the jobs stand still.
         """
         nodes = [NodeSpec(str(n), str(n), {GPU: GPUS_PER_NODE * STEP}) for n in range(NODES)]
-        self._core, self._settling_seconds = core_with(nodes, policy), settling_seconds
+        self._core, self._settling_seconds = core_with(nodes, default_policy()), settling_seconds
         self._noise, self._chance = noise, random.Random(seed)
         self._drivers: dict[Training, _Driver] = {}
 

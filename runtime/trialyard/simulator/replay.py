@@ -9,7 +9,6 @@ from typing import Protocol
 import numpy as np
 
 from trialyard.scheduler.growth import COOLDOWN_SECONDS, STABLE_SECONDS
-from trialyard.scheduler.policy import POLICIES
 from trialyard.simulator.drivers import Drivers
 from trialyard.simulator.tiresias import Tiresias
 from trialyard.simulator.workload import Listed, Training
@@ -52,7 +51,7 @@ def replay(
     allocator: _Allocator = Tiresias()
     if policy != TIRESIAS:
         settling_seconds = math.ceil(COOLDOWN_SECONDS + STABLE_SECONDS) * in_rounds
-        allocator = Drivers(POLICIES[policy](), settling_seconds, noise, seed)
+        allocator = Drivers(settling_seconds, noise, seed)
     jobs = [Training(listed, chooses_batch) for listed in workload]
     interval, now = ROUND_SECONDS if in_rounds else 1, 0
     coming, active = deque(jobs), list[Training]()

@@ -35,7 +35,10 @@ def read_workload(path: Path, traces: Path) -> list[Listed]:
     """In the order of submission."""
     folders = {each.name: each for each in traces.iterdir() if (each / "placements.csv").is_file()}
     if not folders:
-        raise InvalidRequestError(f"{traces} has no folder with a placements.csv, one for each application.")
+        hint = f" Did you mean {traces / 'traces'}?" if (traces / "traces").is_dir() else ""
+        raise InvalidRequestError(
+            f"{traces} has no folder with a placements.csv, one for each application.{hint}"
+        )
     applications: dict[str, Application] = {}
     names: set[str] = set()
 

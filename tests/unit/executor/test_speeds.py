@@ -49,11 +49,11 @@ def test_each_size_gets_its_rate_and_a_restart_counts_as_its_cost_alone(drive, g
     train(
         sweep,
         slot := sweep.grant(*"aaaa"),
-        range(goes_on_from + 30, goes_on_from + 150, 30),
+        range(goes_on_from + 30, goes_on_from + 180, 30),
         start_seconds=20,
     )
     speed = sweep.job.slots[slot.lease].speed
-    assert speed == Speed(((1, 10), (4, 30)), restart_seconds=20, replica_seconds=15, attempt_seconds=3)
+    assert speed == Speed(((1, 10), (4, 30)), restart_seconds=20, replica_seconds=20, attempt_seconds=4)
     assert not warnings(sweep)
 
 
@@ -92,15 +92,25 @@ def test_a_metric_that_is_missing_gets_one_warning_with_the_likely_name(drive):
 
 def test_a_metric_that_falls_gets_a_warning_and_no_negative_rate(drive):
     sweep = drive(**ELASTIC)
-    train(sweep, slot := sweep.grant(), [10, 20, 30, 0, 10, 20, 30])
+    train(sweep, slot := sweep.grant(), [10, 20, 30, 0, 10, 20, 30, 40])
     assert sweep.job.slots[slot.lease].speed.rates == ((1, 10),)
     assert ["has fallen" in each for each in warnings(sweep)] == [True]
 
 
 def test_a_count_that_rises_seldom_is_measured_from_rise_to_rise(drive):
     sweep = drive(**ELASTIC)
-    train(sweep, slot := sweep.grant(), [0] * 3 + [1] * 10 + [2, 10**400])
+    train(sweep, slot := sweep.grant(), [0] * 3 + [1] * 10 + [2] * 10 + [3, 10**400])
     assert sweep.job.slots[slot.lease].speed.rates == ((1, 0.1),)
+
+
+@pytest.mark.parametrize("pause_at", range(1, 12))
+def test_one_pause_as_for_an_evaluation_does_not_count(drive, pause_at):
+    sweep = drive(**ELASTIC)
+    slot = sweep.grant().start()
+    for step in range(14):
+        report(sweep, slot, 100 if step == pause_at else 1, samples=10 * step)
+        assert sweep.job.slots[slot.lease].speed.rates in ((), ((1, 10),))
+    assert sweep.job.slots[slot.lease].speed.rates
 
 
 def test_the_manager_hears_of_a_long_attempt_about_once_a_minute_and_of_its_new_rate():

@@ -99,6 +99,7 @@ def test_a_bad_workload_is_refused_with_the_cause(simulate, rows, words):
         [],
         ["--workload", __file__],
         ["--workload", __file__, "--traces", ".", "--pods", __file__],
+        ["--workload", __file__, "--traces", ".", "--policy", "best-fit"],
         ["--nodes", __file__, "--pods", __file__, "--batch", "best"],
         ["--nodes", __file__, "--pods", __file__, "--policy", "tiresias"],
     ],
