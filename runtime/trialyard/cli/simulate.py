@@ -26,7 +26,7 @@ _FOR_A_REPLAY = ("batch", "ticks", "noise")
     "--policy",
     type=click.Choice(["default", "best-fit", "tiresias"]),
     default="default",
-    help="The manager's own policy (the default), or one to compare it with: best-fit for pods, tiresias for a workload.",
+    help="The manager's own (the default), or for comparison best-fit with pods, tiresias with a workload.",
 )
 @click.option(
     "--batch",

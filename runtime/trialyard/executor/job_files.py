@@ -140,6 +140,11 @@ def dry_run(job: Job) -> list[str]:
         ],
         ["results in", str(storage_of(job))],
     ]
+    if metric := settings.progress_metric:
+        remark = (
+            "" if layout_of(given["resources"]).request.spare else ", which has no effect on a fixed size"
+        )
+        rows.insert(2, ["progress_metric", metric + remark])
     heading = printable(
         f"{settings.name} fits the cluster. Nothing was submitted, and the command was not tried."
     )

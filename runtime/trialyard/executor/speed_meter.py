@@ -15,7 +15,7 @@ _MOST_SECONDS = 60.0
 _REPORTS_BEFORE_WARNING = 3
 _WINDOW_PART = 0.5
 """Later windows are this part of the time so far, so that the manager hears less and less often."""
-_LEAST_WEIGHT = 0.3
+_LEAST_WEIGHT = 0.5
 """Of the latest window in the mean, which so follows a rate that changes."""
 _EARLY_SECONDS = 2 * 3600
 _RETRY_SECONDS = 600

@@ -92,12 +92,12 @@ def _size_to_try(lease: Lease) -> int:
     if not (below := max((each for each in rates if each < size), default=0)):
         # It has begun in a slot that had grown for an earlier trial, so nothing shows how it scales.
         return lease.ask.request.gang
-    # If more does not help, it may have scaled perfectly up to some smaller size, and not at all from there.
+    # If it scales poorly, or more does not help, it may scale perfectly up to some size and then not at all.
     enough = math.ceil(below * rates[size] / rates[below] / (1 + _LEAST_GAIN))
     larger = [rate for each, rate in rates.items() if each > size]
-    has_levelled = enough <= size / 2 or (bool(larger) and max(larger) < rates[size] * (1 + 2 * _LEAST_GAIN))
-    is_worth_trying = has_levelled and max(below, lease.ask.request.gang - 1) < enough <= size / _FAR_APART
-    return enough if is_worth_trying else size
+    has_levelled = bool(larger) and max(larger) < rates[size] * (1 + 2 * _LEAST_GAIN)
+    most = size / (_FAR_APART if has_levelled else 2)
+    return enough if max(below, lease.ask.request.gang - 1) < enough <= most else size
 
 
 def resize_cost(speed: Speed) -> float:

@@ -266,3 +266,10 @@ def test_a_size_that_may_be_tried_again_stays_on_its_curve_meanwhile():
     cluster.train(900)
     ((size,), _) = trial_sizes(sweep.job)
     assert measured_rates(size) == [(1, 10), (4, 10)] and "stopped growing. It may try again" in size.reason
+
+
+def test_a_trial_that_levels_off_between_two_measured_sizes_is_found_out_on_a_full_cluster():
+    cluster = gpus(8)
+    sweeps = start(cluster, lambda size: min(size, 2)), start(cluster, linear)
+    cluster.train(200)
+    assert [each.sizes for each in sweeps] == [[2], [6]]
