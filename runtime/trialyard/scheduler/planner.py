@@ -172,8 +172,10 @@ class Pass:
             return None
         job = ask.job
         # While slots are being recalled for a job of this queue, its lower-priority work does not count as
-        # guaranteed. Otherwise that work would be granted each recalled slot again, without end.
-        recalled_for_other = not owed and job.priority <= self._owed_beyond.get(job.queue, -math.inf)
+        # guaranteed. Otherwise that work would be granted each recalled slot again, without end. That holds
+        # also if it is owed a lease itself, unless it has the same priority.
+        recalled_for = self._owed_beyond.get(job.queue, -math.inf)
+        recalled_for_other = job.priority < recalled_for or (job.priority == recalled_for and not owed)
         beyond = recalled_for_other or not within_guarantee(job.queue, ask.amounts)
         return ((slow, beyond, -job.priority, not owed), (job.share, job.number, ask.shape)), ask
 

@@ -203,3 +203,13 @@ def test_small_work_runs_on_nodes_that_a_blocked_gang_does_not_wait_for():
     cluster.run("holder", {"cpu": 3}, priority=5)
     cluster.run("gang", {"cpu": 4})
     assert cluster.run("small", trials=5).nodes == [["small"]]
+
+
+def test_guaranteed_work_that_its_own_queue_evicts_does_not_take_that_room_back():
+    """It has a victim of its own, which is slower to leave."""
+    cluster = FakeCluster(node("a", 4, 1), queues={"owner": {"guarantee": {"GPU": 1}}})
+    other = cluster.run("other", trials=2, adaptive=True, priority=5)
+    guaranteed = cluster.run("guaranteed", {"cpu": 2, "gpu": 1}, adaptive=True, queue="owner")
+    other.frozen = True
+    urgent = cluster.run("urgent", {"cpu": 2}, adaptive=True, queue="owner", priority=5)
+    assert (urgent.held, len(guaranteed.endings)) == (1, 1)
