@@ -47,10 +47,10 @@ class Curve:
             part = (1 / small - 1 / size) / (1 / small - 1 / large)
             return 1 / ((1 - part) / slow + part / fast)
         nearest, *others = points[::-1] if above else points
-        far = [each for each in others if not 1 / _FAR_APART < each[0] / nearest[0] < _FAR_APART] or others[
-            -1:
-        ]
-        serial = max(_SERIAL_FRACTION, _serial_fraction(nearest, far[0]) if far else 0)
+        serial = _SERIAL_FRACTION
+        if others:
+            far = (each for each in others if not 1 / _FAR_APART < each[0] / nearest[0] < _FAR_APART)
+            serial = max(serial, _serial_fraction(nearest, next(far, others[-1])))
         return nearest[1] * _amdahl(size, serial) / _amdahl(nearest[0], serial)
 
     def value(self, size: int) -> float:
@@ -102,9 +102,8 @@ def _size_to_try(lease: Lease) -> int:
 
 def resize_cost(speed: Speed) -> float:
     """In the unit of `Curve.value`."""
-    return _LEAST_GAIN + math.log1p(
-        speed.restart_seconds / (_PAYBACK_SECONDS + _PAYBACK_PART * speed.attempt_seconds)
-    )
+    payback_seconds = _PAYBACK_SECONDS + _PAYBACK_PART * speed.attempt_seconds
+    return _LEAST_GAIN + math.log1p(speed.restart_seconds / payback_seconds)
 
 
 def _amdahl(size: int, serial: float) -> float:
