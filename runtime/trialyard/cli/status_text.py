@@ -8,8 +8,7 @@ from trialyard.model.durations import format_duration
 from trialyard.model.messages import trial_id
 from trialyard.model.quantities import CPU, GPU, MEMORY, format_amount, format_bytes
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.rpc.records import ACTIVE, Record
-from trialyard.rpc.sizes import measured_rates
+from trialyard.rpc.records import ACTIVE, Record, measured_rates
 from trialyard.text import brief, local_time, printable, printable_lines, table_lines
 
 _ENDED_JOBS, _REASONS = 5, 20

@@ -76,11 +76,9 @@ class SpeedMeter:
         """Returns what the user should know, if the trial's reports cannot be measured."""
         if report.metrics is None:
             return None
-        metrics, name, trial = (
-            json.loads(report.metrics, parse_int=float),
-            self._metric,
-            trial_id(report.trial),
-        )
+        name, trial = self._metric, trial_id(report.trial)
+        # An integer that is too large for a float so becomes infinite, where converting it would raise.
+        metrics = json.loads(report.metrics, parse_int=float)
         value = step if name == ITERATION else number_at(metrics, name)
         if value is not None and math.isfinite(value):
             if self.note(value, report.time, now):
@@ -107,14 +105,16 @@ class SpeedMeter:
             self._window = _Window(time, time, value)
             return not window or value >= window.value
         if value == window.value:
-            # A coarse count, as of epochs, may have been about to rise at the attempt's first report.
+            # A count that rises seldom, as of epochs, may have been about to rise at the attempt's first
+            # report. So the first window begins only at its first rise.
             self._awaits_rise = not self._has_risen
             return True
         window.add(time, value)
         due = min(_MOST_SECONDS, max(_LEAST_SECONDS, self.speed.attempt_seconds * _WINDOW_PART))
-        if not self._awaits_rise and window.seconds >= due:
+        if self._awaits_rise:
+            self._window = _Window(time, time, value)
+        elif window.seconds >= due:
             self._take_rate(window)
-        if self._awaits_rise or window.seconds >= due:
             self._window = _Window(time, time, value)
         self._awaits_rise, self._has_risen = False, True
         return True

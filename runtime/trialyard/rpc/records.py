@@ -92,6 +92,22 @@ def job_record(job: pb.Job) -> Record:
     }
 
 
+def measured_rates(size: pb.TrialSize) -> list[tuple[int, float]]:
+    return sorted([*size.measured.rates.items(), *size.measured.expired.items()])
+
+
+def size_record(size: pb.TrialSize) -> Record:
+    return {
+        "trial": size.trial,
+        "size": size.size,
+        "unit": size.unit,
+        "reason": size.reason,
+        "restart_seconds": size.measured.restart_seconds,
+        "measured": measured_rates(size),
+        "fitted": sorted(size.fitted.items()),
+    }
+
+
 def usage_record(entry: pb.UsageReport.Entry) -> Record:
     return {
         "name": entry.name,

@@ -1,7 +1,5 @@
 """Why each elastic trial of a job with a `progress_metric` has its size, for `why` and the job's page."""
 
-from typing import Any
-
 from trialyard.model.slots import Order
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
@@ -17,22 +15,6 @@ def trial_sizes(job: Job) -> tuple[list[pb.TrialSize], int]:
     leases = [x for x in job.leases.values() if x.is_sized_by_gain and x.trial is not None and x.counted()]
     largest = sorted(leases, key=lambda lease: -lease.size)[:_SHOWN]
     return sorted(map(_size_of, largest), key=lambda each: each.trial), len(leases) - len(largest)
-
-
-def measured_rates(size: pb.TrialSize) -> list[tuple[int, float]]:
-    return sorted([*size.measured.rates.items(), *size.measured.expired.items()])
-
-
-def size_record(size: pb.TrialSize) -> dict[str, Any]:
-    return {
-        "trial": size.trial,
-        "size": size.size,
-        "unit": size.unit,
-        "reason": size.reason,
-        "restart_seconds": size.measured.restart_seconds,
-        "measured": measured_rates(size),
-        "fitted": sorted(size.fitted.items()),
-    }
 
 
 def _size_of(lease: Lease) -> pb.TrialSize:

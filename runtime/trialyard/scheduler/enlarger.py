@@ -31,7 +31,7 @@ class Enlarger:
         """With what is reserved for it."""
         return lease.size + len(self.gained.get(lease, ()))
 
-    def is_particular(self, lease: Lease) -> bool:
+    def depends_on_its_place(self, lease: Lease) -> bool:
         """Whether the room that suits it depends on where it is, and not on its request alone."""
         return lease.ask.request.colocate or SEPARATE_GPU in dict(self._larger(lease, 1).bundles[-1])
 
@@ -57,8 +57,8 @@ class Enlarger:
         return [victim for victim in right.victims(others, self._projected.taken) if not victim.whole]
 
     def upper_bound(self, lease: Lease, victims: list[Victim]) -> int:
-        """On the bundles that the lease could add, going by one resource. It saves most searches."""
-        pool, bundle = self._ledger.pool, dict(lease.pieces[-1].bundle)
+        """The most bundles that the lease could add, going by one resource. It saves most searches."""
+        pool, bundle = self._ledger.pool, lease.grows_by
         name = GPU if GPU in bundle else next(iter(bundle))
         units = sum(
             max(0, each.free.amount(name)) * len(each.nodes)

@@ -42,7 +42,7 @@ def equals_of(
     """Equals have the same queue and priority, and either all grow by GPUs or none does."""
     groups = defaultdict(list)
     for lease in (each for each in ledger.elastic if each.is_sized_by_gain):
-        groups[lease.job.queue, lease.job.priority, GPU in _bundle(lease)].append(lease)
+        groups[lease.job.queue, lease.job.priority, GPU in lease.grows_by].append(lease)
     all_equals = [(leases, Equals(leases, ledger, projected, enlarger, fresh)) for leases in groups.values()]
     return {lease: equals for leases, equals in all_equals for lease in leases}
 
@@ -68,13 +68,13 @@ class Equals:
             / (jobs_of_user[lease.job.user] * leases_of_job[lease.job])
             for lease in leases
         }
-        self._shares = {lease: ledger.pending.share_of(_bundle(lease)) or 1 for lease in leases}
+        self._shares = {lease: ledger.pending.share_of(lease.grows_by) or 1 for lease in leases}
         """Of one more bundle."""
-        names = {name for lease in leases for name in _bundle(lease)}
+        names = {name for lease in leases for name in lease.grows_by}
         self.rivals = [
             x
             for x in ledger.elastic
-            if x not in self._weights and self._stands_with(x.job) and names & _bundle(x).keys()
+            if x not in self._weights and self._stands_with(x.job) and names & x.grows_by.keys()
         ]
         """The other elastic leases of their queue and priority that grow by some of the same resources."""
         self.waiting: dict[Lease, None] = {}
@@ -82,8 +82,8 @@ class Equals:
         self._steps: list[tuple[float, int, Step]] = []
 
     def may_grow(self, lease: Lease) -> bool:
-        """A lease that has just shrunk may not, or it could take its pieces straight back. One that has
-        restarted in order to grow may, and any other once its present size has been measured.
+        """A running lease may, once its present size has been measured. So may one that has just restarted in
+        order to grow. One that has just shrunk may not, or it could take its pieces straight back.
         """
         rates = dict(lease.speed.rates)
         return bool(rates) and not lease.has_shrunk if lease in self._fresh else lease.size in rates
@@ -137,17 +137,17 @@ class Equals:
         pending, taker = self._pending, step.lease
         moves = [(taker, step.added), *((lease, -count) for lease, count in losses.items())]
         for lease, count in moves:
-            pending.charge(lease.job, _bundle(lease), count)
+            pending.charge(lease.job, lease.grows_by, count)
         claims = [(job, amounts, taker) for job, amounts in self._claims]
         grown = [x for x in self.rivals if x.size > x.ask.request.gang]
-        claims += [(loser.job, _bundle(loser), holder) for loser in losses for holder in grown]
+        claims += [(loser.job, loser.grows_by, holder) for loser in losses for holder in grown]
         is_upset = any(
-            amounts.keys() & _bundle(holder)
-            and PreemptionRight(pending, job, amounts).basis(holder.job, _bundle(holder))
+            amounts.keys() & holder.grows_by
+            and PreemptionRight(pending, job, amounts).basis(holder.job, holder.grows_by)
             for job, amounts, holder in claims
         )
         for lease, count in moves:
-            pending.charge(lease.job, _bundle(lease), -count)
+            pending.charge(lease.job, lease.grows_by, -count)
         return is_upset
 
     @cached_property
@@ -155,7 +155,7 @@ class Equals:
         """What the other running jobs of their queue and priority would take next."""
         growing = [x for x in self.rivals if len(x.pieces) < x.ask.request.largest and not x.job.suspended]
         claims: list[tuple[Job, Amounts]] = [
-            (x.job, _bundle(x)) for x in growing if not x.is_sized_by_gain or would_gain(x)
+            (x.job, x.grows_by) for x in growing if not x.is_sized_by_gain or would_gain(x)
         ]
         waiting = (self._pending.first(each) for each in self._pending.classes)
         return claims + [(x.job, x.amounts) for x in waiting if x and x.held and self._stands_with(x.job)]
@@ -197,8 +197,3 @@ class Equals:
         value = curve.values[size] if size in curve.values else curve.value(size)
         is_restarted = size != lease.size and lease not in self._fresh
         return self._weights[lease] * (value - is_restarted * resize_cost(lease.speed))
-
-
-def _bundle(lease: Lease) -> dict[str, int]:
-    """What it grows by."""
-    return dict(lease.pieces[-1].bundle)

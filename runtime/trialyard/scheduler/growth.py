@@ -31,8 +31,9 @@ class _Turn(NamedTuple):
     rank: Rank
     size: int
     is_running: bool
-    """Otherwise a trial that has restarted in order to grow would lose the room to an older one of its size,
-    which would then restart in its turn, without end."""
+    """A fresh lease goes before a running one. Otherwise a trial that has restarted in order to grow would
+    lose the room to an older one of its size, which would then restart in its turn, without end.
+    """
     lease_id: int
     is_for_equals: bool
     """It is the one place of the lease and all its equals, in which the one that gains most is served."""
@@ -94,7 +95,7 @@ class Growth:
                 yield self._turn(lease)
 
     def _turn(self, lease: Lease, is_for_equals: bool = False) -> _Turn:
-        rank = self._ledger.pending.rank(lease.ask, dict(lease.pieces[-1].bundle))
+        rank = self._ledger.pending.rank(lease.ask, lease.grows_by)
         if is_for_equals:
             rank = rank._replace(user_share=math.inf)
         elif self._owed(lease):
@@ -128,7 +129,7 @@ class Growth:
         right = enlarger.right(lease, 1)
         if plan := enlarger.find(lease, 1, right, lambda: enlarger.spare_pieces(self._grown, right)):
             enlarger.reserve(lease, right, plan)
-        elif not enlarger.is_particular(lease):
+        elif not enlarger.depends_on_its_place(lease):
             self._stuck.add(lease.ask)
         return plan is not None
 
@@ -149,6 +150,7 @@ class Growth:
         if most < count or not (plan := enlarger.find(lease, count, right, lambda: victims)):
             return equals.step_for(lease, min(count - 1, most))
         if not equals.allows(step, plan.victims):
+            # Each try costs a search, so the next one is smaller by a quarter and not by one bundle.
             return equals.step_for(lease, count * 3 // 4)
         enlarger.reserve(lease, right, plan)
         return equals.step_for(lease)

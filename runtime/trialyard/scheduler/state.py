@@ -349,6 +349,11 @@ class Lease:
         return len(self.pieces) - self.ask.request.first_rank
 
     @property
+    def grows_by(self) -> dict[str, int]:
+        """If it is elastic, the amounts of one more bundle."""
+        return dict(self.pieces[-1].bundle)
+
+    @property
     def is_sized_by_gain(self) -> bool:
         return bool(self.job.spec.progress_metric and self.ask.request.spare)
 

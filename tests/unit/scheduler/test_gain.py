@@ -6,7 +6,8 @@ from support.core import FakeCluster, node
 from trialyard.model.job_updates import Speed
 from trialyard.model.resources import Learners, Replicas
 from trialyard.model.slots import Ending, Order
-from trialyard.rpc.sizes import measured_rates, trial_sizes
+from trialyard.rpc.records import measured_rates
+from trialyard.rpc.sizes import trial_sizes
 from trialyard.scheduler.events import JobSuspended, NodeDrained, SlotReport
 from trialyard.scheduler.speedup import Curve
 

@@ -11,7 +11,8 @@ from trialyard.manager.service import Service
 from trialyard.manager.views import kind_of
 from trialyard.model.job_updates import Change
 from trialyard.model.options import resolve_options
-from trialyard.rpc.sizes import size_record, trial_sizes
+from trialyard.rpc.records import size_record
+from trialyard.rpc.sizes import trial_sizes
 from trialyard.rpc.waits import wait_text
 from trialyard.web.view import Record, job_summary
 
