@@ -172,10 +172,14 @@ class Pass:
             return None
         job = ask.job
         # While slots are being recalled for a job of this queue, its lower-priority work does not count as
-        # guaranteed. Otherwise that work would be granted each recalled slot again, without end. That holds
-        # also if it is owed a lease itself, unless it has the same priority.
+        # guaranteed. Otherwise that work would be granted each recalled slot again, without end. Work with a
+        # slow nomination of its own is the exception: the queue that it recalls from would go before it, and
+        # be granted those slots again.
         recalled_for = self._owed_beyond.get(job.queue, -math.inf)
-        recalled_for_other = job.priority < recalled_for or (job.priority == recalled_for and not owed)
+        if owed:
+            recalled_for_other = job.priority < recalled_for and not slow
+        else:
+            recalled_for_other = job.priority <= recalled_for
         beyond = recalled_for_other or not within_guarantee(job.queue, ask.amounts)
         return ((slow, beyond, -job.priority, not owed), (job.share, job.number, ask.shape)), ask
 

@@ -213,3 +213,15 @@ def test_guaranteed_work_that_its_own_queue_evicts_does_not_take_that_room_back(
     other.frozen = True
     urgent = cluster.run("urgent", {"cpu": 2}, adaptive=True, queue="owner", priority=5)
     assert (urgent.held, len(guaranteed.endings)) == (1, 1)
+
+
+def test_guaranteed_work_gets_what_it_recalls_while_a_higher_priority_of_its_queue_waits_elsewhere():
+    cluster = FakeCluster(node("a", 4), node("b", 2, 3), queues={"owner": {"guarantee": {"GPU": 1}}})
+    other = cluster.run("other", {"cpu": 1, "gpu": 1}, trials=100, priority=5)
+    cluster.run("holder", {"cpu": 4})
+    cluster.run("urgent", {"cpu": 4}, queue="owner", priority=1)
+    guaranteed = cluster.run("guaranteed", {"cpu": 2, "gpu": 1}, queue="owner")
+    for _ in range(2):
+        cluster.pass_time(10)
+        other.finish()
+    assert guaranteed.held == 1
