@@ -74,6 +74,8 @@ def simulate(as_json: bool, **given: Any) -> None:
     files = tuple(name for name in (*_TO_PACK, *_TO_REPLAY) if given[name])
     if files == _TO_REPLAY and given["policy"] == "best-fit":
         raise click.UsageError("--policy best-fit needs --nodes and --pods, and not --workload and --traces.")
+    if files == _TO_REPLAY and given["policy"] == "tiresias" and given["noise"]:
+        raise click.UsageError("--noise has no effect on --policy tiresias, which reads no rates.")
     if files == _TO_REPLAY:
         figures, text = _replay(**{name: value for name, value in given.items() if name not in _TO_PACK})
     elif files != _TO_PACK:

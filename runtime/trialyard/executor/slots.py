@@ -71,7 +71,9 @@ class Slot:
     runs: int = 0
     last_trial: int | None = None
     sized_for: int | None = None
-    """The trial whose resize it follows. Two that restart at once must not get each other's sizes."""
+    """The trial that was resized into this slot, and so is the one to start in it. Two that restart at once
+    must not get each other's sizes.
+    """
     meter: SpeedMeter | None = None
     """That of its last trial."""
     preempted_by: str = ""

@@ -13,6 +13,7 @@ _LEAST_SECONDS = 3.0
 """A rate is measured over at least this long."""
 _MOST_SECONDS = 60.0
 _REPORTS_BEFORE_WARNING = 3
+_SECONDS_BEFORE_WARNING = 60.0
 _WINDOW_PART = 0.5
 """Later windows are this part of the time so far, so that the manager hears less and less often."""
 _LEAST_WEIGHT = 0.5
@@ -26,31 +27,42 @@ may be tried again. A rate from after the first two hours is kept, so that these
 
 @dataclass(slots=True)
 class _Window:
-    """The reports that one rate is taken from. The longest gap between two is left out, since it may hold an
-    evaluation, a compilation or the saving of a checkpoint.
+    """The reports that one rate is taken from.
+
+    A long gap between two may hold an evaluation, a compilation or the saving of a checkpoint. So for every
+    `_LEAST_SECONDS` that count, the longest gap is left out. Leaving out one for the whole window would make
+    a size that was measured briefly look faster than one that was measured for long.
     """
 
     began: float
     time: float
     value: float
     """These two are of the latest report in which the value rose."""
+    seconds: float = 0.0
     progress: float = 0.0
     gaps: int = 0
-    longest: tuple[float, float] = (0.0, 0.0)
-    """Its seconds, and the progress that was made in it."""
+    """These three are of the gaps that count."""
+    longest: tuple[float, float] | None = None
+    """The seconds and the progress of the gap that is left out, unless a longer one comes in time."""
+    longest_until: float = _LEAST_SECONDS
+    """The value of `seconds` at which another gap may be left out."""
 
     def add(self, time: float, value: float) -> None:
-        self.longest = max(self.longest, (time - self.time, value - self.value))
-        self.progress += value - self.value
-        self.time, self.value, self.gaps = time, value, self.gaps + 1
+        gap, self.time, self.value = (time - self.time, value - self.value), time, value
+        if self.longest is None:
+            self.longest = gap
+            return
+        (seconds, progress), self.longest = sorted((gap, self.longest))
+        self.seconds, self.progress, self.gaps = (
+            self.seconds + seconds,
+            self.progress + progress,
+            self.gaps + 1,
+        )
+        if self.seconds >= self.longest_until:
+            self.longest, self.longest_until = None, self.seconds + _LEAST_SECONDS
 
-    @property
-    def seconds(self) -> float:
-        return self.time - self.began - self.longest[0]
-
-    @property
-    def rate(self) -> float:
-        return (self.progress - self.longest[1]) / self.seconds
+    def has_lasted(self, seconds: float) -> bool:
+        return self.seconds >= _LEAST_SECONDS and self.time - self.began >= seconds
 
 
 class SpeedMeter:
@@ -67,7 +79,9 @@ class SpeedMeter:
     def begin(self, size: int, granted_at: float | None) -> None:
         """`granted_at` is when its slot was opened. None if that has run something else since."""
         self._size, self._granted_at = size, granted_at
-        self._start_seconds: float | None = None
+        self._start_seconds: list[float] = []
+        """Until the first rate is taken: from the grant to the first report, and from that to the first rise.
+        """
         self._window: _Window | None = None
         self._awaits_rise = self._has_risen = False
         self.speed = self.speed._replace(attempt_seconds=0.0)
@@ -81,12 +95,16 @@ class SpeedMeter:
         metrics = json.loads(report.metrics, parse_int=float)
         value = step if name == ITERATION else number_at(metrics, name)
         if value is not None and math.isfinite(value):
-            if self.note(value, report.time, now):
+            if not self.note(value, report.time, now):
+                trouble = f"has fallen, to {value:g}"
+            elif self._has_never_risen(report.time):
+                trouble = f"has stayed at {value:g} for {_SECONDS_BEFORE_WARNING:g} s"
+            else:
                 return None
             return Warned(
-                f"The progress_metric {name!r} of {trial} has fallen, to {value:g}. It must be a running "
-                "total, such as all the samples so far, or the trial's speed is misjudged.",
-                key="progress fell",
+                f"The progress_metric {name!r} of {trial} {trouble}. It must be a running total that rises "
+                "often, such as all the samples so far, or the trial's speed is misjudged.",
+                key="progress is no total",
             )
         self._reports_without += 1
         if self._window or self._rates or self._reports_without != _REPORTS_BEFORE_WARNING:
@@ -97,10 +115,15 @@ class SpeedMeter:
             key="no progress",
         )
 
+    def _has_never_risen(self, time: float) -> bool:
+        if self._rates or self._has_risen or not self._window:
+            return False
+        return time - self._window.began >= _SECONDS_BEFORE_WARNING
+
     def note(self, value: float, time: float, now: float) -> bool:
         """`time` is by the node's clock, and `now` by the driver's. Returns False if the value has fallen."""
         if self._granted_at is not None:
-            self._start_seconds, self._granted_at = now - self._granted_at, None
+            self._start_seconds, self._granted_at = [now - self._granted_at], None
         if not (window := self._window) or value < window.value or time < window.time:
             self._window = _Window(time, time, value)
             return not window or value >= window.value
@@ -109,11 +132,12 @@ class SpeedMeter:
             # report. So the first window begins only at its first rise.
             self._awaits_rise = not self._has_risen
             return True
+        if self._start_seconds and not self._has_risen:
+            self._start_seconds.append(time - window.time)
         window.add(time, value)
-        due = min(_MOST_SECONDS, max(_LEAST_SECONDS, self.speed.attempt_seconds * _WINDOW_PART))
         if self._awaits_rise:
             self._window = _Window(time, time, value)
-        elif window.seconds >= due:
+        elif window.has_lasted(min(_MOST_SECONDS, self.speed.attempt_seconds * _WINDOW_PART)):
             self._take_rate(window)
             self._window = _Window(time, time, value)
         self._awaits_rise, self._has_risen = False, True
@@ -122,15 +146,17 @@ class SpeedMeter:
     def _take_rate(self, window: _Window) -> None:
         size, speed, seconds = self._size, self.speed, window.time - window.began
         restart_seconds = speed.restart_seconds
-        if self._start_seconds is not None:
-            # The first report came only after some training, which is no part of the cost.
-            restart_seconds = max(0.0, self._start_seconds - window.seconds / (window.gaps - 1))
-            self._start_seconds = None
+        if self._start_seconds:
+            # Each of these times holds some training, which is no part of the cost.
+            usual_gap = window.seconds / window.gaps
+            restart_seconds = sum(max(0.0, each - usual_gap) for each in self._start_seconds)
+            self._start_seconds = []
         self._trained_seconds += seconds
         attempt_seconds = speed.attempt_seconds + seconds
-        before = self._rates[size][0] if size in self._rates else window.rate
+        latest = window.progress / window.seconds
+        before = self._rates[size][0] if size in self._rates else latest
         weight = max(_LEAST_WEIGHT, seconds / attempt_seconds)
-        self._rates[size] = before + (window.rate - before) * weight, self._trained_seconds
+        self._rates[size] = before + (latest - before) * weight, self._trained_seconds
         rates, expired = list[tuple[int, float]](), list[tuple[int, float]]()
         for each, (rate, age) in sorted(self._rates.items()):
             is_due = age <= _EARLY_SECONDS and self._trained_seconds >= _RETRY_SECONDS + 2 * age

@@ -35,7 +35,10 @@ class Speed(NamedTuple):
     attempt_seconds: float = 0.0
     """How long it has trained since it last started."""
     expired: tuple[tuple[int, float], ...] = ()
-    """As `rates`, for larger sizes that were measured so early that they may be tried again. For display."""
+    """As `rates`, for larger sizes that were measured so early that they may be tried again.
+
+    They explain a size to users, and have no part in choosing it.
+    """
 
 
 class SlotView(NamedTuple):

@@ -3,8 +3,7 @@
 from trialyard.model.slots import Order
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.scheduler.growth import GIVING_BACK
-from trialyard.scheduler.speedup import curve_of, would_gain
+from trialyard.scheduler.speedup import curve_of, size_to_keep, would_gain
 from trialyard.scheduler.state import Job, Lease
 
 _SHOWN = 20
@@ -42,6 +41,8 @@ def _reason(lease: Lease) -> str:
         return "Its rate at this size has yet to be measured."
     if len(lease.pieces) == lease.ask.request.largest:
         return "That is the most that it asked for."
+    if lease.awaits_others_since is not None:
+        return "It is about to grow, once the trials that shrink for it have reached their checkpoints."
     if speed.expired and not would_gain(lease, speed.expired):
         return "It got little or no faster with more, so it has stopped growing. It may try again."
     if would_gain(lease):
@@ -58,7 +59,7 @@ def _coming_change(lease: Lease) -> str:
     size = len(lease.keep) - lease.ask.request.first_rank
     if size == lease.size:
         return "It grows at its next checkpoint."
-    if lease.preempted_by != GIVING_BACK:
+    if size != size_to_keep(lease):
         change = f"shrinks to {size}" if lease.keep else "leaves"
         return f"It {change} at its next checkpoint, for {lease.preempted_by}."
     if size in dict(lease.speed.rates):

@@ -78,7 +78,9 @@ class Equals:
         ]
         """The other elastic leases of their queue and priority that grow by some of the same resources."""
         self.waiting: dict[Lease, None] = {}
-        """Those that may grow, until the first is served by gain."""
+        """Those that may grow. Their steps are worked out only when the equals' turn comes, since they may
+        grow in turns of their own before that. `take_best_step` then empties this.
+        """
         self._steps: list[tuple[float, int, Step]] = []
 
     def may_grow(self, lease: Lease) -> bool:
@@ -86,7 +88,9 @@ class Equals:
         order to grow. One that has just shrunk may not, or it could take its pieces straight back.
         """
         rates = dict(lease.speed.rates)
-        return bool(rates) and not lease.has_shrunk if lease in self._fresh else lease.size in rates
+        if lease in self._fresh:
+            return bool(rates) and not lease.has_shrunk
+        return lease.size in rates
 
     def step_for(self, lease: Lease, most_added: int | None = None) -> Step | None:
         """None unless some larger size is worth more."""

@@ -21,8 +21,9 @@ COOLDOWN_SECONDS = 5.0
 """Seconds from a grant until its lease may be restarted to grow."""
 STABLE_SECONDS = 2.0
 """Seconds that resources must stay free before a running trial is restarted to use them."""
-GIVING_BACK = "its own shrinking"
-"""As a lease's `preempted_by`."""
+_WAIT_FOR_EQUALS_SECONDS = 60.0
+"""An equal shrinks only at its next checkpoint, which may be hours away. A trial that has waited this long
+for one first grows into what is free, although that costs it one more restart."""
 
 
 class _Turn(NamedTuple):
@@ -115,10 +116,12 @@ class Growth:
         if is_for_equals:
             if step := equals.take_best_step():
                 equals.enter(self._try_step(step, equals, takes_from_equals=True))
-        elif step := self._own_steps[lease] if lease in equals.waiting else None:
-            following = self._try_step(step, equals, takes_from_equals=False)
-            self._own_steps[lease] = following if equals.rivals or self._owed(lease) else None
-        return step is not None
+            return step is not None
+        if lease not in equals.waiting or not (step := self._own_steps[lease]):
+            return False
+        following = self._try_step(step, equals, takes_from_equals=False)
+        self._own_steps[lease] = following if equals.rivals or self._owed(lease) else None
+        return True
 
     def _grow_by_one(self, lease: Lease) -> bool:
         enlarger, request = self._enlarger, lease.ask.request
@@ -144,7 +147,7 @@ class Growth:
             return equals.step_for(lease, min(count - 1, enlarger.upper_bound(lease, [])))
         right = enlarger.right(lease, count)
         victims = enlarger.spare_pieces([x for x in self._grown if self._equals.get(x) is not equals], right)
-        if takes_from_equals:
+        if takes_from_equals and not self._goes_ahead_alone(lease):
             victims += right.gain_victims(equals.pieces_worth_less(step))
         most = enlarger.upper_bound(lease, victims)
         if most < count or not (plan := enlarger.find(lease, count, right, lambda: victims)):
@@ -154,6 +157,11 @@ class Growth:
             return equals.step_for(lease, count * 3 // 4)
         enlarger.reserve(lease, right, plan)
         return equals.step_for(lease)
+
+    def _goes_ahead_alone(self, lease: Lease) -> bool:
+        since, enlarger = lease.awaits_others_since, self._enlarger
+        has_free_room = lease in enlarger.gained and lease not in enlarger.not_yet_free
+        return has_free_room and since is not None and self._is_due(since + _WAIT_FOR_EQUALS_SECONDS)
 
     def _may_resize(self, lease: Lease) -> bool:
         if lease in self._projected.orders or lease.job.suspended:
@@ -173,12 +181,14 @@ class Growth:
         if (unused := lease.size - size_to_keep(lease)) and self._may_resize(lease):
             kept = tuple(range(len(lease.pieces) - unused))
             self._projected.plan_order(
-                lease, PlannedOrder(Order.EVICT, False, kept, preempted_by=GIVING_BACK)
+                lease, PlannedOrder(Order.EVICT, False, kept, preempted_by="its own shrinking")
             )
 
     def _restart_if_due(self, lease: Lease) -> None:
         if lease not in self._enlarger.gained:
-            lease.owed_size = 0
+            lease.owed_size, lease.awaits_others_since = 0, None
+        elif lease in self._enlarger.not_yet_free and lease.awaits_others_since is None:
+            lease.awaits_others_since = self._now
         if (
             lease not in self._enlarger.gained
             or lease in self._enlarger.not_yet_free

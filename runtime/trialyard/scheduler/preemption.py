@@ -190,7 +190,7 @@ def commit(projected: ProjectedState, ask: Ask, right: PreemptionRight, plan: Pl
         # If the plan also waits for some trial to end, evicting now would only leave resources idle.
         premature = plan.slow and planned.timed and victim.cost != Cost.LEAVING
         if not premature and (victim.whole or victim.lease not in whole):
-            preempted_by = ask.job.title if planned.timed or planned.keep else ""
+            preempted_by = planned.preempted_by or (ask.job.title if planned.timed or planned.keep else "")
             projected.plan_order(victim.lease, planned._replace(preempted_by=preempted_by))
 
 
@@ -206,11 +206,12 @@ def _take(projected: ProjectedState, victim: Victim) -> tuple[Piece, ...]:
 def _order_for(victim: Victim, projected: ProjectedState) -> PlannedOrder:
     lease = victim.lease
     if not victim.whole:
-        # Another trial's gain is never worth losing work for, so by itself it sets no deadline.
-        earlier = projected.orders.get(lease)
-        is_timed = victim.basis != Basis.GAIN or bool(earlier and earlier.timed)
-        kept = (index for index in range(len(lease.pieces)) if index not in projected.taken[lease])
-        return PlannedOrder(Order.EVICT, is_timed, tuple(kept))
+        kept = tuple(index for index in range(len(lease.pieces)) if index not in projected.taken[lease])
+        # Another trial's gain is never worth losing work for, so it sets no deadline. If an earlier order has
+        # set one, that stands, and so does the name of the job that the lease may be killed for.
+        if victim.basis == Basis.GAIN and (earlier := projected.orders.get(lease)) and earlier.timed:
+            return earlier._replace(keep=kept)
+        return PlannedOrder(Order.EVICT, victim.basis != Basis.GAIN, kept)
     if victim.basis == Basis.IDLE_GPUS:
         return PlannedOrder(Order.EVICT if lease.job.spec.adaptive else Order.RETURN, True, is_warned=True)
     if victim.basis == Basis.PRECEDENCE and lease.job.spec.adaptive:

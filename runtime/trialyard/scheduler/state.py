@@ -318,7 +318,9 @@ class Lease:
     has_shrunk: bool = False
     """It follows a lease that was larger."""
     owed_size: int = 0
-    """While it is about to grow, the size for which other leases are shrunk. Neither of these is stored."""
+    """While it is about to grow, the size for which other leases are shrunk."""
+    awaits_others_since: float | None = None
+    """When its growth began to wait for other leases to shrink. None of these three is stored."""
     growable_since: float | None = None
     is_warned: bool = False
     """Its order and deadline are for its idle GPUs."""

@@ -40,7 +40,7 @@ class _Epoch(NamedTuple):
     grad_var: float
 
 
-class Step(NamedTuple):
+class TrainingStep(NamedTuple):
     batch: int
     """What was asked for, rounded so that it divides evenly over the GPUs."""
     seconds: float
@@ -60,7 +60,7 @@ class Application:
         self.least_per_gpu = min(per_gpu)
         self._most_per_gpu = _LARGEST_BATCH_PER_GPU.get(self.name, max(per_gpu))
         self.is_elastic = self.name not in _ON_ONE_GPU
-        self.step: Callable[[Spread, int], Step | None] = cache(self._step)
+        self.step: Callable[[Spread, int], TrainingStep | None] = cache(self._step)
         """None if nothing near it was measured."""
         self.statistics: Callable[[int, int], tuple[float, float]] = cache(self._statistics)
 
@@ -74,7 +74,7 @@ class Application:
         grad_sqr = np.interp(batch, self.batches, [row.grad_sqr for row in rows])
         return float(grad_sqr), float(np.interp(batch, self.batches, [row.grad_var for row in rows]))
 
-    def _step(self, spread: Spread, batch: int) -> Step | None:
+    def _step(self, spread: Spread, batch: int) -> TrainingStep | None:
         """A batch that is too large for the GPUs takes several passes, of which only the last exchanges."""
         gpus = sum(spread)
         per_gpu = math.ceil(batch / gpus)
@@ -84,7 +84,9 @@ class Application:
         per_pass = min(math.ceil(per_gpu / passes), self.batches[-1] // (gpus * passes))
         step, sync = self._timing(spread, per_pass)
         return (
-            None if math.isnan(step) else Step(gpus * passes * per_pass, step + (passes - 1) * (step - sync))
+            None
+            if math.isnan(step)
+            else TrainingStep(gpus * passes * per_pass, step + (passes - 1) * (step - sync))
         )
 
     def _timing(self, spread: Spread, batch_per_gpu: int) -> tuple[float, float]:

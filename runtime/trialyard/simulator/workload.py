@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trialyard.model import limits
 from trialyard.model.errors import InvalidRequestError, did_you_mean
-from trialyard.simulator.application import Application, Spread, Step
+from trialyard.simulator.application import Application, Spread, TrainingStep
 from trialyard.simulator.tables import Row, number, read_table, whole
 
 NODES, GPUS_PER_NODE = 16, 4
@@ -121,7 +121,7 @@ class Training:
             self.samples += seconds * step.batch / step.seconds
         self.gpu_seconds += (self.now - began) * len(self.nodes)
 
-    def _step(self) -> Step:
+    def _step(self) -> TrainingStep:
         if step := self._application.step(self._spread, self._batch):
             return step
         raise InvalidRequestError(
@@ -129,7 +129,7 @@ class Training:
             f"batch of {self._batch} on {len(self.nodes)} GPUs of {len(self._spread)} nodes."
         )
 
-    def _progress_rate(self, step: Step, judged_by_batch: int) -> float:
+    def _progress_rate(self, step: TrainingStep, judged_by_batch: int) -> float:
         statistics = self._application.statistics(judged_by_batch, self._epoch)
         return self._application.progress_per_step(step.batch, statistics) / step.seconds
 

@@ -113,6 +113,33 @@ def test_one_pause_as_for_an_evaluation_does_not_count(drive, pause_at):
     assert sweep.job.slots[slot.lease].speed.rates
 
 
+@pytest.mark.parametrize(("reports", "report_seconds"), [(10, 1), (200, 0.1), (3, 10)])
+def test_regular_pauses_make_no_difference_between_a_short_measurement_and_a_long_one(
+    reports, report_seconds
+):
+    meter, rates = SpeedMeter("samples"), []
+    meter.begin(1, None)
+    for step in range(20 * reports):
+        time = step * report_seconds + step // reports * 10
+        meter.note(step * report_seconds, time, time)
+        rates += dict(meter.speed.rates).values()
+    assert (min(rates), max(rates)) == pytest.approx((1, 1))
+
+
+def test_a_compilation_after_the_first_report_is_part_of_what_a_resize_costs(drive):
+    sweep = drive(**ELASTIC)
+    train(sweep, slot := sweep.grant(), [0], start_seconds=7)
+    for step in range(1, 6):
+        report(sweep, slot, 120 if step == 1 else 1, samples=10 * step)
+    assert sweep.job.slots[slot.lease].speed[:2] == (((1, 10),), 127)
+
+
+def test_a_metric_that_never_rises_gets_a_warning(drive):
+    sweep = drive(**ELASTIC)
+    train(sweep, sweep.grant(), [32] * 70)
+    assert ["has stayed at 32" in each for each in warnings(sweep)] == [True]
+
+
 def test_the_manager_hears_of_a_long_attempt_about_once_a_minute_and_of_its_new_rate():
     meter, speeds = SpeedMeter("samples"), set()
     meter.begin(2, None)

@@ -104,6 +104,33 @@ def test_a_trial_is_never_killed_for_anothers_gain():
     assert second.sizes > first.sizes and Ending.KILLED not in first.endings
 
 
+def test_a_trial_that_waits_long_for_an_equals_checkpoint_takes_what_is_free_meanwhile():
+    cluster = gpus(11)
+    first = start(cluster, lambda size: size**0.5, Replicas((1, 8), gpu=1))
+    cluster.train(200)
+    first.frozen = True
+    second = start(cluster, linear)
+    cluster.train(50)
+    assert second.sizes == [1] and "trials that shrink for it" in reason(second)
+    cluster.train(100)
+    assert (first.orders, second.sizes, len(second.endings)) == ([Order.EVICT], [3], 1)
+    first.frozen = False
+    cluster.train(100)
+    assert second.sizes > first.sizes
+
+
+def test_a_deadline_stays_in_the_name_of_the_job_that_set_it():
+    cluster = gpus(9)
+    holder = start(cluster, lambda size: size**0.5, Replicas((1, 8), gpu=1), grace_period=600)
+    cluster.train(100)
+    start(cluster, linear)
+    holder.frozen = True
+    cluster.train(30)
+    urgent = cluster.run("urgent", {"gpu": 1}, priority=1)
+    (lease,) = holder.leases
+    assert len(lease.keep) < 7 and lease.deadline and lease.preempted_by == urgent.job.title
+
+
 def test_a_higher_priority_goes_first_however_little_it_gains():
     cluster = gpus(8)
     keen = start(cluster, linear)

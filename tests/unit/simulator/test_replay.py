@@ -109,6 +109,11 @@ def test_the_flags_of_the_two_simulations_do_not_mix(flags):
     assert done.exit_code == 2 and "--workload and --traces" in done.stderr
 
 
+def test_noise_is_refused_for_the_policy_that_reads_no_rates(simulate):
+    done = simulate("a,10,toy,2,64", "--policy", "tiresias", "--noise", "5")
+    assert done.exit_code == 2 and "--noise has no effect" in done.stderr
+
+
 def published(number):
     return read_workload(POLLUX / "workloads" / f"workload-{number}.csv", POLLUX / "traces")
 
