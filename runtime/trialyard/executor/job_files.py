@@ -127,9 +127,11 @@ def dry_run(job: Job) -> list[str]:
     plan = validate(given["resources"], adaptive=settings.adaptive, options=given["options"])
     at_once = min(plan.max_concurrent, settings.max_concurrent_trials or plan.max_concurrent)
     size = format_bytes(sum(path.stat().st_size for path in files.values()))
+    request = layout_of(given["resources"]).request
+    growth = f", and may grow to {request.sized(request.largest)}" if request.spare else ""
     rows = [
         ["trials", f"{space.trial_count(settings.num_samples):,}, at most {at_once:,} at once"],
-        ["each needs", str(layout_of(given["resources"]).request)],
+        ["each needs", f"{request}{growth}"],
         ["starts", f"now, on {', '.join(dict.fromkeys(plan.nodes))}" if plan.nodes else "when there is room"],
         ["adaptive", str(settings.adaptive).lower()],
         ["options", ", ".join(f"{name}={value}" for name, value in plan.options.items())],
@@ -141,9 +143,7 @@ def dry_run(job: Job) -> list[str]:
         ["results in", str(storage_of(job))],
     ]
     if metric := settings.progress_metric:
-        remark = (
-            "" if layout_of(given["resources"]).request.spare else ", which has no effect on a fixed size"
-        )
+        remark = "" if request.spare else ", which has no effect on a fixed size"
         rows.insert(2, ["progress_metric", metric + remark])
     heading = printable(
         f"{settings.name} fits the cluster. Nothing was submitted, and the command was not tried."

@@ -16,8 +16,9 @@ _REPORTS_BEFORE_WARNING = 3
 _SECONDS_BEFORE_WARNING = 60.0
 _WINDOW_PART = 0.5
 """Later windows are this part of the time so far, so that the manager hears less and less often."""
-_LEAST_WEIGHT = 0.5
-"""Of the latest window in the mean, which so follows a rate that changes."""
+_FORGET_SECONDS = 600
+"""A size's rate is the mean of its latest window and its rate until then, so that it follows a change and
+one noisy window does not overturn it. An earlier rate that is older than this has no part in the mean."""
 _EARLY_SECONDS = 2 * 3600
 _RETRY_SECONDS = 600
 """Training often scales badly at first, as while caches fill or its batch is still small. So the rate of a
@@ -40,7 +41,7 @@ class _Window:
     """These two are of the latest report in which the value rose."""
     seconds: float = 0.0
     progress: float = 0.0
-    gaps: int = 0
+    shortest: float = math.inf
     """These three are of the gaps that count."""
     longest: tuple[float, float] | None = None
     """The seconds and the progress of the gap that is left out, unless a longer one comes in time."""
@@ -53,11 +54,9 @@ class _Window:
             self.longest = gap
             return
         (seconds, progress), self.longest = sorted((gap, self.longest))
-        self.seconds, self.progress, self.gaps = (
-            self.seconds + seconds,
-            self.progress + progress,
-            self.gaps + 1,
-        )
+        self.seconds += seconds
+        self.progress += progress
+        self.shortest = min(self.shortest, seconds)
         if self.seconds >= self.longest_until:
             self.longest, self.longest_until = None, self.seconds + _LEAST_SECONDS
 
@@ -148,15 +147,14 @@ class SpeedMeter:
         restart_seconds = speed.restart_seconds
         if self._start_seconds:
             # Each of these times holds some training, which is no part of the cost.
-            usual_gap = window.seconds / window.gaps
-            restart_seconds = sum(max(0.0, each - usual_gap) for each in self._start_seconds)
+            restart_seconds = sum(max(0.0, each - window.shortest) for each in self._start_seconds)
             self._start_seconds = []
         self._trained_seconds += seconds
         attempt_seconds = speed.attempt_seconds + seconds
         latest = window.progress / window.seconds
-        before = self._rates[size][0] if size in self._rates else latest
-        weight = max(_LEAST_WEIGHT, seconds / attempt_seconds)
-        self._rates[size] = before + (latest - before) * weight, self._trained_seconds
+        before, measured_at = self._rates.get(size, (0.0, -math.inf))
+        is_recent = self._trained_seconds - measured_at < _FORGET_SECONDS
+        self._rates[size] = (before + latest) / 2 if is_recent else latest, self._trained_seconds
         rates, expired = list[tuple[int, float]](), list[tuple[int, float]]()
         for each, (rate, age) in sorted(self._rates.items()):
             is_due = age <= _EARLY_SECONDS and self._trained_seconds >= _RETRY_SECONDS + 2 * age

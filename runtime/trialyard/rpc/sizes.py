@@ -3,6 +3,7 @@
 from trialyard.model.slots import Order
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
+from trialyard.scheduler.growth import COOLDOWN_SECONDS
 from trialyard.scheduler.speedup import curve_of, size_to_keep, would_gain
 from trialyard.scheduler.state import Job, Lease
 
@@ -36,7 +37,10 @@ def _reason(lease: Lease) -> str:
     speed, size = lease.speed, lease.size
     if not speed.rates:
         metric = lease.job.spec.progress_metric
-        return f"Its rate has yet to be measured, which takes a few reports in which {metric!r} grows."
+        return (
+            f"Its rate has yet to be measured, which takes a few reports in which {metric!r} grows. If this "
+            "lasts, look for a warning in its driver's output."
+        )
     if size not in dict(speed.rates):
         return "Its rate at this size has yet to be measured."
     if len(lease.pieces) == lease.ask.request.largest:
@@ -45,8 +49,15 @@ def _reason(lease: Lease) -> str:
         return "It is about to grow, once the trials that shrink for it have reached their checkpoints."
     if speed.expired and not would_gain(lease, speed.expired):
         return "It got little or no faster with more, so it has stopped growing. It may try again."
+    if lease.growable_since is not None:
+        return "It is about to grow."
+    if would_gain(lease) and speed.attempt_seconds < COOLDOWN_SECONDS:
+        return "It may gain from more, but has run for only a few seconds at this size."
     if would_gain(lease):
-        return "It may gain from more, but no more is free for it, or other trials gain more."
+        return (
+            "It may gain from more. The rest is beyond its limits, in use by work that has a better claim, "
+            "or kept for a trial that grows at its next checkpoint."
+        )
     curve = curve_of(lease)
     if any(value > curve.value(size) for each, value in curve.values.items() if each > size):
         return "It may gain a little from more, but for now not enough to pay for a resize."

@@ -134,6 +134,24 @@ def test_a_compilation_after_the_first_report_is_part_of_what_a_resize_costs(dri
     assert sweep.job.slots[slot.lease].speed[:2] == (((1, 10),), 127)
 
 
+@pytest.mark.parametrize(("seconds_away", "rate"), [(10, 8), (700, 6)])
+def test_one_window_halves_the_way_to_a_new_rate_unless_the_old_one_is_stale(seconds_away, rate):
+    meter = SpeedMeter("samples")
+    for size, per_second, seconds in (1, 10, 5), (4, 10, seconds_away), (1, 6, 5):
+        meter.begin(size, None)
+        for second in range(seconds):
+            meter.note(per_second * second, second, second)
+    assert dict(meter.speed.rates)[1] == rate
+
+
+def test_pauses_between_reports_do_not_hide_what_a_resize_costs():
+    meter = SpeedMeter("samples")
+    meter.begin(1, 0)
+    for step, time in enumerate([4, 5, 11, 12, 18]):
+        meter.note(step, time, time)
+    assert meter.speed.restart_seconds == 3
+
+
 def test_a_metric_that_never_rises_gets_a_warning(drive):
     sweep = drive(**ELASTIC)
     train(sweep, sweep.grant(), [32] * 70)

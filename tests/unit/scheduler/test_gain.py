@@ -119,6 +119,18 @@ def test_a_trial_that_waits_long_for_an_equals_checkpoint_takes_what_is_free_mea
     assert second.sizes > first.sizes
 
 
+def test_why_tells_a_trial_that_is_about_to_grow_from_one_that_has_no_room():
+    cluster = gpus(4)
+    sweep = start(cluster, linear)
+    measured(sweep, {1: 10}, attempt_seconds=3)
+    assert "only a few seconds" in reason(sweep)
+    cluster.pass_time(5.5)
+    assert reason(sweep) == "It is about to grow."
+    cluster.pass_time(5)
+    measured(sweep, {1: 10, 4: 40}, attempt_seconds=30)
+    assert sweep.sizes == [4] and "The rest is" in reason(sweep)
+
+
 def test_a_deadline_stays_in_the_name_of_the_job_that_set_it():
     cluster = gpus(9)
     holder = start(cluster, lambda size: size**0.5, Replicas((1, 8), gpu=1), grace_period=600)
