@@ -237,6 +237,11 @@ def test_a_command_that_ignores_sigterm_is_killed_and_goes_on_from_its_last_repo
     assert (trial.status, trial.preemptions, trial.failures, steps(trial)) == ("completed", 1, 0, [1, 2])
 
 
+def test_a_dry_run_says_how_large_an_elastic_trial_may_become(cluster):
+    path = write_job(name="elastic", command="true", adaptive=True, replicas=[1, 2])
+    assert "1 CPU, and may grow to 2 x (1 CPU)" in cli(cluster.env, "run", path, "--dry-run").stdout
+
+
 def test_options_from_the_command_line_reach_validation_and_a_dry_run_stores_nothing(cluster):
     path = write_job(name="dry", command="echo {x}", param_space={"x": "a b"}, options={"queue": "capped"})
     shown = cli(cluster.env, "run", path, "--dry-run", "-cfg", "priority=5;grace_period=2").stdout

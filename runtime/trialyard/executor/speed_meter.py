@@ -30,9 +30,9 @@ may be tried again. A rate from after the first two hours is kept, so that these
 class _Window:
     """The reports that one rate is taken from.
 
-    A long gap between two may hold an evaluation, a compilation or the saving of a checkpoint. So for every
-    `_LEAST_SECONDS` that count, the longest gap is left out. Leaving out one for the whole window would make
-    a size that was measured briefly look faster than one that was measured for long.
+    A long gap between two may hold an evaluation, a compilation or the saving of a checkpoint. So the longest
+    gap is left out, and one more each time that the others add up to `_LEAST_SECONDS`. Leaving out only one
+    would make a size that was measured briefly look faster than one that was measured for long.
     """
 
     began: float
@@ -42,10 +42,10 @@ class _Window:
     seconds: float = 0.0
     progress: float = 0.0
     shortest: float = math.inf
-    """These three are of the gaps that count."""
+    """The total time, the total progress and the shortest time of the gaps that are not left out."""
     longest: tuple[float, float] | None = None
     """The seconds and the progress of the gap that is left out, unless a longer one comes in time."""
-    longest_until: float = _LEAST_SECONDS
+    next_skip_at: float = _LEAST_SECONDS
     """The value of `seconds` at which another gap may be left out."""
 
     def add(self, time: float, value: float) -> None:
@@ -57,8 +57,8 @@ class _Window:
         self.seconds += seconds
         self.progress += progress
         self.shortest = min(self.shortest, seconds)
-        if self.seconds >= self.longest_until:
-            self.longest, self.longest_until = None, self.seconds + _LEAST_SECONDS
+        if self.seconds >= self.next_skip_at:
+            self.longest, self.next_skip_at = None, self.seconds + _LEAST_SECONDS
 
     def has_lasted(self, seconds: float) -> bool:
         return self.seconds >= _LEAST_SECONDS and self.time - self.began >= seconds

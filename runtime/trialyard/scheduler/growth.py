@@ -147,7 +147,7 @@ class Growth:
             return equals.step_for(lease, min(count - 1, enlarger.upper_bound(lease, [])))
         right = enlarger.right(lease, count)
         victims = enlarger.spare_pieces([x for x in self._grown if self._equals.get(x) is not equals], right)
-        if takes_from_equals and not self._goes_ahead_alone(lease):
+        if takes_from_equals and not self._settles_for_free_room(lease):
             victims += right.gain_victims(equals.pieces_worth_less(step))
         most = enlarger.upper_bound(lease, victims)
         if most < count or not (plan := enlarger.find(lease, count, right, lambda: victims)):
@@ -158,7 +158,8 @@ class Growth:
         enlarger.reserve(lease, right, plan)
         return equals.step_for(lease)
 
-    def _goes_ahead_alone(self, lease: Lease) -> bool:
+    def _settles_for_free_room(self, lease: Lease) -> bool:
+        """Whether it has waited too long for equals to shrink, and has some room that needs none to."""
         since, enlarger = lease.awaits_others_since, self._enlarger
         has_free_room = lease in enlarger.gained and lease not in enlarger.not_yet_free
         return has_free_room and since is not None and self._is_due(since + _WAIT_FOR_EQUALS_SECONDS)

@@ -316,11 +316,11 @@ class Lease:
     over_quota: bool = False
     """Its job has moved to a queue that has no room for it."""
     has_shrunk: bool = False
-    """It follows a lease that was larger."""
+    """It follows a lease that was larger. Not stored."""
     owed_size: int = 0
-    """While it is about to grow, the size for which other leases are shrunk."""
+    """While it is about to grow, the size for which other leases are shrunk. Not stored."""
     awaits_others_since: float | None = None
-    """When its growth began to wait for other leases to shrink. None of these three is stored."""
+    """When its growth began to wait for other leases to shrink. Not stored."""
     growable_since: float | None = None
     is_warned: bool = False
     """Its order and deadline are for its idle GPUs."""

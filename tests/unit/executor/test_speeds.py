@@ -135,7 +135,7 @@ def test_a_compilation_after_the_first_report_is_part_of_what_a_resize_costs(dri
 
 
 @pytest.mark.parametrize(("seconds_away", "rate"), [(10, 8), (700, 6)])
-def test_one_window_halves_the_way_to_a_new_rate_unless_the_old_one_is_stale(seconds_away, rate):
+def test_a_new_rate_is_averaged_with_the_old_one_unless_that_is_stale(seconds_away, rate):
     meter = SpeedMeter("samples")
     for size, per_second, seconds in (1, 10, 5), (4, 10, seconds_away), (1, 6, 5):
         meter.begin(size, None)
