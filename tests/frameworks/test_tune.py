@@ -75,19 +75,24 @@ def test_a_function_has_tunes_context_and_a_working_folder_of_its_own(cluster, t
         )
 
 
-def test_reports_arrive_when_only_the_trial_imports_tune(cluster, drivers):
+@pytest.mark.parametrize(
+    ("statement", "is_ahead"), [("from ray import tune", True), ("tune = __import__('ray.tune').tune", False)]
+)
+def test_reports_arrive_when_only_the_trial_imports_tune(cluster, drivers, statement, is_ahead):
     source = """
+        import sys
         import trialyard as ty
 
         def train(config):
-            from ray import tune
+            assert ("ray.tune" in sys.modules) == IS_AHEAD
+            STATEMENT
             tune.report({"loss": 1})
             tune.report({"loss": 2, "done": True})
             tune.report({"loss": 3})
 
         (trial,) = ty.run(train).trials
         print("Result:", trial.status, [each["loss"] for each in trial.history])
-    """
+    """.replace("STATEMENT", statement).replace("IS_AHEAD", str(is_ahead))
     assert "Result: completed [1, 2]" in drivers.start(cluster.env, source).finish()
 
 

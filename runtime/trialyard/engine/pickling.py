@@ -3,6 +3,7 @@
 import dis
 import functools
 import io
+import itertools
 import operator
 import pkgutil
 import sys
@@ -37,6 +38,8 @@ class Pickled:
     generators: list[object] = field(default_factory=list)
     """The random generators that it holds copies of."""
     uses_globals: bool = False
+    imports_tune: bool = False
+    """One of its functions has an import of Ray Tune inside it."""
     globals: dict[str, object] = field(default_factory=dict)
     """Those that its functions refer to, by name."""
 
@@ -136,6 +139,7 @@ def _pickled(
                 raise TypeError("Only Ray's own pickler keeps its objects alive.")
             if isinstance(each, CodeType):
                 found.uses_globals |= _looks_names_up(each)
+                found.imports_tune |= _imports_tune(each)
                 # Newer cloudpickles drop the file's name, which tracebacks need.
                 make, parts = self.dispatch_table[CodeType](each)
                 return make, tuple(each.co_filename if part == "<dynamic-code>" else part for part in parts)
@@ -196,6 +200,13 @@ def _looks_names_up(code: CodeType) -> bool:
         each.opname in ("LOAD_GLOBAL", "LOAD_NAME") and each.argval in _LOOKUPS
         for each in dis.get_instructions(code)
     )
+
+
+def _imports_tune(code: CodeType) -> bool:
+    if "ray.tune" not in code.co_names and not {"ray", "tune"} <= set(code.co_names):
+        return False
+    names = [each.argval for each in dis.get_instructions(code) if each.opname.startswith("IMPORT_")]
+    return "ray.tune" in names or ("ray", "tune") in itertools.pairwise(names)
 
 
 def _loaded(names: Sequence[str]) -> dict[str, Any]:

@@ -69,6 +69,9 @@ def pack(
     # One that is not shipped is on the nodes already, as a library is.
     shipped = {name for name in reached if name in own.modules and shipment.holds(name)}
     libraries = [name for name in reached if name not in {*shipped, *by_value, *SCRIPT_NAMES}]
+    if parts[0].imports_tune:
+        # Under Tune it is there before the function runs, and importing it would cost each trial a second.
+        libraries.append("ray.tune")
     loaded = {name.partition(".")[0] for name in sys.modules.copy()} - own.modules.keys() - {*SCRIPT_NAMES}
     script = Script(
         argv=list(map(str, sys.argv)) if own.script and own.file else [],
