@@ -4,7 +4,9 @@ The names in `__all__` are the public API. Every module below this one is privat
 """
 
 import importlib
-from typing import TYPE_CHECKING
+
+# Type checkers know this name. Importing it from `typing` would slow the start of every Ray worker.
+TYPE_CHECKING = False
 
 if TYPE_CHECKING:
     from trialyard.client.connection import available_resources, cluster_resources, init, nodes, shutdown

@@ -30,6 +30,9 @@ _LIBC = ctypes.CDLL(None)
 _OURS = 1 << 62
 _TAGS = 2**24 - 1
 
+_variables_at_start: dict[str, str] = {}
+"""Set in a zygote's child, for which Linux knows only the zygote's."""
+
 
 class Mark(NamedTuple):
     family: int
@@ -142,6 +145,17 @@ def _read(pid: int, file: str) -> bytes:
             return opened.read(8192)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""
+
+
+def variables_at_start() -> dict[str, str]:
+    """Linux keeps the variables that a process was started with, whatever it sets later."""
+    with open("/proc/self/environ", "rb") as file:
+        pairs = (os.fsdecode(each).partition("=") for each in file.read().split(b"\0"))
+    return _variables_at_start or {name: value for name, _, value in pairs}
+
+
+def note_variables_at_start(variables: dict[str, str]) -> None:
+    _variables_at_start.update(variables)
 
 
 def peer_of(link: socket.socket) -> tuple[int, int]:

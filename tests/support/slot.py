@@ -51,5 +51,4 @@ class Slot:
         return files_folder(self._folder, n)
 
     def close(self):
-        self.forker._server.kill()
-        self.forker._server.wait()
+        self.forker.kill(self.forker.server_pid)

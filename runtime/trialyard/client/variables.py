@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 
 from trialyard.model.messages import Variables
+from trialyard.processes import variables_at_start
 
 _OF_THIS_MACHINE = re.compile(
     r"""HOME|USER|LOGNAME|HOSTNAME|SHELL|SHLVL|PWD|OLDPWD|_|TERM|DISPLAY|LANG|LANGUAGE|TMPDIR|TEMP|TMP
@@ -75,6 +75,4 @@ def unset_since(names: Iterable[str]) -> Iterator[str]:
 
 
 def _changed_names() -> set[str]:
-    """Linux keeps the variables that a process was started with, whatever it sets later."""
-    at_start = set(Path("/proc/self/environ").read_bytes().split(b"\0"))
-    return {os.fsdecode(name) for name, value in os.environb.items() if name + b"=" + value not in at_start}
+    return {name for name, _ in os.environ.items() - variables_at_start().items()}

@@ -12,9 +12,10 @@ from trialyard.worker.imports import after_import
 
 
 def main() -> None:
-    folder, channel = sys.argv[1], int(sys.argv[2])
-    del sys.argv[1:]
-    os.set_inheritable(channel, False)
+    folder, channel = sys.argv.pop(1), os.dup(0)
+    # The channel to the supervisor has come as the standard input, where trials must find nothing to read.
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
     server = ForkServer(ScratchFolder(folder), Connection(channel))
 
     def guard() -> None:

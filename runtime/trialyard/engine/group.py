@@ -11,6 +11,7 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from trialyard.engine import ray_private, worker_setup
+from trialyard.engine.worker_launch import MARK_VARIABLE
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.quantities import BUILT_IN, CPU, GPU, MEMORY
 from trialyard.model.slots import GROUP_PREFIX
@@ -120,7 +121,7 @@ def thread_variables(amounts: Mapping[str, float]) -> dict[str, str]:
 
 def lease_variables(lease: int, part: int, amounts: Mapping[str, float]) -> dict[str, str]:
     """For an actor that holds `amounts`. They mark its processes, so that these end with the lease."""
-    return thread_variables(amounts) | SETUP_HOOK | {worker_setup.MARK_VARIABLE: f"{lease}/{part}"}
+    return thread_variables(amounts) | SETUP_HOOK | {MARK_VARIABLE: f"{lease}/{part}"}
 
 
 def is_alive(actor: Any) -> bool:

@@ -1,12 +1,15 @@
 """The process under which a Ray node runs. It ends, with all that it started, when Ray or the agent does.
 
-On the head it is also the Ray driver that reads Ray's resource usage for the manager.
+It keeps the node's zygotes. On the head it is also the Ray driver that reads Ray's resource usage for the
+manager.
 """
 
 import logging
 import os
 import queue
 import signal
+import subprocess
+import sys
 import threading
 import time
 import traceback
@@ -19,13 +22,22 @@ from trialyard.children import Parent
 from trialyard.engine import ray_private
 from trialyard.engine.ray_usage import RayUsage
 from trialyard.model.errors import TrialyardError
+from trialyard.worker.zygote_client import FORK_SERVERS, RAY_WORKERS
 
 _READ_SECONDS = 0.2
+_ZYGOTE_RESTART_SECONDS = 3
 
 
 def _receive_orders(parent: Iterable[dict[str, Any]], orders: queue.SimpleQueue[Any]) -> None:
     for each in parent:
         orders.put(each["remove_groups"])
+
+
+def _keep_zygote(kind: str) -> None:
+    """While there is none, processes start from scratch, which only takes longer."""
+    while True:
+        subprocess.run([sys.executable, "-P", "-m", "trialyard.engine.zygote_main", kind], check=False)
+        time.sleep(_ZYGOTE_RESTART_SECONDS)
 
 
 def main() -> None:
@@ -47,6 +59,8 @@ def main() -> None:
     processes.become_subreaper()
     processes.on_parent_death(parent.pid, end)
     signal.signal(signal.SIGTERM, end)
+    for kind in (RAY_WORKERS, FORK_SERVERS):
+        threading.Thread(target=_keep_zygote, args=[kind], name="zygote", daemon=True).start()
     try:
         with parent.reporting_errors():
             try:

@@ -21,7 +21,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 
 from trialyard.engine import outside_work, ray_private, ray_usage, spare
 from trialyard.engine.spare import Units, fits, units
-from trialyard.engine.worker_setup import MARK_VARIABLE
+from trialyard.engine.worker_launch import MARK_VARIABLE
 from trialyard.model.messages import Warned
 from trialyard.model.quantities import CPU, GPU, STEP, add_into, describe
 from trialyard.trial.session import Session

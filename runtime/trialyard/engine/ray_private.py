@@ -1,7 +1,8 @@
 """Every use of a name that Ray does not promise to keep, but for those in package_cache.py and preload/.
 
 tests/cluster/test_ray_private.py covers each, test_hosts.py those that keep Ray from calling out and
-the one for TLS, test_ray_data.py those for Ray Data, and test_packages.py the one about pyarrow.
+the one for TLS, test_ray_data.py those for Ray Data, test_packages.py the one about pyarrow, and
+test_zygotes.py those for a worker's start.
 """
 
 import atexit
@@ -169,8 +170,20 @@ def connect(
 
 
 def reread_variables() -> None:
-    """Ray reads those for TLS as it is imported. If they are set later, `ray.init` hangs."""
+    """Ray reads its settings as it is imported. If those for TLS are set later, `ray.init` hangs."""
     Config.initialize("")
+
+
+def load_worker_script() -> Callable[[], None]:
+    """Does the imports of Ray's script for a worker, and returns the rest of that script."""
+    script: Any = importlib.import_module("ray._private.workers.default_worker")
+    importlib.import_module("ray._common.usage.usage_lib")
+
+    def serve() -> None:
+        reread_variables()
+        script.initialize_default_worker()[1].main_loop()
+
+    return serve
 
 
 def instead_of_init(attach: Callable[[str | None, dict[str, Any]], None]) -> None:
@@ -237,6 +250,14 @@ def survive_broken_pyarrow() -> None:
             register(context)
 
     module._register_custom_datasets_serializers = register_if_possible
+
+
+def skip_library_serializers() -> None:
+    """For a worker that sends only plain data. Ray would import pyarrow, numpy and pydantic to be ready for
+    their objects, which takes longer than all the rest of its start.
+    """
+    module: Any = importlib.import_module("ray.util.serialization_addons")
+    module.apply = lambda context: None
 
 
 def store_in_head(key: str, value: bytes, namespace: str) -> None:

@@ -42,7 +42,8 @@ def adopt(defaults: Collection[str]) -> None:
     """In a worker. What its own runtime environment names stays, but for `defaults`, which are our doing."""
     if not (variables := published()):
         return
-    # Ray crashes if it is asked for the runtime environment this early. The raylet has the node's variables.
+    # Ray crashes if it is asked for the runtime environment this early. A worker's parent, which is the
+    # raylet or the zygote, has the node's variables.
     nodes = psutil.Process(os.getppid()).environ()
     declared = {name for name, value in os.environ.items() if nodes.get(name) != value} - set(defaults)
     changed = {name: value for name, value in variables.set_by_script.items() if name not in declared}

@@ -1,26 +1,24 @@
 """The script that a node starts each Ray worker through.
 
-Ray's own imports all of Ray only to set some variables and start Python again, which doubles the time that an
-actor takes to start. This one does that simple case with no import, and hands every other case to Ray's.
-It also starts the workers of a job that has packages of its own with the Python of their overlay,
-and has every worker load `preload/trialyard_gpus.py`.
+Ray's own imports all of Ray only to set some variables and start Python again. This one does that simple
+case with hardly an import: it has the node's zygote fork the workers of leases, and starts any other itself.
+Every further case goes to Ray's script. It also starts the workers of a job that has packages of its own with
+the Python of their overlay, and has every worker load `preload/trialyard_gpus.py`.
 """
 
-import argparse
 import json
 import os
-import shlex
 import sys
-from importlib.util import find_spec
+
+from trialyard.worker.zygote_client import RAY_WORKERS, fork_from_zygote
+
+MARK_VARIABLE = "TRIALYARD_MARK"
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(allow_abbrev=False)
-    parser.add_argument("--serialized-runtime-env-context", dest="context")
-    parser.add_argument("--language")
-    parser.add_argument("--worker-preload-modules", dest="preload")
-    given, rest = parser.parse_known_args()
-    context = json.loads(given.context or "{}")
+    rest = sys.argv[1:]
+    context = json.loads(_take_option(rest, "--serialized-runtime-env-context") or "{}")
+    language, preload = _take_option(rest, "--language"), _take_option(rest, "--worker-preload-modules")
     variables, asked = context.get("env_vars") or {}, context.get("py_executable") or sys.executable
     python, gpu_module = (
         _python_of_overlay(variables, asked) or asked,
@@ -33,29 +31,44 @@ def main() -> None:
         variables = context["env_vars"] = variables | {
             "PYTHONPATH": os.pathsep.join(filter(None, [path, folder]))
         }
-    if given.language == "PYTHON":
-        rest.append(f"--worker-preload-modules={','.join(filter(None, [gpu_module, given.preload]))}")
+    if language == "PYTHON":
+        rest.append(f"--worker-preload-modules={','.join(filter(None, [gpu_module, preload]))}")
     expands = any("$" in value for value in variables.values())
     has_more = any(value for key, value in context.items() if key not in ("env_vars", "py_executable"))
-    if given.language == "PYTHON" and asked == sys.executable and not expands and not has_more:
-        os.execve(python, [python, *rest], os.environ | variables)
-    if python != asked:
+    if language == "PYTHON" and asked == sys.executable and not expands and not has_more:
+        env = os.environ | variables
+        if python == asked and MARK_VARIABLE in env and fork_from_zygote(RAY_WORKERS, rest, env):
+            os._exit(0)  # The raylet goes by the pid that the worker registers with.
+        os.execve(python, [python, *rest], env)
+    _run_rays_script(context, python if python != asked else None, [f"--language={language}", *rest])
+
+
+def _take_option(arguments: list[str], name: str) -> str:
+    """The raylet writes each as `--name=value`. Importing argparse would take as long as the whole script."""
+    for each in arguments:
+        if each.startswith(f"{name}="):
+            arguments.remove(each)
+            return each.partition("=")[2]
+    return ""
+
+
+def _run_rays_script(context: dict[str, object], python: str | None, arguments: list[str]) -> None:
+    import shlex
+    from importlib.util import find_spec
+
+    if python:
         # Ray's script gives the executable to a shell.
         context["py_executable"] = shlex.quote(python)
-    arguments = [
-        f"--serialized-runtime-env-context={json.dumps(context)}",
-        f"--language={given.language}",
-        *rest,
-    ]
     ray = find_spec("ray")
     assert ray and ray.origin
     script = os.path.join(os.path.dirname(ray.origin), "_private", "workers", "setup_worker.py")
-    os.execv(sys.executable, [sys.executable, script, *arguments])
+    given = f"--serialized-runtime-env-context={json.dumps(context)}"
+    os.execv(sys.executable, [sys.executable, script, given, *arguments])
 
 
 def _python_of_overlay(variables: dict[str, str], asked: str) -> str | None:
     """By the note that `Overlay.note_for_lease` has left. A slot's own worker, part 0, never uses it."""
-    lease, _, part = variables.get("TRIALYARD_MARK", "0/0").partition("/")
+    lease, _, part = variables.get(MARK_VARIABLE, "0/0").partition("/")
     if part == "0":
         return None
     try:

@@ -9,13 +9,14 @@ from pathlib import Path
 
 from trialyard import processes
 from trialyard.engine import ray_private, variables
+from trialyard.engine.worker_launch import MARK_VARIABLE
 from trialyard.model.script import JOB_PACKAGES
 from trialyard.model.specs import INTERFACE_VARIABLE
 from trialyard.worker.imports import after_import
 from trialyard.worker.overlay import CACHE_VARIABLE, Overlay, hold_overlay
 from trialyard.worker.package import Package
 
-MARK_VARIABLE, PACKAGE_VARIABLE = "TRIALYARD_MARK", "TRIALYARD_PACKAGE"
+PACKAGE_VARIABLE = "TRIALYARD_PACKAGE"
 SPARE_VARIABLE = "TRIALYARD_SPARE_LEASE"
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMEXPR_NUM_THREADS")
 
@@ -26,6 +27,8 @@ def join() -> None:
     if mark := os.environ.get(MARK_VARIABLE):
         lease, part = map(int, mark.split("/"))
         processes.join_lease(lease, part)
+        if lease and not part:  # The slot's own worker only passes our messages on.
+            ray_private.skip_library_serializers()
     variables.adopt(THREAD_VARIABLES)
     _default_to_nodes_interface()
     if package := Package.named(os.environ.get(PACKAGE_VARIABLE, "")):

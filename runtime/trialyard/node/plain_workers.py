@@ -22,11 +22,16 @@ def workers_among(pids: Iterable[int]) -> Iterator[Candidate]:
     for pid in pids:
         with suppress(psutil.Error):
             process = psutil.Process(pid)
-            if process.name().startswith("ray::") and psutil.Process(process.ppid()).name() == "raylet":
+            if _has_rays_name(process) and not _has_rays_name(psutil.Process(process.ppid())):
                 tree = ProcessTree()
                 tree.update([pid, *(child.pid for child in process.children(recursive=True))])
                 measure = partial(tree.measure, (), time.monotonic())
                 yield Candidate(0, tree.upper_bound(), measure, partial(_kill, tree))
+
+
+def _has_rays_name(process: psutil.Process) -> bool:
+    """A worker has, and so has each process that it forks. Its own parent is the raylet or the zygote."""
+    return process.name().startswith("ray::")
 
 
 def _kill(worker: ProcessTree, used: int) -> None:

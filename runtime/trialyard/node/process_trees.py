@@ -81,7 +81,8 @@ class ProcessTree:
         for pid, process in list(self.members.items()):
             resident, exact = _sizes(pid)
             if process.parent in uncounted:
-                # What the server's own share falls short of its size is its children's share of its pages.
+                # What the server's own share falls short of its size is its children's share of its pages,
+                # and a few MB that it shares with its zygote.
                 uncounted.remove(process.parent)
                 servers_resident, servers_exact = _sizes(process.parent)
                 exact -= max(0, servers_resident - servers_exact)

@@ -17,6 +17,7 @@ from trialyard.node import ray_logs
 from trialyard.node.health import Check
 from trialyard.node.temp_folder import TempFolder
 from trialyard.rpc.access import HEADER, bearer
+from trialyard.worker import zygote_client
 
 _START_SECONDS = 120
 _PRUNE_SECONDS = 15
@@ -42,6 +43,7 @@ class RayNode:
         self.agent_socket = f"trialyard-agent-{secrets.token_hex(8)}"
         ours = {
             AGENT_VARIABLE: self.agent_socket,
+            zygote_client.FOLDER_VARIABLE: str(temp.sockets),
             "TRIALYARD_SCRATCH": str(temp.scratch),
             "TRIALYARD_OVERLAYS": str(temp.overlays),
             "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",

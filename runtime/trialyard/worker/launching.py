@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import suppress
 from multiprocessing import Pipe
 from typing import NamedTuple, Protocol
@@ -13,6 +14,7 @@ from trialyard.model.messages import Setup
 from trialyard.model.quantities import MEMORY, format_bytes
 from trialyard.trial.scratch import ScratchFolder
 from trialyard.worker.loading import LoadTimeoutError, describe_stall, stall_seconds
+from trialyard.worker.zygote_client import FORK_SERVERS, fork_from_zygote
 
 
 class NeedsActorError(Exception):
@@ -46,31 +48,35 @@ class Forker:
     ) -> None:
         self._module, self._scratch, self._rank, self._python = module, scratch, setup.rank, python
         self._timeout = setup.rules.timeout
-        self._server: subprocess.Popen[bytes] | None = None
+        self.server_pid: int | None = None
 
     def launch(self) -> None:
-        if self._server is None or self._server.poll() is not None:
+        # An idle fork server says nothing, so a channel that can be read has ended.
+        if self.server_pid is None or self._channel.poll():
             self._channel, theirs = Pipe()
             with theirs:
-                command = [
-                    self._python,
-                    "-P",
-                    "-m",
-                    self._module,
-                    str(self._scratch.path),
-                    str(theirs.fileno()),
-                ]
-                self._server = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
-            self._await_load(self._server)
+                self.server_pid = self._start_server(theirs.fileno())
+            self._await_load(self.server_pid)
         self._channel.send(None)
 
-    def _await_load(self, server: subprocess.Popen[bytes]) -> None:
+    def _start_server(self, channel: int) -> int:
+        arguments = [self._module, str(self._scratch.path)]
+        # The zygote has the node's Python, and not that of a job with packages of its own.
+        if self._python == sys.executable and (
+            pid := fork_from_zygote(FORK_SERVERS, arguments, dict(os.environ), stdin=channel)
+        ):
+            return pid
+        server = subprocess.Popen([self._python, "-P", "-m", *arguments], stdin=channel)
+        threading.Thread(target=server.wait, name="fork-server-reaper", daemon=True).start()
+        return server.pid
+
+    def _await_load(self, server: int) -> None:
         """The fork server loads the libraries once, for all its children, and then sends None."""
         try:
             while self._channel.recv() is not None:
                 if self._timeout and not self._channel.poll(stall_seconds(self._timeout)):
-                    server.kill()
-                    server.wait()
+                    self.kill(server)
+                    self.server_pid = None
                     raise LoadTimeoutError(describe_stall(self._timeout))
         except EOFError:
             raise NeedsActorError from None
@@ -86,8 +92,7 @@ class Forker:
         try:
             ended: Exit = self._channel.recv()
         except (EOFError, ConnectionError):
-            assert self._server
-            ended = Exit(self._server.wait())
+            ended, self.server_pid = Exit(None), None
             kill_trial_processes(self._rank)
         return ended
 

@@ -1,0 +1,41 @@
+"""The entry point of a node's two zygotes: the one for Ray workers, and the one for fork servers.
+
+They are two since a trial that does not import Ray should not pay for its pages at each fork.
+"""
+
+import re
+import sys
+
+from trialyard.worker.zygote import Zygote
+from trialyard.worker.zygote_client import RAY_WORKERS
+
+_SET_FOR_EACH_WORKER = re.compile(
+    r"TRIALYARD_\w+|\w+_NUM_THREADS|SPT_NOENV|__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
+    r"|RAY_(JOB_ID|RAYLET_PID|LD_PRELOAD_ON_WORKERS|kill_child_processes_on_worker_exit)"
+)
+"""By the raylet and by us. Ray and the libraries that it imports might have read any other variable."""
+_READ_AS_PYTHON_STARTS = re.compile(
+    r"(LD_|PYTHON(?!BREAKPOINT)|LC_|LANG|MALLOC_|MIMALLOC_|GLIBC_|OPENSSL_|COVERAGE_|SETUPTOOLS_).*"
+    r"|TZ|TZDIR|HOME|LOCPATH|GCONV_PATH"
+)
+"""By the linker, the C library, Python and the `.pth` files of well-known packages."""
+
+
+def _serve_ray_workers(zygote: Zygote) -> None:
+    from trialyard.engine import ray_private, worker  # noqa: F401
+    from trialyard.engine.preload import trialyard_gpus  # noqa: F401
+
+    serve_as_worker = ray_private.load_worker_script()
+    zygote.serve(_SET_FOR_EACH_WORKER.fullmatch)
+    serve_as_worker()
+
+
+def _serve_fork_servers(zygote: Zygote) -> None:
+    from trialyard.engine import fork_server_main
+
+    zygote.serve(lambda name: not _READ_AS_PYTHON_STARTS.fullmatch(name))
+    fork_server_main.main()
+
+
+if __name__ == "__main__":
+    (_serve_ray_workers if sys.argv[1] == RAY_WORKERS else _serve_fork_servers)(Zygote(sys.argv[1]))

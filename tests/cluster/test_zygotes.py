@@ -1,0 +1,88 @@
+"""A slot's processes are forks of the node's zygotes, and nothing but their speed tells."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+
+import psutil
+import pytest
+
+import trialyard as ty
+from support.cluster import wait_until
+
+
+def result_of(trainable, **env_vars):
+    (trial,) = ty.run(trainable, runtime_env={"env_vars": env_vars}, resources={"a100": 1}).trials
+    assert trial.status == "completed", trial.error
+    return trial.metrics
+
+
+@pytest.fixture
+def look():
+    """A forked trial's view of the two processes of its slot."""
+
+    def look(config):
+        server = psutil.Process().parent()
+        processes = (each for each in psutil.process_iter(["name"]) if each.info["name"] == "ray::Worker")
+        (worker,) = [each for each in processes if os.getpgid(each.pid) == os.getpgid(server.pid)]
+        return {
+            "worker": worker.pid,
+            "server": server.pid,
+            "parents": [each.parent().cmdline()[-1] for each in (worker, server)],
+            "zygote": server.ppid(),
+            "niceness": [worker.nice(), server.nice()],
+            "worker_has_numpy": any("numpy" in each.path for each in worker.memory_maps()),
+            "has_ray": "ray" in sys.modules,
+        }
+
+    return look
+
+
+def test_a_slot_starts_from_the_zygotes_and_ends_with_its_lease(cluster, look):
+    seen = result_of(look)
+    assert seen["parents"] == ["workers", "forks"]
+    assert seen["niceness"][0] == seen["niceness"][1]
+    assert not seen["worker_has_numpy"] and not seen["has_ray"]
+    wait_until(lambda: not any(map(psutil.pid_exists, (seen["worker"], seen["server"]))), "both to be reaped")
+
+
+def test_one_jobs_variables_and_keys_do_not_reach_the_next(cluster, either_path):
+    def train(config):
+        key = bytes(multiprocessing.current_process().authkey).hex()
+        return {"secret": os.environ.get("SECRET"), "key": key, "path": sys.path}
+
+    first, second = result_of(train, SECRET="first"), result_of(train)
+    assert (first["secret"], second["secret"]) == ("first", None)
+    assert first["key"] != second["key"]
+    assert first["path"] == second["path"]
+
+
+def test_variables_that_python_reads_as_it_starts_take_effect(cluster, tmp_path):
+    def train(config):
+        return {"random": sys.flags.hash_randomization, "zone": time.tzname[0], "tmp": tempfile.gettempdir()}
+
+    assert result_of(train, PYTHONHASHSEED="0")["random"] == 0
+    assert result_of(train, TZ="XYZ3")["zone"] == "XYZ"
+    assert result_of(train, TMPDIR=str(tmp_path))["tmp"] == str(tmp_path)
+
+
+def test_what_a_trial_inherits_does_not_count_as_set_by_it(cluster, monkeypatch):
+    """A sweep that it submitted would otherwise store its driver's secrets on the head."""
+
+    def train(config):
+        from trialyard.client.variables import set_by_script
+
+        os.environ["OWN"] = "1"
+        return {"has": "SECRET" in os.environ, "stored": sorted({"OWN", "SECRET"} & set_by_script().keys())}
+
+    monkeypatch.setenv("SECRET", "exported")
+    assert result_of(train) == {"has": True, "stored": ["OWN"], "training_iteration": 1}
+
+
+def test_trials_run_while_a_zygote_is_dead_and_the_node_starts_another(cluster, look):
+    (dead := psutil.Process(result_of(look)["zygote"])).kill()
+    dead.wait(30)
+    assert result_of(look)["zygote"] != dead.pid
+    wait_until(lambda: result_of(look)["parents"] == ["workers", "forks"], "a new zygote")
