@@ -79,6 +79,14 @@
   smoke_test:
     run: {timeout: 600}
 
+- name: many_slots
+  group: benchmarks
+  run:
+    script: python benchmarks/many_slots.py
+    timeout: 900
+  smoke_test:
+    run: {timeout: 600}
+
 - name: first_result
   group: benchmarks
   run:

@@ -67,7 +67,7 @@ def compare(before, after, name, side, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("names", nargs="*", help="fresh, reused, pool, reports, fits; all by default")
+    parser.add_argument("names", nargs="*", help="one, fresh, reused, pool, reports, fits; all by default")
     parser.add_argument("--repeats", type=int, default=7)
     arguments, rows = parser.parse_args(), cases(1)
     if unknown := set(arguments.names) - set(rows):

@@ -5,11 +5,14 @@ Each time runs from the call to its return, actor start-up included, and is the 
 
 import argparse
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+from unittest import mock
 
 import trialyard as ty
 
@@ -86,11 +89,25 @@ def actor_pool(count):
     return seconds
 
 
-def process_pool(trainable, count):
-    os.environ["OMP_NUM_THREADS"] = "1"
+def process_pool(trainable, count, fresh=False):
+    """With `fresh`, each task has a child of its own, from a fork server that has imported its module."""
+    context = multiprocessing.get_context("forkserver" if fresh else "spawn")
+    context.set_forkserver_preload([trainable.__module__])
+    # The variables would otherwise reach our next sweep too. The fork server does not get our `sys.path`.
+    path = os.pathsep.join(filter(None, [os.path.dirname(__file__), os.environ.get("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, OMP_NUM_THREADS="1", PYTHONPATH=path):
+        began = time.perf_counter()
+        with context.Pool(CPUS, maxtasksperchild=1 if fresh else None) as pool:
+            pool.map(trainable, [{}] * count, chunksize=1)
+        seconds = time.perf_counter() - began
+    # So that each repeat imports the libraries, as each of ours does.
+    multiprocessing.forkserver._forkserver._stop()
+    return seconds
+
+
+def import_ray():
     began = time.perf_counter()
-    with multiprocessing.get_context("spawn").Pool(CPUS) as pool:
-        pool.map(trainable, [{}] * count, chunksize=1)
+    subprocess.run([sys.executable, "-c", "import ray"], check=True)
     return time.perf_counter() - began
 
 
@@ -102,6 +119,7 @@ def cases(scale):
     fresh, reused, many, reporters, reports, fits = (max(1, int(n * scale)) for n in sizes)
     space = {"reports": reports}
     return {
+        "one": {"trialyard": lambda: ours(empty, 1), "import_ray": import_ray},
         "fresh": {"trialyard": lambda: ours(empty, fresh), "tune": lambda: tune(empty, fresh)},
         "reused": {"trialyard": lambda: ours(empty, reused, True), "tune": lambda: tune(empty, reused, True)},
         "pool": {"trialyard": lambda: ours(empty, many, True), "actor_pool": lambda: actor_pool(many)},
@@ -112,6 +130,7 @@ def cases(scale):
         },
         "fits": {
             "trialyard": lambda: ours(fit, fits),
+            "forkserver_pool": lambda: process_pool(fit, fits, fresh=True),
             "process_pool": lambda: process_pool(fit, fits),
             "tune": lambda: tune(fit, fits),
         },
@@ -127,13 +146,14 @@ def settle(seconds=SETTLE_SECONDS):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help="fresh, reused, pool, reports, fits; all by default")
+    parser.add_argument("names", nargs="*", help="one, fresh, reused, pool, reports, fits; all by default")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--tune-repeats", type=int, default=3, help="Tune's side takes minutes each time")
     parser.add_argument("--smoke-test", dest="smoke", action="store_true")
     arguments = parser.parse_args()
     chosen, figures = cases(0.005 if arguments.smoke else 1), {}
     with ty.LocalCluster([{"num_cpus": CPUS}]):
+        ours(empty, 1)  # The first sweep also pays for attaching to Ray.
         for name in arguments.names or chosen:
             times = {}
             for repeat in range(1 if arguments.smoke else arguments.repeats):
