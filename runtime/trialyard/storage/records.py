@@ -95,6 +95,11 @@ class AttemptRow(NamedTuple):
     cause: str | None = None
     """For people: who preempted it, or else why it did not complete."""
 
+    def as_seen(self, has_driver: bool) -> "AttemptRow":
+        """A driver that was killed has left its attempts stored as running."""
+        was_cut_off = self.outcome == AttemptOutcome.RUNNING and not has_driver
+        return self._replace(outcome=AttemptOutcome.INTERRUPTED.value) if was_cut_off else self
+
 
 class ReportRow(NamedTuple):
     trial: int

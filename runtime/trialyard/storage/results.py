@@ -19,7 +19,7 @@ from trialyard.model.settings import BEST, LAST
 from trialyard.storage import folder
 from trialyard.storage.configs import config_from
 from trialyard.storage.constants import Unpacker, whole_patch
-from trialyard.storage.records import FAILED, PRUNED, AttemptOutcome, ReportRow, TrialRow
+from trialyard.storage.records import FAILED, PRUNED, AttemptRow, ReportRow, TrialRow
 from trialyard.storage.store import Reader, StoredTrial, rescored
 from trialyard.storage.trial_files import files_folder
 from trialyard.text import stopped_early
@@ -150,10 +150,8 @@ class Trial:
     @property
     def attempts(self) -> list[Attempt]:
         """Oldest first. Those from before the experiment's store had format 2 are not known."""
-        attempts = [Attempt(*row[1:]) for row in msgpack.unpackb(self._timeline)[0]]
-        if attempts and attempts[-1].outcome == AttemptOutcome.RUNNING and not self._source.has_driver:
-            attempts[-1] = attempts[-1]._replace(outcome=AttemptOutcome.INTERRUPTED.value)
-        return attempts
+        rows = (AttemptRow(*row) for row in msgpack.unpackb(self._timeline)[0])
+        return [Attempt(*row.as_seen(self._source.has_driver)[1:_SHOWN_FIELDS]) for row in rows]
 
     @property
     def path(self) -> Path:

@@ -279,8 +279,7 @@ class Store(Reader):
             cut_short += [each for each in trial.attempts[-1:] if each.outcome == AttemptOutcome.RUNNING]
         with self._transaction() as db:
             self._put_meta(epoch=self._meta["epoch"] + 1)
-            outcome = AttemptOutcome.INTERRUPTED.value
-            put_rows(db, "attempts", [each._replace(outcome=outcome) for each in cut_short], replace=True)
+            put_rows(db, "attempts", [each.as_seen(has_driver=False) for each in cut_short], replace=True)
         self.cut_short = cut_short
         """The attempts that were running when an earlier driver was killed."""
         checkpoints.discard_unnamed(self.path, named)

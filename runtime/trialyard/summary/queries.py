@@ -15,7 +15,6 @@ from pathlib import Path
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import trial_id
 from trialyard.storage import folder
-from trialyard.storage.records import TrialRow
 from trialyard.storage.store import Reader
 from trialyard.summary import files
 from trialyard.summary.curves import TrialCurves
@@ -90,7 +89,9 @@ class ExperimentQueries:
 
     def trial(self, trial: int, with_output: bool) -> bytes:
         with self._reading() as reader:
-            return _packed(trial_record(reader, self._row(reader, trial), with_output))
+            if not (row := reader.row_of(trial)):
+                raise InvalidRequestError(f"This sweep has no {trial_id(trial)}, or has not drawn it yet.")
+            return _packed(trial_record(reader, row, folder.has_driver(self._path), with_output))
 
     def files(self, inside: str) -> bytes:
         return _packed(files.file_list(self._path.resolve() / inside))
@@ -100,11 +101,6 @@ class ExperimentQueries:
 
     def log(self, inside: str, name: str, offset: int) -> bytes:
         return _packed(files.log_end(self._path.resolve() / inside, name, offset))
-
-    def _row(self, reader: Reader, trial: int) -> TrialRow:
-        if not (row := reader.row_of(trial)):
-            raise InvalidRequestError(f"This sweep has no {trial_id(trial)}, or has not drawn it yet.")
-        return row.as_seen(folder.has_driver(self._path))
 
     @contextmanager
     def _reading(self) -> Iterator[Reader]:

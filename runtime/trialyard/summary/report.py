@@ -27,7 +27,7 @@ def report_data(path: Path, has_driver: bool) -> Record:
         for row in filter(None, map(reader.row_of, list(wanted)[:TRIALS_IN_FULL])):
             (read := TrialCurves()).read(reader, row, math.inf)
             curves[row.number] = read.record(row, POINTS)
-            trials[row.number] = trial_record(reader, row.as_seen(has_driver), with_output=True)
+            trials[row.number] = trial_record(reader, row, has_driver, with_output=True)
             if (size := size + len(repr((curves[row.number], trials[row.number])))) > _CHARACTERS:
                 break
     return {"written": time.time(), "sweep": sweep, "trials": trials, "curves": curves}

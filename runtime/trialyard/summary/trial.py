@@ -3,7 +3,7 @@
 import json
 
 from trialyard.storage.configs import config_from
-from trialyard.storage.records import RUNNING, AttemptOutcome, AttemptRow, TrialRow
+from trialyard.storage.records import AttemptRow, TrialRow
 from trialyard.storage.store import Reader
 from trialyard.summary.errors import shown_error
 from trialyard.summary.values import Record, as_code, cell
@@ -12,23 +12,21 @@ from trialyard.text import printable
 ATTEMPTS = 200
 
 
-def trial_record(reader: Reader, row: TrialRow, with_output: bool) -> Record:
+def trial_record(reader: Reader, row: TrialRow, has_driver: bool, with_output: bool) -> Record:
     (stored,) = reader.with_last_reports([row], 0)
     return {
         "number": row.number,
-        "status": row.status,
+        "status": row.as_seen(has_driver).status,
         "metric": reader.meta("settings")["metric"],
         "score": None if row.score is None else cell(row.score),
         "config": as_code(config_from(reader.configs.unpack(stored.patch))),
         "error": row.error and shown_error(row.error, with_output),
-        "attempts": [_attempt(each, row) for each in stored.attempts[-ATTEMPTS:]],
+        "attempts": [_attempt(each.as_seen(has_driver)) for each in stored.attempts[-ATTEMPTS:]],
     }
 
 
-def _attempt(attempt: AttemptRow, trial: TrialRow) -> Record:
-    is_orphan = attempt.outcome == AttemptOutcome.RUNNING and trial.status != RUNNING
+def _attempt(attempt: AttemptRow) -> Record:
     return attempt._asdict() | {
         "node_name": printable(attempt.node_name),
-        "outcome": AttemptOutcome.INTERRUPTED if is_orphan else attempt.outcome,
         "resources": json.loads(attempt.resources or "[]"),
     }
