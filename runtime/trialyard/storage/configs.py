@@ -23,15 +23,19 @@ def config_text(config: dict[str, Any], known: Descriptions | None = None) -> st
 
 
 def config_from(text: str) -> dict[str, Any]:
-    config: dict[str, Any] = json.loads(text, object_hook=_untagged)
+    config: dict[str, Any] = untagged(json.loads(text))
     return config
 
 
-def config_from_parsed(value: Any) -> Any:
-    """As `config_from`, for JSON that is parsed already. Writing floats as text again would take longer."""
-    if isinstance(value, dict):
-        return _untagged({key: config_from_parsed(each) for key, each in value.items()})
-    return list(map(config_from_parsed, value)) if isinstance(value, list) else value
+def untagged(value: Any) -> Any:
+    """A copy of parsed `config_text`, with its tuples and its keys that are not text restored."""
+    if not isinstance(value, dict):
+        return list(map(untagged, value)) if isinstance(value, list) else value
+    if _TUPLE in value:
+        return tuple(untagged(value[_TUPLE]))
+    if _ITEMS in value:
+        return dict(untagged(value[_ITEMS]))
+    return {key: untagged(each) for key, each in value.items()}
 
 
 def _tagged(value: Any, known: Descriptions) -> Any:
@@ -59,9 +63,3 @@ def described(value: Any) -> Any:
     if not isinstance(value, type) and (shape := getattr(value, "shape", None)):
         return f"<{type(value).__name__} of shape {shape}>"
     return getattr(value, "__qualname__", None) or repr(value)[:_SHOWN_LENGTH]
-
-
-def _untagged(value: dict[str, Any]) -> Any:
-    if _TUPLE in value:
-        return tuple(value[_TUPLE])
-    return dict(value[_ITEMS]) if _ITEMS in value else value

@@ -13,6 +13,8 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from trialyard.storage.configs import untagged
+
 _FIRST = "first"
 """The key, among the constants, of the configuration that patches apply to."""
 _SHORT = 128
@@ -48,10 +50,15 @@ class Unpacker:
 
     def unpack(self, patch: str) -> str:
         """The configuration as it was given to `Packer.pack`."""
-        return patch[1:-1] if patch[0] == "[" else json.dumps(self.parsed(patch))
+        return patch[1:-1] if patch[0] == "[" else json.dumps(self._parsed(patch))
 
-    def parsed(self, patch: str) -> Any:
-        """As `unpack`, but already parsed. Do not change it: other trials' configurations share its parts."""
+    def config(self, patch: str) -> dict[str, Any]:
+        """As `config_from(self.unpack(patch))`, without writing the shared values as text again."""
+        config: dict[str, Any] = untagged(self._parsed(patch))
+        return config
+
+    def _parsed(self, patch: str) -> Any:
+        """Other trials' configurations share its parts, so it must not be changed."""
         return self._patched(None if patch[0] == "[" else self._first, json.loads(patch))
 
     @cached_property

@@ -17,7 +17,6 @@ from trialyard.model.metrics import flattened
 from trialyard.model.param_space import ParamSpace
 from trialyard.model.settings import BEST, LAST
 from trialyard.storage import folder
-from trialyard.storage.configs import config_from
 from trialyard.storage.constants import Unpacker, whole_patch
 from trialyard.storage.records import FAILED, PRUNED, AttemptRow, ReportRow, TrialRow
 from trialyard.storage.store import Reader, StoredTrial, rescored
@@ -111,7 +110,7 @@ class Trial:
         """From `ty.load`, an object that is not plain data appears as a short description."""
         if space := self._source.space:
             return space.config(pickles.load_sampled(self._sampled))
-        return config_from(self._source.configs.unpack(self._patch))
+        return self._source.configs.config(self._patch)
 
     @property
     def _shown_config(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from trialyard.model.metrics import flattened
-from trialyard.storage.configs import config_from_parsed
+from trialyard.model.settings import LAST
 from trialyard.storage.records import FAILED, PRUNED, RUNNING, STOPPED, TUNE_FOLDER, TrialRow
 from trialyard.storage.results import best_first, remark_on_best
 from trialyard.storage.store import Reader, StoredTrial
@@ -72,7 +72,7 @@ class SweepTable:
             if time.monotonic() >= deadline:
                 break
             for stored in reader.with_last_reports(due[start : start + at_once], facts["reports_read"]):
-                record = self._trial_record(stored, config_from_parsed(reader.configs.parsed(stored.patch)))
+                record = self._trial_record(stored, reader.configs.config(stored.patch))
                 self._entries[stored.row.number] = _Entry(self._version, stored.row, record)
                 self.unread -= 1
 
@@ -141,7 +141,7 @@ def _facts(reader: Reader, rows: list[TrialRow], ranked: list[TrialRow], shown: 
         "name": printable(settings["name"]),
         "metric": settings["metric"],
         "mode": settings["mode"],
-        "rank_by": settings.get("rank_by", "last"),
+        "rank_by": settings.get("rank_by", LAST),
         "settings": _settings(reader),
         "remark": printable(remark_on_best(best, settings.get("rank_by"), reader.sweep.ended_by)),
         "advice": list(map(printable, reader.advice)),

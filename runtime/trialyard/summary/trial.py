@@ -2,7 +2,6 @@
 
 import json
 
-from trialyard.storage.configs import config_from
 from trialyard.storage.records import AttemptRow, TrialRow
 from trialyard.storage.store import Reader
 from trialyard.summary.errors import shown_error
@@ -19,7 +18,7 @@ def trial_record(reader: Reader, row: TrialRow, has_driver: bool, with_output: b
         "status": row.as_seen(has_driver).status,
         "metric": reader.meta("settings")["metric"],
         "score": None if row.score is None else cell(row.score),
-        "config": as_code(config_from(reader.configs.unpack(stored.patch))),
+        "config": as_code(reader.configs.config(stored.patch)),
         "error": row.error and shown_error(row.error, with_output),
         "attempts": [_attempt(each.as_seen(has_driver)) for each in stored.attempts[-ATTEMPTS:]],
     }
