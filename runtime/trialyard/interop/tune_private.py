@@ -32,8 +32,7 @@ from trialyard.worker.imports import leaving_out
 
 UNNAMED_METRIC: str = DEFAULT_METRIC
 """The key of a bare number that a trainable returns."""
-COUNTED = ("training_iteration", "time_total_s", "timesteps_total", "episodes_total")
-"""The keys of a result that `restore` goes on from."""
+_COUNTERS = ("training_iteration", "time_total_s", "timesteps_total", "episodes_total")
 _WRAPPERS = "ray.tune.trainable.util"
 
 flattened: Callable[[Mapping[str, Any]], dict[str, Any]] = flatten_dict
@@ -114,6 +113,11 @@ def build(
     finally:
         ray.util.get_node_ip_address = find_address
     return instance
+
+
+def counters_of(result: Mapping[str, Any]) -> dict[str, Any]:
+    """The values of a result that `restore` goes on from."""
+    return {name: result[name] for name in _COUNTERS if name in result}
 
 
 def restore(instance: Any, checkpoint: object, counters: Mapping[str, Any]) -> None:

@@ -60,8 +60,7 @@ def trial_info(trial: Any, only_stop_decides: bool) -> str:
 
 
 def counters_file(result: Mapping[str, Any] | None, added: Mapping[str, Any] = {}) -> bytes:
-    counted = {name: value for name, value in (result or {}).items() if name in tune_private.COUNTED}
-    return encode(plain_metrics({**counted, **added})).encode()
+    return encode(plain_metrics({**tune_private.counters_of(result or {}), **added})).encode()
 
 
 def holds_only_counts(checkpoint: Path) -> bool:

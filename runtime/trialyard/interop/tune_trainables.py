@@ -80,8 +80,7 @@ class ClassTrainable:
 def _saved(instance: Any, metrics: Mapping[str, Any], scratch: Path) -> Iterator[str]:
     with tempfile.TemporaryDirectory(dir=scratch) as folder:
         instance.save(folder)
-        counters = {name: metrics[name] for name in tune_private.COUNTED if name in metrics}
-        Checkpoint.from_directory(folder).update_metadata({_COUNTERS_KEY: counters})
+        Checkpoint.from_directory(folder).update_metadata({_COUNTERS_KEY: tune_private.counters_of(metrics)})
         yield folder
 
 

@@ -29,15 +29,19 @@ def encode(metrics: dict[str, Any]) -> str:
     return text
 
 
+def as_number(value: object) -> float | None:
+    """A reported value, if it is a number or a list of just one. An integer stays one."""
+    if isinstance(value, list) and len(value) == 1:
+        (value,) = value
+    return value if isinstance(value, float | int) else None
+
+
 def number_at(metrics: Mapping[str, Any], name: str | None) -> float | None:
     """`a/b` also finds `{"a": {"b": ...}}`. None unless there is a number."""
     if name is None:
         return None
     if name in metrics:
-        value = metrics[name]
-        if isinstance(value, list) and len(value) == 1:
-            (value,) = value
-        return float(value) if isinstance(value, float | int) else None
+        return None if (number := as_number(metrics[name])) is None else float(number)
     for key, inner in metrics.items():
         if isinstance(inner, dict) and name.startswith(f"{key}/"):
             return number_at(inner, name[len(key) + 1 :])

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.model.errors import InvalidRequestError, TrialyardError
-from trialyard.model.metrics import flattened
+from trialyard.model.metrics import as_number, flattened
 from trialyard.storage.configs import config_from, config_text
 from trialyard.storage.folder import folder_name
 from trialyard.storage.records import FAILED, PENDING, RUNNING
@@ -86,8 +86,7 @@ def _events(trial: Trial) -> Iterator[Any]:
 
 def _numbers(report: dict[str, Any]) -> Iterator[tuple[str, float]]:
     for name, value in flattened(report).items():
-        number = value[0] if isinstance(value, list) and len(value) == 1 else value
-        if isinstance(number, int | float):
+        if (number := as_number(value)) is not None:
             # Through text, so that an integer too large for a float becomes infinite and does not raise.
             yield name, float(str(number)) if type(number) is int else float(number)
 

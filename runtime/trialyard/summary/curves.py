@@ -5,7 +5,7 @@ import math
 import time
 from array import array
 
-from trialyard.model.metrics import flattened
+from trialyard.model.metrics import as_number, flattened
 from trialyard.storage.records import TrialRow
 from trialyard.storage.store import Reader
 from trialyard.summary.values import Record, cell
@@ -32,11 +32,9 @@ class _Curve:
 
     def add(self, step: int, value: object) -> None:
         self.last = value
-        if isinstance(value, list) and len(value) == 1:
-            (value,) = value
-        if isinstance(value, int | float) and abs(value) < _LARGEST:
+        if (number := as_number(value)) is not None and abs(number) < _LARGEST:
             self.steps.append(step)
-            self.values.append(value)
+            self.values.append(number)
         else:
             self.not_drawn += 1
 
