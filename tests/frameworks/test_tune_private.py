@@ -164,7 +164,7 @@ def test_the_settings_of_searchers_and_schedulers_are_found(tune, private, monke
 def test_median_stopping_is_taught_without_being_asked(tune, private, tmp_path):
     rule = tune.schedulers.MedianStoppingRule("step", "m", "max", grace_period=0, min_samples_required=1)
     earlier, later = (private.stub_trial(name, {}, tmp_path) for name in "ab")
-    private.teach(rule, None, earlier, [{"step": 1, "m": 5}])
+    private.replay_results(rule, None, earlier, [{"step": 1, "m": 5}])
     assert rule.on_trial_result(None, later, {"step": 1, "m": 1}) == rule.STOP
 
 

@@ -9,8 +9,8 @@ from typing import Any
 
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.param_space import Choose, ParamSpace, SampledValues, Template, is_container
+from trialyard.model.space_finder import TUNE, SpaceFinder, library_of
 from trialyard.model.spaces import Choice, Domain
-from trialyard.model.survey import TUNE, Survey, library_of
 
 
 @dataclass(frozen=True)
@@ -118,8 +118,8 @@ class _Bound(Domain):
 
     def _drawn(self, value: Any, random: random.Random) -> Any:
         """What a function returns may have spaces in it in turn."""
-        survey = Survey()
-        if not (survey.holds_space(value, self.name) or survey.doubtful):
+        finder = SpaceFinder()
+        if not (finder.holds_space(value, self.name) or finder.possible_spaces):
             return value
         space = ComputingSpace({self.name: value})
         if space.grid_values(0):

@@ -20,13 +20,14 @@ from trialyard.model.errors import InvalidRequestError
 from trialyard.model.param_space import ParamSpace
 from trialyard.model.settings import Settings
 
+# Tune's three classes are here for `search`, which may not import Ray itself.
 __all__ = [
     "Checkpoint",
     "FIFOScheduler",
     "NoopStopper",
+    "are_passive",
     "has_metrics",
     "metrics_of",
-    "only_watch",
     "prepare",
     "with_random_search",
 ]
@@ -62,7 +63,7 @@ def metrics_of(algorithm: Any) -> list[str]:
     return [name for name in names if name != tune_private.UNNAMED_METRIC]
 
 
-def only_watch(scheduler: Any, stopper: Any, callbacks: Any) -> bool:
+def are_passive(scheduler: Any, stopper: Any, callbacks: Any) -> bool:
     """Whether these never answer a result, so that a trial need not wait for them. A callback of the user's
     own might rely on the trial standing still.
     """

@@ -260,7 +260,7 @@ def is_hyperband(scheduler: Any) -> bool:
     return isinstance(getattr(scheduler, "_base_scheduler", scheduler), HyperBandScheduler)
 
 
-def teach(scheduler: Any, view: ControllerView, trial: Any, results: list[dict[str, Any]]) -> None:
+def replay_results(scheduler: Any, view: ControllerView, trial: Any, results: list[dict[str, Any]]) -> None:
     """Gives a new scheduler a trial's earlier results, if it is of a kind that only compares with them."""
     if isinstance(scheduler, MedianStoppingRule) and results:
         # Asked again, it might now stop a trial that went on, and would then raise at its next result.

@@ -10,7 +10,7 @@ from ray.tune.execution.placement_groups import resource_dict_to_pg_factory
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.resources import Bundles
 
-_NEXT_TO_NOTHING = {"memory": 2**20}
+_SMALLEST_BUNDLE = {"memory": 2**20}
 """For an empty first bundle. Ray cannot place one, and even a little CPU might not fit beside the others."""
 
 
@@ -30,7 +30,7 @@ def from_factory(resources: Any) -> Any:
             "trialyard places the group. To choose nodes, use "
             "ty.Bundles(bundles, strategy, label_selector={...})."
         )
-    return Bundles([each or _NEXT_TO_NOTHING for each in bundles], resources.strategy)
+    return Bundles([each or _SMALLEST_BUNDLE for each in bundles], resources.strategy)
 
 
 def from_declared(resources: Any) -> Any:

@@ -35,13 +35,13 @@ TRIAL_INFO = "$tune"
 """Among a trial's sampled values, what `trial_info` gives."""
 COUNTERS = ".trialyard-counters.json"
 """In our copy of a checkpoint, and in no other, the counts that the results after it go on from."""
-_ALONE = "alone"
+_ONLY_COUNTS = "alone"
 """Among those counts, it says that the folder has nothing else, and is no checkpoint to the trial."""
 _TRAINS_CHECKPOINT = "checkpoint_path"
 """What `TuneReportCallback` adds to a report for which Ray Train has stored a checkpoint."""
 _SHORT_TEXT = 200
-_MOST_AHEAD = 100
-"""A function waits at least at each so many results, so that it cannot fill the memory of a slow driver."""
+_RESULTS_BETWEEN_WAITS = 100
+"""A function waits for the driver at least this often, so that it cannot fill a slow driver's memory."""
 
 
 def is_function(kind: Any) -> bool:
@@ -65,7 +65,7 @@ def counters_file(result: Mapping[str, Any] | None, added: Mapping[str, Any] = {
 
 def holds_only_counts(checkpoint: Path) -> bool:
     counters = checkpoint / COUNTERS
-    return counters.exists() and _ALONE in json.loads(counters.read_bytes())
+    return counters.exists() and _ONLY_COUNTS in json.loads(counters.read_bytes())
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class _Attempt:
                 counters = json.loads((folder / COUNTERS).read_bytes())
                 (folder / COUNTERS).unlink()
             tune_private.restore(instance, Checkpoint.from_directory(folder), counters)
-            if counters.get(_ALONE):
+            if counters.get(_ONLY_COUNTS):
                 session.checkpoint = None
         self._has_checkpoint = bool(session.checkpoint)
 
@@ -161,7 +161,7 @@ class _Attempt:
             # Ray Train goes on from a checkpoint of its own. If the next attempt counted from zero, the
             # driver would take its first results for repeats.
             with self._new_folder() as folder:
-                (folder / COUNTERS).write_bytes(counters_file(result, {_ALONE: True}))
+                (folder / COUNTERS).write_bytes(counters_file(result, {_ONLY_COUNTS: True}))
                 return self._send(result, folder)
         if not checkpoint:
             return self._send(result, None)
@@ -177,7 +177,11 @@ class _Attempt:
         assert session.space
         payload = given_configs.dumps(result, session.space.objects)
         flat = tune_private.flattened({key: value for key, value in result.items() if key != "config"})
-        waits = bool(checkpoint) or session.reports % _MOST_AHEAD == _MOST_AHEAD - 1 or self._may_end_at(flat)
+        waits = (
+            bool(checkpoint)
+            or session.reports % _RESULTS_BETWEEN_WAITS == _RESULTS_BETWEEN_WAITS - 1
+            or self._may_end_at(flat)
+        )
         session.report(_for_our_store(flat), checkpoint, payload=payload, waits=waits)
 
     def _may_end_at(self, flat: dict[str, Any]) -> bool:

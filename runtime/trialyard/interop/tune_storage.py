@@ -15,7 +15,7 @@ _LEAST_SECONDS, _LATEST_FIRST_SECONDS = 1, 10
 _SECONDS_A_TRIAL = 0.005
 """About what each trial that has changed adds to a snapshot."""
 _WORK_PER_SNAPSHOT = 20
-"""The next snapshot is due once so many times as long as the last one took have passed."""
+"""Snapshots take at most one part in this many of the time."""
 
 
 def is_local(filesystem: Any) -> bool:

@@ -29,9 +29,9 @@ def exit_status_of(error: BaseException) -> int:
 
 def nearest(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` is most likely a slip for."""
-    by_look = {_look(candidate): candidate for candidate in known}
-    matches = get_close_matches(_look(name), by_look, n=1)
-    return by_look[matches[0]] if matches else None
+    by_folded = {_folded(candidate): candidate for candidate in known}
+    matches = get_close_matches(_folded(name), by_folded, n=1)
+    return by_folded[matches[0]] if matches else None
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
@@ -40,5 +40,6 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {match!r}?" if match else ""
 
 
-def _look(name: str) -> str:
+def _folded(name: str) -> str:
+    """The same for names that differ only in case, or in characters that look alike."""
     return name.lower().translate(str.maketrans("ol-", "01_"))

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from trialyard.model import containers, given_configs, limits
 from trialyard.model.checks import PLAIN_TYPES
 from trialyard.model.errors import InvalidRequestError
+from trialyard.model.space_finder import HYPEROPT, OPTUNA, SpaceFinder, is_grid, library_of
 from trialyard.model.spaces import GRID_KEY, Choice, Domain, listed
-from trialyard.model.survey import HYPEROPT, OPTUNA, Survey, is_grid, library_of
 
 SampledValues = dict[str, Any]
 """By parameter, such as `model/depth`: its value or, for a grid or a choice, the value's position."""
@@ -108,7 +108,9 @@ class ParamSpace:
         reader.check_keys(root, "param_space")
         self._root = {key: reader.read(value, str(key), (), False) for key, value in root.items()}
         self._grids = reader.grids
-        self.warnings = tuple(_warning(*each) for each in list(reader.survey.doubtful.items())[:_WARNINGS])
+        self.warnings = tuple(
+            _warning(*each) for each in list(reader.finder.possible_spaces.items())[:_WARNINGS]
+        )
 
     @property
     def grid_size(self) -> int:
@@ -208,7 +210,7 @@ class _Reader:
 
     def __init__(self, translated: Callable[[Any], Any]) -> None:
         self.grids: dict[str, int] = {}
-        self.survey = Survey()
+        self.finder = SpaceFinder()
         self._names: set[str] = set()
         self._translated = translated
 
@@ -244,10 +246,10 @@ class _Reader:
             raise InvalidRequestError(
                 f"{name} is a search space of {library}, which trialyard cannot draw. Use {_OUR_SPACES}."
             )
-        return self._template(value, name, above, chosen) if self.survey.holds_space(value, name) else value
+        return self._template(value, name, above, chosen) if self.finder.holds_space(value, name) else value
 
     def check_keys(self, value: Any, name: str) -> None:
-        if isinstance(value, containers.MAPPINGS) and self.survey.holds_space(list(value), name):
+        if isinstance(value, containers.MAPPINGS) and self.finder.holds_space(list(value), name):
             raise InvalidRequestError(
                 f"A key of {name} is or holds a search space, and only values are drawn. Use a ty.choice of "
                 "whole dicts."
@@ -256,7 +258,7 @@ class _Reader:
     def _template(self, value: Any, name: str, above: tuple[Any, ...], chosen: bool) -> Template:
         if any(value is each for each in above):
             raise InvalidRequestError(
-                f"The search space at {self.survey.path_to(value, name)} cannot be drawn: {name} refers back "
+                f"The search space at {self.finder.path_to(value, name)} cannot be drawn: {name} refers back "
                 "to an object that it is a part of. Keep the spaces in a dict, and build that object in the "
                 "trainable."
             )
@@ -268,12 +270,12 @@ class _Reader:
         own = {
             key: self.read(part, f"{name}/{key}", (*above, value), chosen)
             for key, part in parts.items()
-            if (is_short and is_container(part)) or self.survey.holds_space(part, f"{name}/{key}")
+            if (is_short and is_container(part)) or self.finder.holds_space(part, f"{name}/{key}")
         }
         # A subclass may refuse to be copied or changed, or keep the space somewhere beside its parts.
         with suppress(Exception):
             value = containers.copied(value, dict.fromkeys(own))
-            if not self.survey.holds_space(value, name):
+            if not self.finder.holds_space(value, name):
                 return Template(value, own, len(parts), chosen)
         raise self._refusal(value, name)
 
@@ -283,7 +285,7 @@ class _Reader:
         if dataclasses.is_dataclass(type(value)) and not containers.can_copy(value):
             why = ", since its __post_init__ or __init__ has seen the space in place of a value"
         return InvalidRequestError(
-            f"The search space at {self.survey.path_to(value, name)} cannot be drawn inside the {kind} at "
+            f"The search space at {self.finder.path_to(value, name)} cannot be drawn inside the {kind} at "
             f"{name}{why}. Keep the spaces in a dict, a list or a plain dataclass, and build the {kind} in "
             "the trainable."
         )
@@ -294,13 +296,13 @@ def warnings_about_trainable(trainable: object, param_space: object) -> tuple[st
 
     It is not refused, since the trainable may be a method of an object that keeps spaces for other sweeps.
     """
-    survey = Survey()
-    if not (bound := survey.spaces_in(trainable)):
+    finder = SpaceFinder()
+    if not (bound := finder.spaces_in(trainable)):
         return ()
-    drawn = set(map(id, survey.spaces_in(param_space)))
+    drawn = set(map(id, finder.spaces_in(param_space)))
     if not (undrawn := set(map(id, bound)) - drawn):
         return ()
-    path = survey.path_to(trainable, "trainable", lambda each: id(each) in undrawn)
+    path = finder.path_to(trainable, "trainable", lambda each: id(each) in undrawn)
     return (
         f"The search space at {path} is not drawn: every trial gets the space itself. Only those in "
         "param_space are drawn, so move it there.",

@@ -14,8 +14,8 @@ from typing import Any
 from trialyard.model import containers, limits
 from trialyard.model.errors import InvalidRequestError, nearest
 from trialyard.model.param_space import ParamSpace, Point, SampledValues, Template, is_container
+from trialyard.model.space_finder import SpaceFinder
 from trialyard.model.spaces import Choice, Domain, Float, Integer
-from trialyard.model.survey import Survey
 
 _WARNINGS = 5
 
@@ -52,9 +52,9 @@ def read_point(space: ParamSpace, given: object, what: str) -> tuple[Point, list
     """Also returns the names of those of its values that the space lacks."""
     if not isinstance(given, Mapping):
         raise InvalidRequestError(f"{what} must be a dict such as {{'lr': 0.1}}, but is {given!r:.200}.")
-    if (survey := Survey()).holds_space(values := dict(given), what):
+    if (finder := SpaceFinder()).holds_space(values := dict(given), what):
         raise InvalidRequestError(
-            f"{survey.path_to(values, what)} is a search space, but a point holds values. Leave the key "
+            f"{finder.path_to(values, what)} is a search space, but a point holds values. Leave the key "
             "out, and it is drawn from param_space."
         )
     merger = _PointMerger(what)

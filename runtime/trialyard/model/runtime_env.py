@@ -94,7 +94,7 @@ def _variables(given: Any) -> dict[str, str]:
         if not isinstance(value, str) or "\0" in value:
             raise InvalidRequestError(f"env_vars[{name!r}] must be text, but is {value!r:.200}. Quote it.")
         if any(fnmatchcase(name, each) for each in _ASSIGNED_BY_US):
-            advice = " Ask for GPUs with resources." * name.startswith("CUDA")
+            advice = " Ask for GPUs with resources." if name.startswith("CUDA") else ""
             raise InvalidRequestError(
                 f"env_vars cannot set {name}: trialyard sets it for each trial.{advice}"
             )

@@ -69,11 +69,8 @@ def checked_settings(given: Mapping[str, Any]) -> Settings:
     cap, timeout, seed = given["max_concurrent_trials"], given["trial_timeout"], given["seed"]
     if timeout is not None and finite_number(timeout, "trial_timeout", None) <= 0:
         raise InvalidRequestError(f"trial_timeout must be above 0 seconds, but is {timeout!r}.")
-    verbose, points, progress = (
-        given["verbose"],
-        given.get("points_to_evaluate"),
-        given.get("progress_metric"),
-    )
+    verbose, progress = given["verbose"], given.get("progress_metric")
+    points = given.get("points_to_evaluate")
     # Every point is run and counts as a sample, so a sample that is added later comes after them all.
     least_samples = len(points) if isinstance(points, list | tuple) else 0
     return Settings(

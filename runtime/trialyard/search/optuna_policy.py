@@ -159,10 +159,8 @@ def _categories(choice: Choice) -> list[Any]:
     """Real values where Optuna can hold them, since samplers such as GridSampler are given them."""
     # Optuna refuses a parameter whose categories differ from one trial to the next.
     values = list((choice.original if isinstance(choice, PinnedChoice) else choice).values)
-    simple = all(type(each) in PLAIN_TYPES and each == each for each in values) and len(set(values)) == len(
-        values
-    )
-    return values if simple else list(range(len(values)))
+    is_plain = all(type(each) in PLAIN_TYPES and each == each for each in values)  # NaN equals nothing.
+    return values if is_plain and len(set(values)) == len(values) else list(range(len(values)))
 
 
 def _chosen(given: object, what: str, shorthands: Mapping[str, Callable[[], Any]], kind: type) -> Any:

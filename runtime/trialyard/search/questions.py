@@ -10,7 +10,7 @@ from trialyard.storage.records import TrialRow
 
 @dataclass(frozen=True, slots=True)
 class Suggest:
-    """A policy that schedules takes it as leave to draw these trials, whenever it sees fit."""
+    """A policy that schedules takes it as permission to draw these trials, whenever it sees fit."""
 
     numbers: range
 

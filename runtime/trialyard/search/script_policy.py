@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from trialyard.interop import tune_private, tune_storage
-from trialyard.interop.tune_algorithms import NoopStopper, only_watch
+from trialyard.interop.tune_algorithms import NoopStopper, are_passive
 from trialyard.interop.tune_scripts import (
     COUNTERS,
     TRIAL_INFO,
@@ -124,7 +124,7 @@ class ScriptPolicy(SchedulingPolicy):
         trial = record.trial
         if not record.releases:
             trial.init_local_path()
-        info = trial_info(trial, only_watch(self.scheduler, self.stopper, self.callbacks))
+        info = trial_info(trial, are_passive(self.scheduler, self.stopper, self.callbacks))
         sampled = (record.sampled or {}) | self.space.given(trial.config) | {TRIAL_INFO: info}
         return sampled, trial.placement_group_factory
 

@@ -4,6 +4,7 @@ import json
 import math
 import time
 from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +29,27 @@ SEARCHER = "searcher.pickle"
 _DRAWN_AHEAD = 200
 """As Tune does for grids and random draws. HyperBand fills its brackets with these."""
 _WORK_PER_SAVE = 20
-"""The searcher is stored again once so many times as long as that last took have passed."""
+"""Storing the searcher takes at most one part in this many of the time."""
+
+
+@dataclass
+class _TrialClock:
+    """A trial's `time_total_s`, by the times of its reports. The time between two attempts does not count."""
+
+    totals: list[float] = field(default_factory=lambda: [0.0])
+    """By step, from 0."""
+    counted_until: float = 0.0
+    """The Unix time of the last report, or of the attempt's start if that is later."""
+
+    def start_attempt(self, at: float, step: int) -> None:
+        self.counted_until = at
+        del self.totals[step + 1 :]
+
+    def add_report(self, at: float) -> float:
+        """Returns the seconds that this step took."""
+        seconds, self.counted_until = at - self.counted_until, at
+        self.totals.append(self.totals[-1] + seconds)
+        return seconds
 
 
 class _Search:
@@ -98,8 +119,7 @@ class TunePolicy(SchedulingPolicy):
             self.max_pending = tune_private.max_pending(self._search) if searcher else _DRAWN_AHEAD
         self._by_number: dict[int, Record] = {}
         self._drawn_with: dict[int, bytes] = {}
-        self._times: dict[int, list[float]] = {}
-        """By trial: when its attempt last reported, and then its `time_total_s` after each report."""
+        self._clocks: dict[int, _TrialClock] = {}
         self._ranked: dict[int, dict[str, Any]] = {}
         """By trial, its latest result that has the metrics. Its very last may lack them."""
         self._save_at, self._has_warned = 0.0, False
@@ -122,24 +142,23 @@ class TunePolicy(SchedulingPolicy):
             trial.set_status(ERROR if row.status == FAILED else TERMINATED)
         else:
             reports = reports[: row.covered]
-        times, before = [0.0], 0.0
+        clock = _TrialClock()
         for at in (each.time or 0 for each in reports):
-            # As for a live report, the time between two attempts does not count.
             began = max((each.started for each in stored.attempts if each.started <= at), default=at)
-            times.append(times[-1] + at - max(began, before))
-            before = at
+            clock.counted_until = max(began, clock.counted_until)
+            clock.add_report(at)
         results = [
             {"time_total_s": seconds} | tune_private.flattened(json.loads(each.metrics))
-            for each, seconds in zip(reports, times[1:], strict=True)
+            for each, seconds in zip(reports, clock.totals[1:], strict=True)
         ]
         self.add(trial)
         usable = [each for each in results if tune_algorithms.has_metrics(each, self.scheduler)]
-        tune_private.teach(self.scheduler, self.view, trial, usable)
+        tune_private.replay_results(self.scheduler, self.view, trial, usable)
         if row.is_finished:
             last = next((each for each in reversed(results) if self._has_metrics(each)), None)
             return search.on_trial_complete(trial.trial_id, last, error=row.status == FAILED)
         record = self._by_number[row.number]
-        record.sampled, record.step, self._times[row.number] = sampled, row.covered, [0.0, *times]
+        record.sampled, record.step, self._clocks[row.number] = sampled, row.covered, clock
         if row.checkpoint:
             self._note_latest(record, row.checkpoint, results[-1] if results else {})
 
@@ -173,22 +192,20 @@ class TunePolicy(SchedulingPolicy):
         return sampled if is_as_drawn else sampled | given, None
 
     def _started(self, record: Record, started: ask.AttemptStarted) -> None:
-        times = self._times.setdefault(record.number, [0.0, 0.0])
-        times[0], times[2 + started.step :] = started.time, []
+        self._clocks.setdefault(record.number, _TrialClock()).start_attempt(started.time, started.step)
         super()._started(record, started)
 
     def _result_of(self, record: Record, question: ask.AttemptReported) -> dict[str, Any]:
         """With what Tune adds to each result, and its schedulers may go by."""
-        times, report = self._times[record.number], question.report
-        seconds, times[0] = report.time - times[0], report.time
-        times.append(times[-1] + seconds)
+        clock, report = self._clocks[record.number], question.report
         added = {
             "trial_id": record.trial.trial_id,
             "config": record.trial.config,
-            "time_this_iter_s": seconds,
+            "time_this_iter_s": clock.add_report(report.time),
         }
         # A function's own count of its time starts again with each attempt.
-        result: dict[str, Any] = added | json.loads(report.metrics or "{}") | {"time_total_s": times[-1]}
+        total = {"time_total_s": clock.totals[-1]}
+        result: dict[str, Any] = added | json.loads(report.metrics or "{}") | total
         if self._has_metrics(flat := tune_private.flattened(result)):
             self._ranked[record.number] = flat
         return result
@@ -234,7 +251,7 @@ class TunePolicy(SchedulingPolicy):
         super()._ended(record, row)
         if self._own.learns or self._own.prunes:
             self._own.finish(row)
-        for table in (self._times, self._ranked, self._drawn_with):
+        for table in (self._clocks, self._ranked, self._drawn_with):
             table.pop(row.number, None)
 
     def _keep(self, record: Record, stored: str) -> Any:

@@ -1,6 +1,4 @@
-"""The names in a submitted job's folder on the head. The client sends them, and the job's
-driver reads them.
-"""
+"""The names in a submitted job's folder on the head. The client sends them, and its driver reads them."""
 
 EXPERIMENT = "experiment"
 """Of a sweep. The client has stored it, so that even the first driver only has to resume it."""

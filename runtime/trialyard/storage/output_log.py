@@ -41,4 +41,5 @@ def read_log(experiment: Path, trial: int | None, follow: bool) -> Iterator[byte
                 log.seek(offset)
                 yield from iter(lambda: log.read(2**16), b"")
                 offset = log.tell()
-        time.sleep(_POLL_SECONDS * more_to_come)
+        if more_to_come:
+            time.sleep(_POLL_SECONDS)

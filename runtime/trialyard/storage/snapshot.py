@@ -1,6 +1,4 @@
-"""An experiment's files as they were at one moment, although its driver may be running. No link
-is followed.
-"""
+"""An experiment's files as they were at one moment, even while its driver runs. No link is followed."""
 
 import os
 import sqlite3
@@ -125,14 +123,12 @@ def _pieces(top: Path, name: str) -> Iterator[Piece]:
 
 
 def _opened(top: Path, name: str, stack: ExitStack) -> Iterable[Piece]:
-    """The pieces of one entry, which can be read even after it has been removed. A pipe or a
-    socket has none.
-    """
+    """The pieces of one entry, which can be read even after its removal. A pipe or a socket has none."""
     if (path := top / name).is_symlink():
         return [Piece(NO_TRIAL, name, 0, os.readlink(path))]
     if path.is_file():
         return _file_pieces(name, path.stat().st_mode & 0o777, stack.enter_context(path.open("rb")))
-    return [Piece(NO_TRIAL, name, 0, None)] * path.is_dir()
+    return [Piece(NO_TRIAL, name, 0, None)] if path.is_dir() else []
 
 
 def _file_pieces(name: str, mode: int, file: BinaryIO) -> Iterator[Piece]:

@@ -29,7 +29,7 @@ _PARTICULARS = re.compile(
 
 class Cause(NamedTuple):
     key: str
-    """The same for errors that differ only in their particulars."""
+    """The same for errors that differ only in paths, ids and numbers."""
     heading: str
     place: str
 

@@ -27,7 +27,7 @@ _CURVE_VALUES, _CURVE_TRIALS = 10_000_000, 2000
 """Of all experiments together. Those that the latest query asked for are kept even beyond that."""
 READING_SECONDS = 0.7
 """After this long an answer says what is still unread, so that other viewers get their turn."""
-_SHARE = 0.1
+_POLLING_SHARE = 0.1
 """The most of the time that goes into looking for changes of one experiment."""
 _SHORTEST_PAUSE_SECONDS = 0.5
 
@@ -70,7 +70,9 @@ class ExperimentQueries:
                     self._table.read(reader, has_driver, READING_SECONDS)
                 self._table_stamp = stamp
                 self._changes.cache_clear()
-            self._next_look = started + max(_SHORTEST_PAUSE_SECONDS, (time.monotonic() - started) / _SHARE)
+            self._next_look = started + max(
+                _SHORTEST_PAUSE_SECONDS, (time.monotonic() - started) / _POLLING_SHARE
+            )
         return self._changes(since, with_output)
 
     def curves(self, trials: list[int], points: int) -> bytes:

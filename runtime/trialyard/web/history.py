@@ -18,7 +18,8 @@ from trialyard.web.source import Source
 
 POINTS = 200
 INTERRUPTIONS = 500
-_GRAIN = 0.25
+_LEAST_GAP_SECONDS = 0.25
+"""A value that comes sooner than this after the last one replaces it."""
 _INTERRUPTING = (
     Ending.PREEMPTED,
     Ending.KILLED,
@@ -48,7 +49,7 @@ class Series:
         times, values = self._times, self._values
         if values and values[-1] == value:
             return
-        if len(times) > 1 and at - times[-1] < _GRAIN:
+        if len(times) > 1 and at - times[-1] < _LEAST_GAP_SECONDS:
             values[-1] = value
             return
         if len(times) >= POINTS:

@@ -24,7 +24,7 @@ from trialyard.text import OUTPUT_FOLLOWS
 @pytest.fixture(autouse=True)
 def _no_pauses(monkeypatch):
     monkeypatch.setattr(queries, "_SHORTEST_PAUSE_SECONDS", 0)
-    monkeypatch.setattr(queries, "_SHARE", 1e9)
+    monkeypatch.setattr(queries, "_POLLING_SHARE", 1e9)
 
 
 def ask(path, **query):

@@ -58,11 +58,11 @@ def is_grid(value: Any) -> bool:
     return isinstance(value[GRID_KEY], Iterable) and not isinstance(value[GRID_KEY], str | bytes | Mapping)
 
 
-class Survey:
+class SpaceFinder:
     """It remembers what holds no space, so data that several parameters share is looked at once."""
 
     def __init__(self) -> None:
-        self.doubtful: dict[str, Any] = {}
+        self.possible_spaces: dict[str, Any] = {}
         """By path, what may or may not be meant as a constant: other libraries' spaces, and functions that
         refer to a space. Only the first of each class in a value is here."""
         self._constants: _ById = {}
@@ -74,9 +74,9 @@ class Survey:
         met: _ById = {}
         if any(map(is_space, self._walk(value, met, self._constants))):
             return True
-        doubtful = [each for each in met.values() if type(each) not in _COLLECTIONS and _is_doubtful(each)]
-        for each in {type(each): each for each in reversed(doubtful)}.values():
-            self.doubtful[self.path_to(value, path, _is_this(each))] = each
+        possible = [each for each in met.values() if type(each) not in _COLLECTIONS and _may_be_space(each)]
+        for each in {type(each): each for each in reversed(possible)}.values():
+            self.possible_spaces[self.path_to(value, path, _is_this(each))] = each
         self._constants |= met
         return False
 
@@ -147,7 +147,7 @@ def _pickled_parts(value: Any) -> list[Any]:
     return []
 
 
-def _is_doubtful(value: Any) -> bool:
+def _may_be_space(value: Any) -> bool:
     if not isinstance(value, FunctionType):
         kind: type = type(value)
         return library_of(kind) is not None
