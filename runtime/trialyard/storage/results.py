@@ -150,7 +150,7 @@ class Trial:
     def attempts(self) -> list[Attempt]:
         """Oldest first. Those from before the experiment's store had format 2 are not known."""
         rows = (AttemptRow(*row) for row in msgpack.unpackb(self._timeline)[0])
-        return [Attempt(*row.as_seen(self._source.has_driver)[1:_SHOWN_FIELDS]) for row in rows]
+        return [Attempt._make(row.as_seen(self._source.has_driver)[1:_SHOWN_FIELDS]) for row in rows]
 
     @property
     def path(self) -> Path:

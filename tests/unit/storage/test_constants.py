@@ -47,6 +47,12 @@ def test_any_configs_read_back_to_the_letter_also_when_another_driver_goes_on(co
     assert list(map(Unpacker(constants).unpack, patches)) == texts
 
 
+def test_changing_a_config_that_was_read_changes_no_other(tmp_path):
+    first, second = ty.load(stored(tmp_path, [({"n": n, "data": [LONG]}, []) for n in range(2)]))
+    first.config["data"][0].clear()
+    assert first.config["data"] == second.config["data"] == [LONG]
+
+
 def test_a_stored_config_keeps_tuples_and_odd_keys():
     config = {"a": (1, [2, (3,)]), "weights": {0: 0.5, (1, 2): None}, "$tuple": "text"}
     assert config_from(config_text(config)) == config

@@ -12,7 +12,7 @@ import pytest
 import trialyard as ty
 from support.stored import batch_of, stored
 from trialyard.model.errors import TrialyardError
-from trialyard.storage.records import Batch, ReportRow, TrialRow
+from trialyard.storage.records import AttemptRow, Batch, ReportRow, TrialRow
 from trialyard.storage.store import FORMAT, Store
 from trialyard.summary import files, queries
 from trialyard.summary.errors import cause_of
@@ -52,10 +52,22 @@ def test_a_page_that_has_the_table_gets_only_what_has_changed(tmp_path):
 
 def test_a_trial_whose_driver_has_died_is_not_shown_as_running(tmp_path):
     path = stored(tmp_path, [({}, [])])
+
+    def on_its_page():
+        shown = ask(path, kind="trial", trial=0, with_output=True)
+        return shown["status"], shown["attempts"][-1]["outcome"]
+
+    def in_results():
+        (trial,) = ty.load(path)
+        return trial.status, trial.attempts[-1].outcome
+
     with closing(Store(path)) as store:
-        store.commit(Batch(trials=[TrialRow(0, "running", attempts=1)]))
+        attempt = AttemptRow(0, 1, "head", 1.0, None, "running")
+        store.commit(Batch(trials=[TrialRow(0, "running", attempts=1)], attempts=[attempt]))
         assert sweep(path)["counts"] == {"running": 1}
+        assert on_its_page() == in_results() == ("running", "running")
     assert sweep(path)["counts"] == {"pending": 1}
+    assert on_its_page() == in_results() == ("pending", "interrupted")
 
 
 def test_curves_follow_new_reports_and_drop_those_that_a_new_attempt_replaces(tmp_path):
