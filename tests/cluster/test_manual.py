@@ -22,13 +22,7 @@ def snippets(page, language):
     "source",
     [
         pytest.param(source, id=f"{page}-{number}")
-        for page in (
-            "README.md",
-            "docs/sweeps.md",
-            "docs/jobs.md",
-            "docs/code-and-files.md",
-            "docs/requests.md",
-        )
+        for page in ("README.md", "docs/jobs.md", "docs/requests.md")
         for number, source in enumerate(snippets(page, "python"))
     ],
 )
@@ -40,7 +34,7 @@ def output_of(commands, home):
     env = {"TRIALYARD_HOME": str(home), "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     # The default ports may be in use on this machine, so they are taken in a namespace.
     script = f"ip link set lo up; trap 'trialyard stop' EXIT\n{commands}"
-    command = ["unshare", "--net", "--map-root-user", "sh", "-ec", script]
+    command = ["unshare", "--net", "--map-root-user", "bash", "-ec", script]
     return subprocess.check_output(command, env=os.environ | env, cwd=home, text=True)
 
 
@@ -49,6 +43,58 @@ def test_the_readmes_commands_run(tmp_path):
     (commands,) = [each for each in snippets("README.md", "sh") if "trialyard start" in each]
     shown = output_of(commands, tmp_path)
     assert "Dashboard:" in shown and "No jobs." in shown and "Stopped head." in shown
+
+
+HOSTS = """
+set -o pipefail
+for ip in 10.0.0.5 10.0.0.6; do ip address add $ip/32 dev lo; done
+top=$PWD
+on() { export TRIALYARD_HOME=$top/homes/$1; unset TRIALYARD_TOKEN; }
+trap 'for host in worker head; do on $host; trialyard stop || true; done' EXIT
+"""
+"""A head, a worker and a laptop, which are each a `TRIALYARD_HOME`. `on HOST` goes to one."""
+ADMINS_CLUSTER = """
+on head
+trialyard start --head --node-ip-address 10.0.0.5 --num-cpus 2
+trialyard user add ada >user-token
+"""
+
+
+def followed(page, folder, before=""):
+    """Writes the files of a path, runs its commands on the hosts that they name, and returns their output."""
+    for text in snippets(page, "(?:python|yaml)"):
+        (folder / text.split()[1]).write_text(text)
+    steps = [HOSTS, before]
+    for text in snippets(page, "sh"):
+        hosts = {"# On the head": "head", "# On each other host": "worker"}
+        host = next((name for start, name in hosts.items() if text.startswith(start)), "laptop")
+        text = re.sub(r"(user add \w+) +#", r"\1 >user-token #", text)
+        # What the reader would paste comes from standard input.
+        pasted = "homes/head/token" if host == "worker" else "user-token" if "paste" in text else os.devnull
+        steps.append(f"on {host}\n{{\n{text}}} < <(cat {pasted}; echo)")
+    (folder / ".trialyardignore").write_text("homes/\nuser-token\n")
+    return output_of("\n".join(steps), folder)
+
+
+@pytest.mark.slow
+def test_the_admins_path_leads_to_a_cluster_that_a_user_can_run_on(tmp_path):
+    shown = followed("docs/for-admins.md", tmp_path)
+    assert re.search(r"(?m)^worker-1 +alive", shown) and "\nit works\n" in shown
+    assert re.search(r"(?m)^ada +\d", shown), "the user's hours"
+
+
+@pytest.mark.slow
+def test_the_researchers_path_leads_to_the_best_checkpoint_of_a_submitted_sweep(tmp_path):
+    shown = followed("docs/for-researchers.md", tmp_path, ADMINS_CLUSTER)
+    assert shown.count("6 completed") >= 2 and (tmp_path / "report.html").exists()
+    assert Path(re.search(r"(?m)^/.*/best-run/trial-.*", shown)[0], "epoch").read_text() == "5"
+
+
+@pytest.mark.slow
+def test_the_path_for_tune_users_leads_to_tunes_folder_from_the_head(tmp_path):
+    shown = followed("docs/for-tune-users.md", tmp_path, ADMINS_CLUSTER)
+    assert "4 completed" in shown
+    assert len(list(tmp_path.glob("fetched/script/results/*/*/result.json"))) == 4
 
 
 @pytest.mark.slow
@@ -75,3 +121,14 @@ def test_links_lead_to_files_and_headings(page):
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
             assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_readme_lists_every_page():
+    listed = set(re.findall(r"\]\((docs/[\w-]+\.md)\)", PAGES[0].read_text().partition("## The manual")[2]))
+    assert listed == {str(page.relative_to(ROOT)) for page in PAGES[1:]}
+
+
+def test_the_source_files_that_the_architecture_names_exist():
+    named = re.findall(r"`(\w+/[\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    tops = [ROOT, ROOT / "runtime/trialyard"]
+    assert [name for name in named if not any((top / name).exists() for top in tops)] == []
