@@ -259,3 +259,13 @@ def test_a_bound_ends_a_sweep_whose_trials_are_paused(tune, tmp_path):
     sweep.handle(after=101)
     trials = sweep.run()
     assert sweep.exit and {trial.status for trial in trials} == {"stopped"} and len(trials) < 12
+
+
+def test_a_trials_total_time_leaves_out_waits_and_the_steps_that_a_restart_replaces():
+    from trialyard.search.tune_policy import _TrialClock
+
+    clock = _TrialClock()
+    clock.start_attempt(100, step=0)
+    assert [clock.add_report(102), clock.add_report(105)] == [2, 3]
+    clock.start_attempt(200, step=1)
+    assert clock.add_report(204) == 4 and clock.totals == [0, 2, 6]
