@@ -36,6 +36,11 @@ class Libraries:
         return self._known[text]
 
 
+def search_path() -> str:
+    """A PATH on which `python` is the one that has trialyard, whether or not its venv was active."""
+    return os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+
+
 def spelled(distribution: str) -> str:
     """Its name as in the name of its metadata's folder."""
     return re.sub(r"[-_.]+", "_", distribution).lower()

@@ -84,9 +84,12 @@ def cgroup_of(lease: int) -> str:
     return folder if parent and os.access(folder := f"{parent}/{lease}", os.F_OK) else ""
 
 
+def all_pids() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
 def marked_processes() -> list[tuple[int, Mark]]:
-    pids = map(int, filter(str.isdigit, os.listdir("/proc")))
-    return [(pid, mark) for pid in pids if (mark := mark_of(pid))]
+    return [(pid, mark) for pid in all_pids() if (mark := mark_of(pid))]
 
 
 def kill_marked(matches: Callable[[Mark], bool], spare_trackers: bool = False) -> set[Mark]:

@@ -8,9 +8,10 @@ import ray
 
 from trialyard.engine import ray_private
 from trialyard.engine.group import Group
+from trialyard.engine.spare import fits, units
 from trialyard.model.errors import InfeasibleError, InvalidRequestError
 from trialyard.model.messages import Setup, trial_id
-from trialyard.model.quantities import STEP, describe
+from trialyard.model.quantities import describe
 from trialyard.trial.api import context_env
 from trialyard.trial.folder import TRIAL_DIR_VARIABLE
 
@@ -44,11 +45,11 @@ def refuse_work_without_room(setup: Setup) -> None:
     ours, spare = ray.util.get_current_placement_group(), setup.bundles[setup.world_size :]
 
     def check(group: Any, resources: Mapping[str, float]) -> None:
-        needed = {name: amount for name, amount in resources.items() if amount}
+        needed = units(resources)
         if group.id != ours.id or not needed:
             return
-        if not any(all(bundle.get(name, 0) >= amount for name, amount in needed.items()) for bundle in spare):
-            asked = describe({name: round(amount * STEP) for name, amount in needed.items()})
+        if not any(fits(needed, units(bundle)) for bundle in spare):
+            asked = describe(needed)
             raise InfeasibleError(
                 f"This trial starts a Ray task or actor that needs {asked}, but has no bundle to spare that "
                 "could hold it. Ask for room with extra_cpu, extra_gpu or extra_custom_resources, as in "

@@ -15,6 +15,7 @@ from trialyard import processes
 from trialyard.client.finding import require_client
 from trialyard.client.job_stream import JobStream
 from trialyard.executor.hosted import Assignment, serve
+from trialyard.libraries import search_path
 from trialyard.model.errors import TrialyardError
 from trialyard.model.job_updates import JobAccepted, JobEnded, JobUpdate
 from trialyard.node.lifecycle import attach_env
@@ -81,9 +82,7 @@ def _start(assignment: Assignment) -> subprocess.Popen[bytes]:
         else:
             (work / name).parent.mkdir(parents=True, exist_ok=True)
             (work / name).symlink_to(target)
-    # `python` then means the one that has trialyard, whether or not its venv was active on the head.
-    search_path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
-    env = os.environ | {job_folder.JOB_VARIABLE: assignment.job_id, "PATH": search_path, "PWD": str(work)}
+    env = os.environ | {job_folder.JOB_VARIABLE: assignment.job_id, "PATH": search_path(), "PWD": str(work)}
     given = start["arguments"]
     # The job's options reach its sweeps as those of any submitted script do.
     line = command_line(start["adaptive"], {}, given) if start.get("tune") else ["--", *given]

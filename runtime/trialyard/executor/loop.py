@@ -18,7 +18,7 @@ from trialyard.executor.needs import advice
 from trialyard.executor.policy_calls import PolicyCalls
 from trialyard.executor.ray_slots import RaySlots
 from trialyard.executor.shell import Shell
-from trialyard.model.errors import TrialyardError, exit_status_of
+from trialyard.model.errors import TrialyardError, exit_status_of, outcome_of
 from trialyard.model.job_updates import JobAccepted, JobUpdate, Steered
 from trialyard.model.messages import Rules
 from trialyard.model.request import Request
@@ -84,9 +84,7 @@ class Executor:
                 self._tick_until_exit(shell, first)
                 reason = self.controller.trials.sweep.ended_by
             except BaseException as error:
-                is_interrupt = isinstance(error, KeyboardInterrupt)
-                outcome = "cancelled" if is_interrupt else "failed"
-                reason = "Its driver was interrupted." if is_interrupt else _described(error)
+                outcome, reason = outcome_of(error)
                 status, self._is_over = exit_status_of(error), True
                 raise
             finally:
@@ -195,7 +193,3 @@ class Executor:
 
     def _now(self) -> float:
         return self._boot_time + time.clock_gettime(time.CLOCK_BOOTTIME)
-
-
-def _described(error: BaseException) -> str:
-    return str(error) if isinstance(error, TrialyardError) else f"{type(error).__name__}: {error}"

@@ -23,7 +23,7 @@ from trialyard.interop import train_private, train_reports
 from trialyard.interop.train_run import TrainRun
 from trialyard.interop.train_scaling import request_of
 from trialyard.model import limits, training
-from trialyard.model.errors import TrialyardError
+from trialyard.model.errors import outcome_of
 from trialyard.model.options import Options
 from trialyard.model.quantities import CPU, STEP
 from trialyard.model.request import Request
@@ -72,8 +72,11 @@ def fit(trainer: Any, trains_fit: Callable[[Any], Any], adaptive: bool, options:
             source = OwnLease(cluster.client, spec, request)
         try:
             result = train_private.fit_with(trainer, trains_fit, partial(_run, trainer, source, environment))
+        except AttemptOver:
+            source.finish("finished", "The attempt of its trial has ended.")
+            raise
         except BaseException as error:
-            source.finish(*_outcome_of(error))
+            source.finish(*outcome_of(error))
             raise
         source.finish("finished")
         return result
@@ -150,11 +153,3 @@ def _answer(notes: list[training.Note], source: RoomSource) -> Iterator[object]:
                 yield source.explains_failure(raised)
             case training.ReportForTrial():
                 train_reports.deliver(note)
-
-
-def _outcome_of(error: BaseException) -> tuple[str, str]:
-    if isinstance(error, AttemptOver):
-        return "finished", "The attempt of its trial has ended."
-    if isinstance(error, KeyboardInterrupt):
-        return "cancelled", "Its driver was interrupted."
-    return "failed", str(error) if isinstance(error, TrialyardError) else f"{type(error).__name__}: {error}"

@@ -158,7 +158,7 @@ def fit_into(request: Request, offered: Mapping[int, tuple[str, Amounts]], leave
                 is_taken = request.strategy == STRICT_SPREAD and any(
                     offered[each][0] == node for each in chosen
                 )
-                if is_taken or any(free[index].get(name, 0) < units for name, units in needed.items()):
+                if is_taken or not spare.fits(needed, free[index]):
                     break
                 add_into(free[index], needed, -1)
                 chosen.append(index)

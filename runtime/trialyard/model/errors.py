@@ -27,6 +27,13 @@ def exit_status_of(error: BaseException) -> int:
     return BAD_INPUT_STATUS if isinstance(error, InvalidRequestError | InfeasibleError) else 1
 
 
+def outcome_of(error: BaseException) -> tuple[str, str]:
+    """The outcome and the reason of a job whose driver ends with this error."""
+    if isinstance(error, KeyboardInterrupt):
+        return "cancelled", "Its driver was interrupted."
+    return "failed", str(error) if isinstance(error, TrialyardError) else f"{type(error).__name__}: {error}"
+
+
 def nearest(name: str, known: Iterable[str]) -> str | None:
     """The known name that `name` is most likely a slip for."""
     by_folded = {_folded(candidate): candidate for candidate in known}

@@ -65,7 +65,7 @@ class LeaseWatch:
         """By lease, each with the time from which the manager is told."""
         self._problems, self._enforcement = GpuProblems(gpus, family), ""
         self.findings = pb.Findings()
-        self._sampled_at = self._sample_at = self._measuring_paid_at = time.monotonic()
+        self._sampled_at = self._sample_at = self._may_measure_at = time.monotonic()
         sampler.refresh(_NVML_SECONDS)
         self._check_gpus()
         self._publish()
@@ -78,13 +78,13 @@ class LeaseWatch:
         """A lease that is running keeps going without a limit if `enforce_memory` is turned on."""
         with self._lock:
             if orders.enforce_memory != bool(self._enforcement):
-                self._enforce(orders.enforce_memory)
+                self._set_enforcement(orders.enforce_memory)
             for lease in (each for each in orders.leases if each.id not in self._leases):
                 wants_cgroup = self._enforcement == "cgroup" and lease.memory_bytes > 0
                 has_cgroup = wants_cgroup and self._cgroups.make(lease.id, lease.memory_bytes)
                 self._leases[lease.id] = WatchedLease(lease, orders.enforce_memory, has_cgroup)
                 if lease.gpus and not self.gpus.add(lease):
-                    self._end(
+                    self._ask_manager_to_end(
                         lease.id, Ending.REBOOKED, "a Ray worker outside all leases took its GPU first", 0
                     )
             self._publish()
@@ -113,7 +113,7 @@ class LeaseWatch:
                 self._check_gpus()
         return ending[0].ending if (ending := self._endings.get(lease)) else ""
 
-    def _enforce(self, enforces: bool) -> None:
+    def _set_enforcement(self, enforces: bool) -> None:
         self._enforcement = ("cgroup" if self._cgroups.prepare() else "watch") if enforces else ""
         for lease in () if enforces else self._leases.values():
             lease.is_limited = False
@@ -129,7 +129,7 @@ class LeaseWatch:
                     self._relieve_pressure()
                 if began >= round_at:
                     round_at = began + _ROUND_SECONDS
-                    self._round(began)
+                    self._check_all(began)
             except Exception:
                 # A node whose watch had ended would go on with nothing to protect its memory.
                 log.exception("The leases could not be watched")
@@ -138,7 +138,7 @@ class LeaseWatch:
             # A shortage that no trial is to blame for may last, and must not take a whole core.
             pause = max(0.02, min(room or 3 * (now - began), round_at - now))
 
-    def _round(self, now: float) -> None:
+    def _check_all(self, now: float) -> None:
         if now >= self._sample_at:
             self._sample(now)
         self._check_gpus()
@@ -146,11 +146,11 @@ class LeaseWatch:
 
     def _sample(self, now: float) -> None:
         seconds, self._sampled_at, began = now - self._sampled_at, now, time.thread_time()
-        leases = self._update(_marked_pids()) if self._leases else []
+        leases = self._update_processes(_marked_pids()) if self._leases else []
         for lease in leases:
             self._check_cgroup(lease)
         self._sample_at = now + min((time.thread_time() - began) / _SAMPLING_SHARE, _LONGEST_SAMPLE_SECONDS)
-        self._measure_some(leases)
+        self._measure_memory_exactly(leases)
         readings, holders = self._sampler.latest(), self.gpus.holders()
         for lease in leases:
             reason = lease.passed_limit(now, readings) if lease.is_limited else ""
@@ -158,33 +158,33 @@ class LeaseWatch:
             if reason:
                 self._kill(lease, reason)
 
-    def _update(self, pids: Pids) -> list[WatchedLease]:
+    def _update_processes(self, pids: Pids) -> list[WatchedLease]:
         leases = list(self._leases.values())
         for lease in leases:
             lease.update(pids.get((self._family, processes.lease_tag(lease.id)), {}))
         return leases
 
-    def _measure_some(self, leases: list[WatchedLease]) -> None:
+    def _measure_memory_exactly(self, leases: list[WatchedLease]) -> None:
         """While there is time: those with new processes first, and then those whose figure is oldest."""
 
-        def turn(lease: WatchedLease) -> tuple[bool, float]:
+        def urgency(lease: WatchedLease) -> tuple[bool, float]:
             return min((not tree.has_unmeasured, tree.measured_at) for tree in lease.trees.values())
 
         now = time.monotonic()
         # Up to ten seconds' worth is saved up, so that trials which start together are measured soon.
-        self._measuring_paid_at = max(self._measuring_paid_at, now - 10)
+        self._may_measure_at = max(self._may_measure_at, now - 10)
         for lease in sorted(
-            (x for x in leases if any(tree.is_lasting for tree in x.trees.values())), key=turn
+            (x for x in leases if any(tree.is_lasting for tree in x.trees.values())), key=urgency
         ):
-            if self._measuring_paid_at > now:
+            if self._may_measure_at > now:
                 return
             began = time.thread_time()
             lease.measure(now)
-            self._measuring_paid_at += (time.thread_time() - began) / _MEASURING_SHARE
+            self._may_measure_at += (time.thread_time() - began) / _MEASURING_SHARE
 
     def _relieve_pressure(self) -> None:
         pids, now = _marked_pids(), time.monotonic()
-        leases = self._update(pids)
+        leases = self._update_processes(pids)
         candidates = [
             Candidate(x.memory, x.upper_bound(), partial(x.measure, now), partial(self._kill_for_node, x))
             for x in leases
@@ -218,7 +218,7 @@ class LeaseWatch:
 
     def _kill(self, lease: WatchedLease, reason: str) -> None:
         """The slot's supervisor is spared, and must find the ending as soon as the trial dies."""
-        self._end(lease.id, Ending.OUT_OF_MEMORY, reason, _LAST_MESSAGES_SECONDS)
+        self._ask_manager_to_end(lease.id, Ending.OUT_OF_MEMORY, reason, _LAST_MESSAGES_SECONDS)
         ours = self._family, processes.lease_tag(lease.id)
         processes.kill_until_gone(lambda mark: mark[:2] == ours and mark.part > 0)
 
@@ -231,9 +231,9 @@ class LeaseWatch:
             for lease in self._leases.values() if lost else ():
                 for gpu in lost & lease.gpu_memory.keys():
                     reason = f"GPU {gpu} of node {self._name} {readings[gpu].problem}"
-                    self._end(lease.id, Ending.GPU_LOST, reason, _LAST_MESSAGES_SECONDS)
+                    self._ask_manager_to_end(lease.id, Ending.GPU_LOST, reason, _LAST_MESSAGES_SECONDS)
 
-    def _end(self, lease: int, ending: Ending, reason: str, delay: float) -> None:
+    def _ask_manager_to_end(self, lease: int, ending: Ending, reason: str, delay: float) -> None:
         """A lost GPU does not end a shell or a reservation, which may thus be killed for memory later."""
         with self._lock:
             known = self._endings.get(lease)

@@ -1,15 +1,13 @@
 """The files through which a command talks to its trial, and a Python command's use of them."""
 
-import os
 import signal
 import tempfile
 import threading
 import time
 from pathlib import Path
 
-from trialyard.model.errors import InvalidRequestError
 from trialyard.model.metrics import encode, plain_metrics
-from trialyard.trial.scratch import copy_checkpoint
+from trialyard.trial.scratch import checked_checkpoint, copy_checkpoint
 
 REPORT_VARIABLE, CHECKPOINT_VARIABLE = "TRIALYARD_REPORT_FILE", "TRIALYARD_CHECKPOINT_DIR"
 OFFER_KEY = "trialyard_checkpoint"
@@ -63,10 +61,9 @@ class CommandSide:
                 raise SystemExit(TERMINATED)
 
     def _offer(self, checkpoint: object) -> Path:
-        if not isinstance(checkpoint, str | os.PathLike) or not os.path.isdir(checkpoint):
-            raise InvalidRequestError(f"checkpoint must be a folder that exists, but is {checkpoint!r:.200}.")
+        source = checked_checkpoint(checkpoint)
         offer = tempfile.mkdtemp(dir=self._exchange.offers)
-        copy_checkpoint(checkpoint, offer)
+        copy_checkpoint(source, offer)
         return Path(offer)
 
     def _defer_sigterm(self) -> None:

@@ -8,6 +8,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import Setup
 
 _PROBE_BYTES = 4 * 2**20
@@ -24,6 +25,12 @@ def storage_problem(folder: str | Path) -> str:
     except OSError as error:
         return f"{folder} cannot be written to: {error.strerror}"
     return ""
+
+
+def checked_checkpoint(given: object) -> str | os.PathLike[str]:
+    if not isinstance(given, str | os.PathLike) or not os.path.isdir(given):
+        raise InvalidRequestError(f"checkpoint must be a folder that exists, but is {given!r:.200}.")
+    return given
 
 
 def copy_checkpoint(source: str | os.PathLike[str], target: str | Path) -> None:
@@ -65,6 +72,11 @@ def _make_writable(folder: str | Path) -> None:
             os.chmod(folder, 0o700)
 
 
+def lease_folder(lease: int) -> Path:
+    """It holds the scratch folder of each of the lease's ranks on this node."""
+    return Path(os.environ["TRIALYARD_SCRATCH"], str(lease))
+
+
 class ScratchError(Exception):
     """The node's scratch folder is full or gone."""
 
@@ -79,7 +91,7 @@ class ScratchFolder:
 
     @classmethod
     def create(cls, setup: Setup, trainable: bytes, space: bytes) -> "ScratchFolder":
-        (parent := Path(os.environ["TRIALYARD_SCRATCH"], str(setup.lease))).mkdir(exist_ok=True)
+        (parent := lease_folder(setup.lease)).mkdir(exist_ok=True)
         scratch = cls(tempfile.mkdtemp(prefix="", dir=parent))
         scratch._setup.write_bytes(pickle.dumps(setup))
         scratch.trainable.write_bytes(trainable)

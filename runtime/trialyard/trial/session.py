@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext
 from types import FrameType
 from typing import Any, NoReturn
 
-from trialyard.model.errors import InvalidRequestError, TrialyardError
+from trialyard.model.errors import TrialyardError
 from trialyard.model.messages import (
     Decision,
     GiveWay,
@@ -28,7 +28,7 @@ from trialyard.model.messages import (
 from trialyard.model.metrics import ITERATION, encode, number_at, plain_metrics
 from trialyard.model.param_space import SKIPPED, ParamSpace, SampledValues
 from trialyard.trial.channel import Channel
-from trialyard.trial.scratch import ScratchFolder, copy_checkpoint
+from trialyard.trial.scratch import ScratchFolder, checked_checkpoint, copy_checkpoint
 
 STOP_SIGNAL = signal.SIGURG
 """It follows a `Stop`, for a trial that does not read its channel. Programs hardly use it, and it does no
@@ -197,13 +197,12 @@ class Session:
         self._channel.send(Leaving(outcome, error))
 
     def _copy(self, checkpoint: object) -> str:
-        if not isinstance(checkpoint, str | os.PathLike) or not os.path.isdir(checkpoint):
-            raise InvalidRequestError(f"checkpoint must be a folder that exists, but is {checkpoint!r:.200}.")
+        source = checked_checkpoint(checkpoint)
         while self._in_scratch >= _CHECKPOINTS_IN_SCRATCH:
             self._listen()
         folder = str(self._scratch.path / f"saved-{os.urandom(8).hex()}")
         try:
-            copy_checkpoint(checkpoint, folder)
+            copy_checkpoint(source, folder)
         except OSError as error:
             # Asked before the partial copy is removed, while a disk that it has filled is still full.
             problem = self._scratch.problem()

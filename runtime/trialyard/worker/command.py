@@ -5,7 +5,6 @@ import os
 import shlex
 import shutil
 import signal
-import sys
 import tempfile
 import threading
 import time
@@ -13,6 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from trialyard.libraries import search_path
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.messages import Outcome, trial_id
 from trialyard.text import OUTPUT_FOLLOWS
@@ -57,13 +57,11 @@ class Command:
                 arguments = filled(self.arguments, config, exchange.env, trial_id(session.trial))
             except InvalidRequestError as error:
                 raise AttemptFailedError(str(error)) from None
-            # `python` then means the one that has trialyard, whether or not its venv was active on the node.
-            search_path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
             env = {
                 "PYTHONUNBUFFERED": "1",
                 **os.environ,
                 **exchange.env,
-                "PATH": search_path,
+                "PATH": search_path(),
                 "PWD": str(work),
             }
             patterns = {} if session.setup.rank else self.metrics_from_output

@@ -5,13 +5,13 @@ import fcntl
 import os
 import pwd
 import shutil
-import sys
 import termios
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from trialyard.descriptors import CHUNK_BYTES
+from trialyard.libraries import search_path
 from trialyard.text import printable
 from trialyard.worker.spawning import spawn_in_session
 
@@ -40,10 +40,8 @@ class ExecProcess:
         terminal_size: tuple[int, int] | None,
         merge_stderr: bool,
     ) -> None:
-        # `python` then means the one that has trialyard, whether or not its venv was active on the node.
-        search_path = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
         folder = _enter(folder)
-        env = {"PYTHONUNBUFFERED": "1", **os.environ, "PATH": search_path, "PWD": folder}
+        env = {"PYTHONUNBUFFERED": "1", **os.environ, "PATH": search_path(), "PWD": folder}
         # These describe the terminal that the node was started from, and programs prefer them to the truth.
         for name in ("COLUMNS", "LINES"):
             env.pop(name, None)

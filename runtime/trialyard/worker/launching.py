@@ -7,6 +7,7 @@ import sys
 import threading
 from contextlib import suppress
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from typing import NamedTuple, Protocol
 
 from trialyard import processes
@@ -49,6 +50,7 @@ class Forker:
         self._module, self._scratch, self._rank, self._python = module, scratch, setup.rank, python
         self._timeout = setup.rules.timeout
         self.server_pid: int | None = None
+        self._channel: Connection
 
     def launch(self) -> None:
         # An idle fork server says nothing, so a channel that can be read has ended.

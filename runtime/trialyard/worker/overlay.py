@@ -16,6 +16,7 @@ from pathlib import Path
 
 from trialyard.model.errors import TrialyardError
 from trialyard.model.requirements import SUMMARY, Summary
+from trialyard.trial.scratch import lease_folder
 from trialyard.worker.overlay_cache import OverlayCache
 
 CACHE_VARIABLE = "TRIALYARD_OVERLAYS"
@@ -42,13 +43,13 @@ class Overlay:
     @classmethod
     def of_lease(cls, lease: int) -> "Overlay | None":
         try:
-            return cls(**json.loads((_lease_folder(lease) / LEASE_NOTE).read_bytes()))
+            return cls(**json.loads((lease_folder(lease) / LEASE_NOTE).read_bytes()))
         except FileNotFoundError:
             return None
 
     def note_for_lease(self, lease: int) -> None:
-        _lease_folder(lease).mkdir(exist_ok=True)
-        draft = _lease_folder(lease) / f"{LEASE_NOTE}.{os.getpid()}"
+        lease_folder(lease).mkdir(exist_ok=True)
+        draft = lease_folder(lease) / f"{LEASE_NOTE}.{os.getpid()}"
         draft.write_text(json.dumps(asdict(self)))
         draft.replace(draft.with_name(LEASE_NOTE))
 
@@ -80,7 +81,3 @@ def hold_overlay(
         return Overlay(**OverlayCache(cache).hold(key, build.run))
     except (BuildError, OSError) as error:
         raise InstallError(f"The job's packages cannot be installed on {node}: {error}") from None
-
-
-def _lease_folder(lease: int) -> Path:
-    return Path(os.environ["TRIALYARD_SCRATCH"], str(lease))

@@ -152,8 +152,7 @@ class ProcessGroup:
                 self._output.close()
 
     def _members(self) -> Iterator[int]:
-        pids = map(int, filter(str.isdigit, os.listdir("/proc")))
-        return (pid for pid in pids if self._has(pid) and processes.is_running(pid))
+        return (pid for pid in processes.all_pids() if self._has(pid) and processes.is_running(pid))
 
     def _has(self, pid: int) -> bool:
         with suppress(ProcessLookupError, PermissionError):
