@@ -124,10 +124,10 @@ class FreeResources:
         return (self.devices.index(min([free for free in self.devices if free >= units])),)
 
     def take(self, bundle: Bundle, devices: Devices | None = None) -> "FreeResources":
-        return self._moved(bundle, self.pick_devices(bundle) if devices is None else devices, -1)
+        return self.moved(bundle, self.pick_devices(bundle) if devices is None else devices, -1)
 
     def give(self, bundle: Bundle, devices: Devices) -> "FreeResources":
-        return self._moved(bundle, devices, 1)
+        return self.moved(bundle, devices, 1)
 
     def take_all(self, bundles: Iterable[Bundle]) -> "FreeResources | None":
         """What is left after the bundles are taken in turn, or None if one does not fit."""
@@ -160,7 +160,8 @@ class FreeResources:
         non_gpu = {name: min(units, other.non_gpu[name]) for name, units in self.non_gpu.items()}
         return self._with(non_gpu, map(min, self.devices, other.devices))
 
-    def _moved(self, bundle: Bundle, chosen: Devices, sign: int) -> "FreeResources":
+    def moved(self, bundle: Bundle, chosen: Devices, sign: int) -> "FreeResources":
+        """With the bundle given back (1) or taken (-1), on the chosen devices."""
         non_gpu, devices = dict(self.non_gpu), list(self.devices)
         for name, units in bundle:
             if name == GPU:

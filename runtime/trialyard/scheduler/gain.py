@@ -143,7 +143,7 @@ class Equals:
         for lease, count in moves:
             pending.charge(lease.job, lease.grows_by, count)
         claims = [(job, amounts, taker) for job, amounts in self._claims]
-        grown = [x for x in self.rivals if x.size > x.ask.request.gang]
+        grown = [x for x in self.rivals if x.is_grown]
         claims += [(loser.job, loser.grows_by, holder) for loser in losses for holder in grown]
         is_upset = any(
             amounts.keys() & holder.grows_by

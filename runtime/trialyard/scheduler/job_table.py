@@ -91,7 +91,7 @@ class JobTable:
         return job
 
     def _add_attached(self, spec: JobSpec, owner: Owner, now: float) -> Job:
-        script = self.with_id(spec.script)
+        script = self.with_id(spec.script) if spec.script else None
         if spec.script and not (script and script.is_script and not script.outcome):
             raise InvalidRequestError(f"This sweep belongs to the script {spec.script}, which has ended.")
         job = self.add(spec, script.owner if script else owner, now)

@@ -86,7 +86,7 @@ class Ledger:
         self.queues = {
             name: self.queues.get(name) or Queue(name, config) for name, config in configs.items()
         } | self.queues
-        self._has_quotas = any(each.limit or each.guarantee or each.user_limit for each in configs.values())
+        self.has_quotas = any(each.limit or each.guarantee or each.user_limit for each in configs.values())
 
     def add_node(self, spec: NodeSpec) -> Node:
         node = self.nodes[spec.name] = Node(spec, FreeResources.of(spec), NodeState.DEAD)
@@ -128,7 +128,7 @@ class Ledger:
         """The quota that forbids a grant, if any. Quotas must hold both for what is allocated now, and for
         what will be once ending leases are gone and this pass's nominations are granted.
         """
-        if not self._has_quotas:
+        if not self.has_quotas:
             return None
         queues, capacity = self.queues.values(), self.pending.capacity
         return excess(queue, user, adaptive, amounts, {q: q.allocated for q in queues}, capacity) or excess(
@@ -206,7 +206,7 @@ class Ledger:
             lease.keep = ()
         lease.ending, lease.order, lease.deadline = why, Order.ENDED, None
         self.idle.pop(lease, None)
-        lease.uncleaned = {node.spec.name for node in self._nodes_of(lease)}
+        lease.uncleaned = set(lease.nodes) - lease.lost
         self._count(lease, 1)
         self.decisions.leases[lease] = None
 
@@ -223,15 +223,14 @@ class Ledger:
         self.decisions.leases.pop(lease, None)
         self.decisions.freed[lease] = None
 
-    def _nodes_of(self, lease: Lease) -> Iterable[Node]:
-        return [self.nodes[name] for name in lease.nodes if name not in lease.lost]
-
     def _allocate(self, lease: Lease, sign: int) -> None:
         """Puts the lease on its nodes (1), or takes it off them (-1)."""
-        for node in self._nodes_of(lease):
-            for name, bundle, devices in lease.pieces:
-                if name == node.spec.name:
-                    node.free = (node.free.take if sign > 0 else node.free.give)(bundle, devices)
+        nodes: dict[Node, None] = {}
+        for name, bundle, devices in lease.pieces:
+            if name not in lease.lost:
+                nodes[node := self.nodes[name]] = None
+                node.free = node.free.moved(bundle, devices, -sign)
+        for node in nodes:
             if sign > 0:
                 node.leases[lease.id] = lease
             else:

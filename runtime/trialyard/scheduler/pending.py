@@ -62,8 +62,11 @@ class PendingQueue:
 
     def share_of(self, amounts: Mapping[str, float]) -> float:
         """The dominant share, rounded so that equal shares compare equal."""
-        capacity = self.capacity
-        return round(max((v / capacity[k] for k, v in amounts.items() if k in capacity), default=0.0), 12)
+        capacity, largest = self.capacity, 0.0
+        for name, units in amounts.items():
+            if name in capacity and (share := units / capacity[name]) > largest:
+                largest = share
+        return largest and round(largest, 12)
 
     def queue_share(self, queue: Queue, amounts: Amounts | None = None) -> float:
         return round(
@@ -105,6 +108,9 @@ class PendingQueue:
             for groups in (self.classes, self._holders)
             for each in groups
         )
+
+    def has_adaptive_holder_below(self, priority: int) -> bool:
+        return any(group.adaptive and group.priority < priority for group in self._holders)
 
     def holders(self) -> Iterator[tuple[Job, Iterator[Job]]]:
         """The jobs whose leases could be asked back, grouped by queue, user, priority and being adaptive.

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 
 from trialyard.model.labels import Selector, mismatch
@@ -27,20 +27,28 @@ class NodeGroup:
     free: FreeResources
     nodes: dict[str, int]
     """Each with its place in the order of joining."""
+    tie: int = 0
+    """Among equal scores, the node that joined first wins, whatever its group."""
 
-    @property
-    def tie(self) -> int:
-        """Among equal scores, the node that joined first wins, whatever its group."""
-        return next(iter(self.nodes.values())) << _NUMBER_BITS | self.number
+    def update_tie(self) -> None:
+        """Call it whenever the group's first node may have changed."""
+        self.tie = next(iter(self.nodes.values())) << _NUMBER_BITS | self.number
 
 
-@dataclass(slots=True)
 class _Ranking:
-    epoch: int = 0
-    seen: int = 0
-    """Groups with a lower number have been scored."""
-    heap: list[int] = field(default_factory=list)
-    """Each integer packs a score and a group's `tie`, which is quicker to compare and collect than a pair."""
+    """The groups that fit one bundle and selector, in the policy's order."""
+
+    def __init__(self, bundle: Bundle, selector: Selector) -> None:
+        self.bundle, self.selector = bundle, selector
+        asked = dict(bundle)
+        self.is_by_device = not BY_DEVICE.isdisjoint(asked)
+        self.gpu = asked.pop(GPU, 0)
+        self.non_gpu = () if self.is_by_device else tuple(asked.items())
+        self.epoch = 0
+        self.seen = 0
+        """Groups with a lower number have been scored."""
+        self.heap: list[int] = []
+        """Each integer packs a score and a group's `tie`, which is quicker to compare than a pair."""
 
 
 class Pool:
@@ -50,7 +58,7 @@ class Pool:
         self._groups: dict[Hashable, NodeGroup] = {}
         self._by_number: dict[int, NodeGroup] = {}
         self._next_number = self._joined = 0
-        self._ranking = lru_cache(maxsize=_RANKINGS_KEPT)(lambda bundle, selector: _Ranking())
+        self._ranking = lru_cache(maxsize=_RANKINGS_KEPT)(_Ranking)
 
     def set(self, node: str, free: FreeResources | None) -> None:
         """Offers these resources on the node, or with None, withdraws the node."""
@@ -66,13 +74,16 @@ class Pool:
         else:
             left = self._groups[old.key]
             place = left.nodes.pop(node)
-            if not left.nodes:
+            if left.nodes:
+                left.update_tie()
+            else:
                 del self._groups[old.key], self._by_number[left.number]
         if free:
             if group := self._groups.get(free.key):
                 group.nodes[node] = place
             else:
                 group = NodeGroup(self._next_number, free, {node: place})
+                group.update_tie()
                 self._groups[free.key] = self._by_number[group.number] = group
                 self._next_number += 1
 
@@ -112,7 +123,7 @@ class Pool:
         elif len(ranking.heap) > 64 + 2 * len(living):
             ranking.heap = sorted([entry for entry in ranking.heap if entry & _NUMBER_MASK in living])
         if ranking.seen < self._next_number:
-            self._catch_up(ranking, bundle, selector)
+            self._catch_up(ranking)
         heap = ranking.heap
         while heap:
             if not (group := living.get(heap[0] & _NUMBER_MASK)):
@@ -123,10 +134,10 @@ class Pool:
                 break
         return heap
 
-    def _catch_up(self, ranking: _Ranking, bundle: Bundle, selector: Selector) -> None:
-        asked = dict(bundle)
-        is_by_device = not BY_DEVICE.isdisjoint(asked)
-        seen, gpu, others, new = ranking.seen, asked.pop(GPU, 0), () if is_by_device else asked.items(), []
+    def _catch_up(self, ranking: _Ranking) -> None:
+        """Scores the groups that have been made since the ranking was last read."""
+        bundle, selector, seen = ranking.bundle, ranking.selector, ranking.seen
+        gpu, others, new = ranking.gpu, ranking.non_gpu, []
         for group in reversed(self._by_number.values()):
             if group.number < seen:
                 break
@@ -141,7 +152,7 @@ class Pool:
                     if not (selector and mismatch(selector, free.labels)):
                         new.append(group)
         ranking.seen = self._next_number
-        if is_by_device:
+        if ranking.is_by_device:
             new = [group for group in new if not group.free.short(bundle)]
         if new:
             for group, score in zip(new, self.scores([group.free for group in new], bundle), strict=True):

@@ -148,7 +148,7 @@ class PreemptionSearch:
         pool, holder, amounts = self._ledger.pool, victim.lease.job, amounts_of(victim.pieces)
         for name, bundle, devices in victim.pieces:
             if free := pool.free_by_node.get(name):
-                pool.set(name, (free.give if sign > 0 else free.take)(bundle, devices))
+                pool.set(name, free.moved(bundle, devices, sign))
                 self._altered.add(name)
         for held in self._left_to(holder):
             add_into(held, amounts, -sign)

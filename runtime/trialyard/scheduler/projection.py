@@ -68,6 +68,32 @@ class ProjectedState:
         futures = (*self._soon.values(), *self._later.values()) if later else self._soon.values()
         return any(not free.short(bundle) for bundle in set(request.bundles) for free in futures)
 
+    def soon_without(self, leases: Iterable[Lease]) -> list[FreeResources]:
+        """What would be free soon if these leases left too, on each node where that may be more than now."""
+        free_by_node = dict(self.free_by_node(later=False))
+        for name, bundle, devices in (piece for lease in leases for piece in lease.pieces):
+            free = free_by_node.get(name) or self._ledger.nodes[name].offered()
+            free_by_node[name] = free.give(bundle, devices)
+        return list(free_by_node.values())
+
+    def lendable(self, queue: Queue, priority: int, guaranteed: bool) -> dict[str, FreeResources]:
+        """By node, what is free but reserved for slow nominations, and may be lent to such adaptive work.
+
+        That delays nobody, provided that each job that it is reserved for could evict this work again.
+        """
+
+        def could_evict(reservation: Reservation) -> bool:
+            holder = reservation.ask.job
+            if holder.queue is queue:
+                return holder.priority > priority
+            return not guaranteed and (reservation.guaranteed or holder.priority > priority)
+
+        return {
+            name: self._ledger.nodes[name].offered()
+            for name, reservations in self.reservations.items()
+            if all(reservation.slow and could_evict(reservation) for reservation in reservations)
+        }
+
     def uses(self, later: bool) -> dict[Queue, Use]:
         """A copy of what every queue will use."""
         uses = {}
@@ -85,6 +111,8 @@ class ProjectedState:
 
     def allows(self, job: Job, amounts: Amounts) -> bool:
         """Whether the quotas would hold now, soon and later, if the job were granted these amounts."""
+        if not self._ledger.has_quotas:
+            return True
         ledger, queue, adaptive = self._ledger, job.queue, job.spec.adaptive
         if ledger.excess(queue, job.user, adaptive, amounts):
             return False
@@ -99,9 +127,7 @@ class ProjectedState:
         for name, bundle, devices in pieces:
             if self._track(name):
                 for free_by_node in (self._soon, self._later):
-                    free_by_node[name] = (free_by_node[name].give if sign > 0 else free_by_node[name].take)(
-                        bundle, devices
-                    )
+                    free_by_node[name] = free_by_node[name].moved(bundle, devices, sign)
                 self._offer(name)
 
     def follow_ledger(self, pieces: Iterable[Piece], sign: int) -> None:

@@ -63,7 +63,7 @@ class Victim(NamedTuple):
 
     @property
     def pieces(self) -> tuple[Piece, ...]:
-        return tuple(self.lease.pieces[index] for index in self.indexes)
+        return tuple([self.lease.pieces[index] for index in self.indexes])
 
 
 class Holdings(NamedTuple):
@@ -97,7 +97,11 @@ class PreemptionRight:
             job.queue, job.user, plus(job.queue.charged.of(job.user), amounts)
         )
         if past := pending.past_share(job.queue, job.user):
-            self._user_share += min(past * _PAST_USE_MARGIN, pending.share_of(amounts) / 2)
+            self._user_share += min(past * _PAST_USE_MARGIN, self._request_share / 2)
+
+    @cached_property
+    def _request_share(self) -> float:
+        return self._pending.share_of(self.amounts)
 
     def basis(self, holder: Job, taken: Amounts, held: Holdings | None = None) -> Basis:
         """On what basis it may take `taken` from the holder. `held` includes `taken`."""
@@ -178,10 +182,11 @@ class PreemptionRight:
             if lease.ending or 0 in gone or lease.job.spec.pinned:
                 continue
             least = len(lease.ask.request.bundles)
-            parts = [(index,) for index in reversed(range(least, len(lease.pieces))) if index not in gone]
-            for indexes in (*parts, tuple(range(least))):
-                if victim := self._victim(lease, indexes, starving_at):
+            for index in reversed(range(least, len(lease.pieces))):
+                if index not in gone and (victim := self._victim(lease, (index,), starving_at)):
                     victims.append(victim)
+            if victim := self._victim(lease, tuple(range(least)), starving_at):
+                victims.append(victim)
         return sorted(victims, key=self._cheapest_first)
 
     def idle_victims(self, leases: Collection[Lease], taken: dict[Lease, set[int]]) -> list[Victim]:
@@ -214,7 +219,7 @@ class PreemptionRight:
 
     def _victim(self, lease: Lease, indexes: tuple[int, ...], starving_at: float | None) -> Victim | None:
         job = lease.job
-        amounts = amounts_of(tuple(lease.pieces[index] for index in indexes))
+        amounts = amounts_of([lease.pieces[index] for index in indexes])
         basis = self.basis(job, amounts)
         if basis == Basis.FAIR_SHARE and lease.owed and lease.slot == SlotActivity.STARTING:
             basis = Basis.NONE
@@ -233,7 +238,7 @@ class PreemptionRight:
             and job.priority == self.job.priority
             and now >= lease.granted_at + MIN_LEASE_SECONDS
             and lease.slot != SlotActivity.STARTING
-            and self._pending.share_of(lease.ask.amounts) < self._pending.share_of(self.amounts)
+            and self._pending.share_of(lease.ask.amounts) < self._request_share
             and not self.protected(job.queue, amounts, job.queue.charged.total)
             and not self._user_has_had_its_turn(job)
         )
@@ -249,7 +254,7 @@ class PreemptionRight:
         if holder.queue is not queue or holder.user == user:
             return False
         lead = max(0.0, pending.past_share(queue, user) - pending.past_share(queue, holder.user))
-        own = pending.user_share(queue, user) + min(lead, pending.share_of(self.amounts))
+        own = pending.user_share(queue, user) + min(lead, self._request_share)
         return own >= pending.user_share(queue, holder.user)
 
     def _cheapest_first(self, victim: Victim) -> tuple[float, ...]:

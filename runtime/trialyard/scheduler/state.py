@@ -1,7 +1,7 @@
 """The records that the core keeps. Only the core changes them."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TypeVar
@@ -16,6 +16,9 @@ from trialyard.scheduler.free_resources import FreeResources, Piece
 from trialyard.scheduler.variants import Variant
 
 Value = TypeVar("Value")
+
+# These are immutable, so all jobs and leases can start with the same ones.
+_NO_CONTROLS, _NO_PROGRESS, _NO_SPEED = Controls(), Progress(), Speed()
 
 
 class NodeState(StrEnum):
@@ -151,7 +154,7 @@ class Job:
     """It is granted nothing for now: it is suspended or paused, or its driver has been dismissed."""
     exit_status: int = 0
     """Once it has ended, what `trialyard wait` exits with."""
-    controls: Controls = field(default_factory=Controls)
+    controls: Controls = _NO_CONTROLS
     applied: int = 0
     """The revision of `controls` that its driver has acted on."""
     hosting: Hosting | None = None
@@ -163,7 +166,7 @@ class Job:
     revision: int = 0
     running: int = 0
     pending: int = 0
-    progress: Progress = field(default_factory=Progress)
+    progress: Progress = _NO_PROGRESS
     """For display only, so a change of it alone is not worth a write to the store."""
     asks: dict[int, "Ask"] = field(default_factory=dict)
     leases: dict[int, "Lease"] = field(default_factory=dict)
@@ -238,8 +241,10 @@ class Job:
         return bool(self.outcome) and (not self.hosting or self.needs_driver)
 
     def note_fitted(self, asks: Iterable["Ask"]) -> None:
-        for ask in (each for each in asks if each.shape in self.feasible and not each.refusal):
-            self.fitted |= {name: max(units, self.fitted.get(name, 0)) for name, units in ask.amounts.items()}
+        for ask in asks:
+            if ask.shape in self.feasible and not ask.refusal:
+                for name, units in ask.amounts.items():
+                    self.fitted[name] = max(units, self.fitted.get(name, 0))
 
     def has_driver(self, driver: int) -> bool:
         """Whether the driver with this number is the job's present one. An attached driver has 0."""
@@ -301,7 +306,7 @@ class Lease:
     runs: int = 0
     trial: int | None = None
     """The number of the trial that its slot started last, or that it was resized for."""
-    speed: Speed = field(default_factory=Speed)
+    speed: Speed = _NO_SPEED
     """That trial's. Neither is stored, since the driver repeats both to a manager that has restarted."""
     is_restored: bool = False
     """It was read from the store, and its driver has not reported on it since."""
@@ -338,7 +343,7 @@ class Lease:
 
     @property
     def nodes(self) -> list[str]:
-        return list(dict.fromkeys(piece.node for piece in self.pieces))
+        return list({piece.node: None for piece in self.pieces})
 
     @property
     def gpus(self) -> list[tuple[str, int]]:
@@ -349,6 +354,11 @@ class Lease:
     def size(self) -> int:
         """How many replicas or learners it has."""
         return len(self.pieces) - self.ask.request.first_rank
+
+    @property
+    def is_grown(self) -> bool:
+        """It is elastic, and has pieces beyond the least that its request needs."""
+        return len(self.pieces) > len(self.ask.request.bundles)
 
     @property
     def grows_by(self) -> dict[str, int]:
@@ -370,5 +380,5 @@ class Lease:
         return tuple(self.pieces[index] for index in self.keep) if self.ending else self.pieces
 
 
-def amounts_of(pieces: tuple[Piece, ...]) -> dict[str, int]:
-    return total_of(piece.bundle for piece in pieces)
+def amounts_of(pieces: Sequence[Piece]) -> dict[str, int]:
+    return dict(pieces[0].bundle) if len(pieces) == 1 else total_of([piece.bundle for piece in pieces])

@@ -53,6 +53,8 @@ def check_permanent_limits(ledger: Ledger, queue: Queue, request: Request, adapt
             "A range of learners or replicas is resized by checkpoint and restart, so it needs "
             "adaptive=True. Set that, or give one number."
         )
+    if not (queue.config.limit or queue.config.user_limit):
+        return
     least = variants_of(ledger.empty, request)[-1].amounts
     if GPU_MEMORY in total_of(request.bundles) and not place(ledger.empty, request):
         least = least | {GPU: 1}  # Its share of the devices that may yet join is not known.
@@ -69,8 +71,10 @@ def missing_nodes(ledger: Ledger, queue: Queue, request: Request, adaptive: bool
     """Why the living nodes could never hold the request, with the fix; empty if they could."""
     if place(ledger.empty, request) is None:
         return _why_no_placement(ledger, request)
+    if adaptive or not ledger.has_quotas:
+        return ""
     for name, units in variants_of(ledger.empty, request)[-1].amounts.items():
-        if not adaptive and units > (most := _non_adaptive_ceiling(ledger, queue, name, units)):
+        if units > (most := _non_adaptive_ceiling(ledger, queue, name, units)):
             return (
                 f"each trial needs {describe({name: units})}, but non-adaptive work in queue {queue.name!r} "
                 f"may hold {describe({name: most})}: the rest is guaranteed to other queues.\n"
