@@ -1,6 +1,6 @@
 """Finds and reserves the bundles that elastic leases grow by, for the length of one pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from trialyard.model.quantities import GPU, GPU_MEMORY, Amounts, total_of
@@ -52,8 +52,12 @@ class Enlarger:
             self._ledger.pending, job, _most_for_more(lease, count), self._projected.deferred(job.queue)
         )
 
-    def spare_pieces(self, grown: list[Lease], right: PreemptionRight) -> list[Victim]:
-        others = (x for x in grown if x not in self.gained and x.job is not right.job)
+    def spare_pieces(self, grown: Iterable[Lease], right: PreemptionRight) -> list[Victim]:
+        """What the right lets its job take of these leases' spare pieces."""
+        # Once shares are even it applies to nobody, which can be told without a look at each lease.
+        if not any(right.preemptible_leases()):
+            return []
+        others = (x for x in grown if x not in self.gained and right.applies_to(x.job))
         return [victim for victim in right.victims(others, self._projected.taken) if not victim.whole]
 
     def upper_bound(self, lease: Lease, victims: list[Victim]) -> int:

@@ -57,7 +57,7 @@ class Growth:
         self._stuck: set[Ask] = set()
         """Nothing was found for one lease of each of these asks, so there is nothing for its others either.
         """
-        self._grown = [x for x in ledger.elastic if x.size > x.ask.request.gang and x not in fresh]
+        self._grown = [x for x in ledger.elastic if x.is_grown and x not in fresh]
         self._equals = equals_of(ledger, projected, self._enlarger, fresh)
         self._own_steps: dict[Lease, Step | None] = {}
         """What each lease that is sized by gain tries next in its own place in line."""
@@ -146,7 +146,7 @@ class Growth:
                 return equals.step_for(lease)
             return equals.step_for(lease, min(count - 1, enlarger.upper_bound(lease, [])))
         right = enlarger.right(lease, count)
-        victims = enlarger.spare_pieces([x for x in self._grown if self._equals.get(x) is not equals], right)
+        victims = enlarger.spare_pieces((x for x in self._grown if self._equals.get(x) is not equals), right)
         if takes_from_equals and not self._settles_for_free_room(lease):
             victims += right.gain_victims(equals.pieces_worth_less(step))
         most = enlarger.upper_bound(lease, victims)
