@@ -1,7 +1,7 @@
 """The order in which one pass serves the pending queue, while its grants keep changing that order."""
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import count
 
 from trialyard.scheduler.pending import PendingQueue, SchedulingClass
@@ -55,6 +55,15 @@ class Line:
     def put_back(self, source: Source) -> None:
         """The source has been served, which has moved shares, and may want more."""
         self._enter(source)
+        self._sort_users()
+
+    def asks(self) -> Iterator[Ask]:
+        return (entry[-1] for heap in self._heaps.values() for entry in heap)
+
+    def keep_only(self, is_kept: Callable[[Ask], bool]) -> None:
+        """The other sources leave the line for this pass."""
+        for heap in self._heaps.values():
+            heap[:] = sorted([entry for entry in heap if is_kept(entry[-1])])
         self._sort_users()
 
     def _enter(self, source: Source) -> None:

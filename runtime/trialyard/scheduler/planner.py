@@ -10,11 +10,12 @@ Nominations and orders are worked out anew in every pass, so an order that is no
 import math
 from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import islice
 
 from trialyard.model.request import Request
 from trialyard.model.slots import Order
+from trialyard.scheduler.free_resources import FreeResources
 from trialyard.scheduler.growth import Growth
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.line import Line, Source, Turn
@@ -67,7 +68,7 @@ class Pass:
         self._owed_beyond = {
             ask.job.queue: ask.job.priority
             for ask in sorted(self._owed_asks, key=lambda ask: ask.job.priority)
-            if ask.unmet and ledger.pending.rank(ask).beyond_guarantee
+            if ask.unmet and not within_guarantee(ask.job.queue, ask.amounts)
         }
         """By queue, the highest priority that is owed a lease which the queue's guarantee does not cover."""
         self._nominations = 0
@@ -85,15 +86,18 @@ class Pass:
         self._recall_from_steered_jobs()
         for lease in self._ledger.overdue:
             self._recall(lease, "its queue's max_trial_time")
-        self._recall_beyond_limits()
+        if self._ledger.has_quotas:
+            self._recall_beyond_limits()
         self._clear_nodes_with_problems()
         self._serve_pending()
-        growth = Growth(self._ledger, self._projected, self._fresh, self._now)
-        growth.run()
+        if self._ledger.elastic:
+            growth = Growth(self._ledger, self._projected, self._fresh, self._now)
+            growth.run()
+            self._wake_at(growth.wake_at)
         self._projected.close()
         self._give_orders()
         self._next.reservations = self._projected.reservations
-        self._wake_at(min(growth.wake_at, self._sampler.wake_at))
+        self._wake_at(self._sampler.wake_at)
         return self._next
 
     def _clear_draining_nodes(self) -> None:
@@ -149,14 +153,18 @@ class Pass:
     def _serve_pending(self) -> None:
         """Serves asks in order, one lease at a time, until none can be granted or nominated."""
         line = Line(self._ledger.pending, [*self._last.owed, *self._ledger.pending.classes], self._turn)
+        may_drop = True
         while found := line.pop(self._is_in_vain):
             source, ask = found
-            if isinstance(source, SchedulingClass):
-                is_served = self._serve(ask, owed=False)
-            elif is_served := self._serve(ask, owed=True):
-                self._last.owed[source] -= 1
-            if is_served:
+            if not isinstance(source, SchedulingClass):
+                if self._serve(ask, owed=True):
+                    self._last.owed[source] -= 1
+                    line.put_back(source)
+            elif self._serve(ask, owed=False):
                 line.put_back(source)
+            elif may_drop and self._can_no_longer_interrupt(ask):
+                self._drop_what_cannot_fit(line, ask.job.priority)
+                may_drop = False
 
     def _turn(self, source: Source) -> tuple[Turn, Ask] | None:
         """The source's place in the order, and its ask; None if it wants nothing more.
@@ -209,6 +217,55 @@ class Pass:
             self._in_vain.add(class_of(ask)[:-1])
         return False
 
+    def _can_no_longer_interrupt(self, ask: Ask) -> bool:
+        """Whether the pass has spent all that it may on waiting for trials to end, and neither this ask nor
+        those behind it has the priority to evict one.
+        """
+        if self._starving_tries < _STARVING_TRIES or self._may_wait_for_trials:
+            return False
+        job, pending = ask.job, self._ledger.pending
+        return not (
+            within_guarantee(job.queue, ask.amounts) or pending.has_adaptive_holder_below(job.priority)
+        )
+
+    def _drop_what_cannot_fit(self, line: Line, priority: int) -> None:
+        """Takes out of the line the asks that would each fail in their turn. In a long queue that is nearly
+        all, and to search for each would be most of the pass. None in the line is above `priority`.
+
+        If no running trial can be touched, the rest of the pass can only hand out what is free, what is about
+        to be, and slots that run no trial. So a bundle that fits in none of that now never will in this pass.
+        """
+        ledger, projected = self._ledger, self._projected
+        takeable = self._sampler.takeable_without_scan(priority, projected.taken)
+        if takeable is None or ledger.with_idle_gpus:
+            return
+        # A guarantee gives the right to evict, and a queue that loses a slot may come to be within its own.
+        shrinking = {lease.job.queue for lease in takeable if lease.job.queue.config.guarantee}
+        if ledger.has_quotas and any(
+            ask.job.queue in shrinking or within_guarantee(ask.job.queue, ask.variants[-1].amounts)
+            for ask in line.asks()
+        ):
+            return
+        soon = projected.soon_without(takeable)
+
+        @cache
+        def soon_or_lent(queue: Queue, priority: int) -> list[FreeResources]:
+            return [*soon, *projected.lendable(queue, priority, guaranteed=False).values()]
+
+        def may_fit(ask: Ask) -> bool:
+            """Any one bundle that fits nowhere rules a request out. The last is its gang's, if it has one."""
+            job, request = ask.job, ask.request
+            bundle = request.bundles[-1]
+            for free in soon_or_lent(job.queue, job.priority) if job.spec.adaptive else soon:
+                if not free.short(bundle):
+                    return True
+            return ledger.pool.best(bundle, request.selector) is not None
+
+        line.keep_only(may_fit)
+
+    def _may_be_starving(self, ask: Ask) -> bool:
+        return self._starving_tries < _STARVING_TRIES and not (ask.held or ask.nominated)
+
     def _is_in_vain(self, source: Source, ask: Ask) -> bool:
         """Whether to skip a class because a user who is ahead has found nothing for the same request.
 
@@ -217,7 +274,7 @@ class Pass:
         """
         if not isinstance(source, SchedulingClass) or source[:-1] not in self._in_vain:
             return False
-        if self._starving_tries < _STARVING_TRIES and not (ask.held or ask.nominated):
+        if self._may_be_starving(ask):
             return False
         job = ask.job
         if not (job.user in self._with_quick_victims or self._may_wait_for_trials):
@@ -238,26 +295,15 @@ class Pass:
             self._promised_drivers[job] = None
 
     def _borrow(self, ask: Ask, request: Request) -> Placement | None:
-        """Places adaptive work on resources that are reserved for slow nominations. That delays nobody,
-        provided that each job they are reserved for could evict this work again.
-        """
-        if not ask.job.spec.adaptive or not self._projected.reservations:
+        """Places adaptive work on resources that are reserved for slow nominations."""
+        job = ask.job
+        if not job.spec.adaptive or not self._projected.reservations:
             return None
-        job, guaranteed = ask.job, not self._ledger.pending.rank(ask).beyond_guarantee
-
-        def could_evict(reservation: Reservation) -> bool:
-            holder = reservation.ask.job
-            if holder.queue is job.queue:
-                return holder.priority > job.priority
-            return not guaranteed and (reservation.guaranteed or holder.priority > job.priority)
-
-        lent = {
-            name: self._ledger.nodes[name].offered()
-            for name, reservations in self._projected.reservations.items()
-            if all(reservation.slow and could_evict(reservation) for reservation in reservations)
-        }
+        lent = self._projected.lendable(job.queue, job.priority, within_guarantee(job.queue, ask.amounts))
+        if not lent:
+            return None
         with self._projected.pool_showing(lent):
-            return place(self._ledger.pool, request) if lent else None
+            return place(self._ledger.pool, request)
 
     def _preempt(self, ask: Ask, right: PreemptionRight, allowed: bool) -> bool:
         if not self._sampler.weighs_all:
@@ -310,9 +356,7 @@ class Pass:
         The first blocked request that holds nothing picks some nodes, and whatever comes free on them is
         reserved for it. Returns whether it was nominated.
         """
-        if ask.held or ask.nominated or self._starving_tries >= _STARVING_TRIES:
-            return False
-        if not self._ledger.pending.has_holders:
+        if not (self._may_be_starving(ask) and self._ledger.pending.has_holders):
             return False
         self._starving_tries += 1
         plan = self._wait_on(self._last.waits_on.get(ask, []), ask, right, allowed)

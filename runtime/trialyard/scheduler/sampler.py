@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 
 from trialyard.model.labels import mismatch
+from trialyard.model.slots import SlotActivity
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.pending import SchedulingClass, class_of
 from trialyard.scheduler.rights import PreemptionRight
@@ -69,6 +70,18 @@ class VictimSampler:
         idle = (lease for lease in self._ledger.idle if lease not in taken)
         return [*(chosen.popleft() if chosen else ()), *islice(idle, _first_width(ask))]
 
+    def takeable_without_scan(self, priority: int, taken: Container[Lease]) -> list[Lease] | None:
+        """For asks up to this priority that can neither evict a trial nor wait for one: all that their
+        searches could take, which is the slots among `first_candidates` that run no trial. None if they might
+        be given a sample too, since some elastic lease has spare pieces or a scan is under way.
+        """
+        scans = (*self._scans, *self._last_scans)
+        if any(self._grown()) or any(not slow and each.priority <= priority for each, slow in scans):
+            return None
+        chosen = (lease for plans in self._last_chosen.values() for victims in plans for lease in victims)
+        leases = dict.fromkeys((*self._ledger.idle, *chosen))
+        return [x for x in leases if x.slot != SlotActivity.RUNNING and not x.ending and x not in taken]
+
     def sample(self, ask: Ask, right: PreemptionRight, slow: bool, taken: Container[Lease]) -> list[Lease]:
         """The scan's next leases; empty while it is backing off.
 
@@ -110,9 +123,12 @@ class VictimSampler:
         scan.sample, scan.width = [], min(scan.width * _WIDER, _WIDEST + _WIDER * _first_width(ask))
         self.wake_at = min(self.wake_at, scan.retry_at)
 
+    def _grown(self) -> Iterator[Lease]:
+        return (lease for lease in list(self._ledger.elastic) if lease.is_grown)
+
     def _interruptible(self, right: PreemptionRight) -> Iterator[Lease]:
-        grown = (x for x in list(self._ledger.elastic) if len(x.pieces) > len(x.ask.request.bundles))
-        return chain((x for x in grown if right.applies_to(x.job)), right.preemptible_leases(evictable=True))
+        shrinkable = (lease for lease in self._grown() if right.applies_to(lease.job))
+        return chain(shrinkable, right.preemptible_leases(evictable=True))
 
     def _by_node(self, ask: Ask, candidates: Iterable[Lease]) -> Iterator[list[Lease]]:
         """The leases on the candidates' nodes, by node: a large bundle needs several on one node."""
