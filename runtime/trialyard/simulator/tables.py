@@ -5,6 +5,7 @@ import io
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -42,21 +43,26 @@ def read_table(
 ) -> list[T]:
     records = _records(path, required)
     line, header = next(records, (1, []))
-    try:
+    with _naming_line(path, line):
         places = _places(header, required, optional)
-    except InvalidRequestError as error:
-        raise InvalidRequestError(f"{path}, line {line}: {error}") from None
     items = []
     for line, cells in records:
-        try:
+        with _naming_line(path, line):
             if any(cells[len(header) :]) or any(places[name] >= len(cells) for name in required):
-                raise InvalidRequestError(f"it has {len(cells)} values, but the header has {len(header)}.")
+                values = "1 value" if len(cells) == 1 else f"{len(cells)} values"
+                raise InvalidRequestError(f"it has {values}, but the header has {len(header)}.")
             items.append(convert({name: cells[at] for name, at in places.items() if at < len(cells)}))
-        except InvalidRequestError as error:
-            raise InvalidRequestError(f"{path}, line {line}: {error}") from None
     if not items:
         raise InvalidRequestError(f"{path} has a header but no rows.")
     return items
+
+
+@contextmanager
+def _naming_line(path: Path, line: int) -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        raise InvalidRequestError(f"{path}, line {line}: {error}") from None
 
 
 def _places(header: list[str], required: Sequence[str], optional: Sequence[str]) -> dict[str, int]:

@@ -73,6 +73,7 @@ def test_a_pod_list_reads_the_same_however_it_was_saved(saved, text):
         (HEADER + "p,1,1,2,500,\n", "line 2: .*fraction of one device"),
         (HEADER + "p,1,1,1,0,\n", "line 2: num_gpu is 1 and gpu_milli is 0"),
         (HEADER + "p,12,000,1,1,1000,T4\n", "line 2: it has 7 values"),
+        (HEADER + "p\n", "line 2: it has 1 value, but"),
         ("Pods\n\n" + HEADER + "p,x,1,0,0,\n", "line 4: cpu_milli is 'x'"),
         ("sep=,\n" + HEADER.replace("cpu_milli", "cpu_mili"), "line 2: .*'cpu_mili' meant to be"),
         ("", "line 1: the header lacks"),
