@@ -97,7 +97,7 @@ class Core:
                 self._hosted.submit(spec, submission, owner, now)
             case events.JobSteered(number, change):
                 for job in steering.steer(self.ledger, self._job_table, self.existing_job(number), change):
-                    self._hosted.note(job)
+                    self._hosted.update_awaiting(job)
             case events.JobReopened(number, folder, add_samples, options):
                 self._reopen(
                     self.existing_job(number), folder, Change(False, options, add_samples=add_samples)

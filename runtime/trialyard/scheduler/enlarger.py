@@ -15,10 +15,6 @@ from trialyard.scheduler.rights import PreemptionRight, Victim
 from trialyard.scheduler.state import Lease, amounts_of
 
 
-class _FreePlan(Plan):
-    """Its placement is free already."""
-
-
 class Enlarger:
     def __init__(self, ledger: Ledger, projected: ProjectedState) -> None:
         self._ledger, self._projected = ledger, projected
@@ -87,14 +83,14 @@ class Enlarger:
                 return place(ledger.pool, added)
 
         if projected.allows(lease.job, right.amounts) and (free := locate()):
-            return _FreePlan(free, [])
-        if not ((spare := victims()) or projected.differs):
+            return Plan(free, [], is_free=True)
+        if not ((spare := victims()) or projected.future_differs_from_now):
             return None
         plan = PreemptionSearch(ledger, projected, right, locate).find(spare)
         return plan if plan and not plan.slow else None
 
     def reserve(self, lease: Lease, right: PreemptionRight, plan: Plan) -> None:
-        if isinstance(plan, _FreePlan):
+        if plan.is_free:
             self._projected.move(plan.placement, -1)
         else:
             commit(self._projected, lease.ask, right, plan)
@@ -102,7 +98,7 @@ class Enlarger:
         self._projected.charge(lease.job, right.amounts, 1)
         self.gained[lease] = self.gained.get(lease, ()) + plan.placement
         if plan.victims:
-            lease.owed_size = self.size_of(lease)
+            lease.target_size = self.size_of(lease)
 
     def _pieces(self, lease: Lease) -> Placement:
         return lease.pieces + self.gained.get(lease, ())

@@ -12,7 +12,7 @@ from trialyard.scheduler import waits
 from trialyard.scheduler.ledger import Ledger
 from trialyard.scheduler.placement import place
 from trialyard.scheduler.projection import Reservation
-from trialyard.scheduler.quota import Excess, Quota, passed
+from trialyard.scheduler.quota import Excess, Quota, exceeded
 from trialyard.scheduler.rights import Basis, PreemptionRight
 from trialyard.scheduler.state import Ask, Job, Lease, Node, NodeState
 from trialyard.scheduler.validation import missing_nodes
@@ -100,7 +100,7 @@ class _Diagnosis:
             return {waits.MissingNodes(refusal, tuple(dead[:_DEAD_NODES_NAMED])): 0}
         least = ask.variants[-1].amounts
         for is_user_limit, limits in ((False, job.queue.config.limit), (True, job.queue.config.user_limit)):
-            if name := min(passed(least, limits), default=None):
+            if name := min(exceeded(least, limits), default=None):
                 return {waits.AboveLimit(job.queue.name, is_user_limit, name, limits[name]): 0}
         if over := ledger.excess(job.queue, job.user, job.spec.adaptive, least):
             return {self._over_quota(over): 0}

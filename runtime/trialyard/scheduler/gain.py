@@ -59,7 +59,7 @@ class Equals:
         fresh: Collection[Lease],
     ) -> None:
         self._projected, self._enlarger, self._fresh = projected, enlarger, fresh
-        self._pending, self._standing = ledger.pending, (leases[0].job.queue, leases[0].job.priority)
+        self._pending, self._first_job = ledger.pending, leases[0].job
         # Each user weighs the same however many jobs they have, and so does each of their jobs.
         leases_of_job = Counter(lease.job for lease in leases)
         jobs_of_user = Counter(job.user for job in leases_of_job)
@@ -74,7 +74,9 @@ class Equals:
         self.rivals = [
             x
             for x in ledger.elastic
-            if x not in self._weights and self._stands_with(x.job) and names & x.grows_by.keys()
+            if x not in self._weights
+            and self._has_same_queue_and_priority(x.job)
+            and names & x.grows_by.keys()
         ]
         """The other elastic leases of their queue and priority that grow by some of the same resources."""
         self.waiting: dict[Lease, None] = {}
@@ -162,10 +164,12 @@ class Equals:
             (x.job, x.grows_by) for x in growing if not x.is_sized_by_gain or would_gain(x)
         ]
         waiting = (self._pending.first(each) for each in self._pending.classes)
-        return claims + [(x.job, x.amounts) for x in waiting if x and x.held and self._stands_with(x.job)]
+        return claims + [
+            (x.job, x.amounts) for x in waiting if x and x.held and self._has_same_queue_and_priority(x.job)
+        ]
 
-    def _stands_with(self, job: Job) -> bool:
-        return (job.queue, job.priority) == self._standing
+    def _has_same_queue_and_priority(self, job: Job) -> bool:
+        return job.queue is self._first_job.queue and job.priority == self._first_job.priority
 
     @cached_property
     def _spare_pieces(self) -> list[tuple[float, Lease, int]]:

@@ -91,23 +91,23 @@ class Growth:
             if not equals.waiting:
                 yield self._turn(lease, is_for_equals=True)
             equals.waiting[lease] = None
-            if equals.rivals or self._owed(lease):
-                self._own_steps[lease] = equals.step_for(lease, self._owed(lease) or None)
+            if equals.rivals or self._bundles_freed_for(lease):
+                self._own_steps[lease] = equals.step_for(lease, self._bundles_freed_for(lease) or None)
                 yield self._turn(lease)
 
     def _turn(self, lease: Lease, is_for_equals: bool = False) -> _Turn:
         rank = self._ledger.pending.rank(lease.ask, lease.grows_by)
         if is_for_equals:
             rank = rank._replace(user_share=math.inf)
-        elif self._owed(lease):
+        elif self._bundles_freed_for(lease):
             rank = rank._replace(queue_share=-math.inf)
         return _Turn(
             rank, self._enlarger.size_of(lease), lease not in self._fresh, lease.id, is_for_equals, lease
         )
 
-    def _owed(self, lease: Lease) -> int:
-        """The bundles that others were shrunk for. It goes first for those, or they could take them back."""
-        return max(0, lease.owed_size - self._enlarger.size_of(lease))
+    def _bundles_freed_for(self, lease: Lease) -> int:
+        """Others were shrunk for these. It goes first for them, or those others could take them back."""
+        return max(0, lease.target_size - self._enlarger.size_of(lease))
 
     def _serve(self, lease: Lease, is_for_equals: bool) -> bool:
         """Returns whether to be in line again."""
@@ -120,7 +120,7 @@ class Growth:
         if lease not in equals.waiting or not (step := self._own_steps[lease]):
             return False
         following = self._try_step(step, equals, takes_from_equals=False)
-        self._own_steps[lease] = following if equals.rivals or self._owed(lease) else None
+        self._own_steps[lease] = following if equals.rivals or self._bundles_freed_for(lease) else None
         return True
 
     def _grow_by_one(self, lease: Lease) -> bool:
@@ -187,7 +187,7 @@ class Growth:
 
     def _restart_if_due(self, lease: Lease) -> None:
         if lease not in self._enlarger.gained:
-            lease.owed_size, lease.awaits_others_since = 0, None
+            lease.target_size, lease.awaits_others_since = 0, None
         elif lease in self._enlarger.not_yet_free and lease.awaits_others_since is None:
             lease.awaits_others_since = self._now
         if (

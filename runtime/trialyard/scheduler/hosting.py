@@ -44,7 +44,7 @@ class HostedJobs:
             if job.hosting and job.hosting.driver != DriverState.NONE:
                 self._ledger.with_driver[job] = None
                 job.hosting.deadline = now + _patience(job.hosting.driver)
-            self.note(job)
+            self.update_awaiting(job)
 
     def submit(self, spec: JobSpec, submission: Submission, owner: Owner, now: float) -> None:
         if spec.key not in self._table.by_key:
@@ -93,7 +93,7 @@ class HostedJobs:
         """Has the job's driver exit, if it has one. That is no crash."""
         hosting = job.hosting
         if not hosting or hosting.driver in (DriverState.NONE, DriverState.KILLED):
-            return self.note(job)
+            return self.update_awaiting(job)
         if kill or hosting.driver == DriverState.STARTING:
             hosting.driver = DriverState.KILLED
         elif hosting.driver == DriverState.CONNECTED:
@@ -131,8 +131,8 @@ class HostedJobs:
                 job.spec = replace(job.spec, options=replace(job.spec.options, node_wait_timeout=wait))
                 self._ledger.decisions.jobs[job] = None
 
-    def note(self, job: Job) -> None:
-        """Call it after a change that may decide whether the job needs a driver before it holds a lease."""
+    def update_awaiting(self, job: Job) -> None:
+        """Call it after a change that may decide whether the job belongs in `Ledger.awaiting_driver`."""
         is_due = bool(job.hosting and job.hosting.is_due)
         if (
             job.needs_driver
@@ -185,7 +185,7 @@ class HostedJobs:
         if not job.has_known_request:
             job.asks, job.feasible = {}, set()
         self._ledger.with_driver[job] = None
-        self.note(job)
+        self.update_awaiting(job)
         self._table.demand_changed(job)
 
     def _take_leases(self, job: Job) -> None:
@@ -201,7 +201,7 @@ class HostedJobs:
         request, job.revision = job.hosting.submission.request, 0
         self._table.set_demand(job, [events.Demand(0, request, 1)] if request else [], now)
         self._table.demand_changed(job)
-        self.note(job)
+        self.update_awaiting(job)
 
 
 def _patience(state: DriverState) -> float:

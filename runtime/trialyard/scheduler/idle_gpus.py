@@ -39,13 +39,13 @@ class IdleGpus:
         }
         forgiven = [job for job, until in self._may_preempt_at.items() if until <= now]
         for job in forgiven:
-            job.may_preempt = True
+            job.just_lost_idle_gpus = False
             del self._may_preempt_at[job]
         return bool(forgiven) or ledger.with_idle_gpus != before
 
     def note_taken(self, job: Job, now: float) -> None:
         """A job with a higher priority than the waiting one would otherwise take its GPUs straight back."""
-        job.has_idled, job.may_preempt = True, False
+        job.ever_lost_idle_gpus = job.just_lost_idle_gpus = True
         self._may_preempt_at[job] = now + job.queue.config.idle_gpu_timeout
 
     def end(self, lease: Lease, now: float) -> None:

@@ -63,7 +63,7 @@ class JobTable:
             for ask in job.asks.values():
                 if ask.unmet and not ask.held and _seconds_for_nodes(job):
                     self._await_nodes(ask, now)
-            self._place(job)
+            self._update_in_queue(job)
         for job in sorted(self._ledger.jobs.values(), key=lambda each: each.ended_unix):
             if job.outcome:
                 self._note_ended(job)
@@ -97,7 +97,7 @@ class JobTable:
         job = self.add(spec, script.owner if script else owner, now)
         if script and script.controls.paused:
             job.controls = Controls(revision=1, paused=True)
-            self._place(job)
+            self._update_in_queue(job)
         return job
 
     def reopen(self, job: Job) -> None:
@@ -247,11 +247,11 @@ class JobTable:
         """Drops the asks that are neither wanted nor held, and updates the job's place in the queue."""
         leased = {lease.ask for lease in job.leases.values()}
         job.asks = {shape: ask for shape, ask in job.asks.items() if ask.wanted or ask in leased}
-        self._place(job)
+        self._update_in_queue(job)
         self._ledger.decisions.jobs[job] = None
         self.changed = True
 
-    def _place(self, job: Job) -> None:
+    def _update_in_queue(self, job: Job) -> None:
         job.set_aside = job.suspended or job.controls.paused or bool(job.hosting and job.hosting.is_dismissed)
         self._ledger.pending.update(job)
         if job.controls.revision and job.leases:

@@ -46,7 +46,7 @@ class LeaseTable:
             and not ledger.excess(old.job.queue, old.job.user, True, amounts_of(kept))
         ):
             self._successors.add(lease := ledger.grant(old.ask, kept, now))
-            lease.trial, lease.speed, lease.owed_size = old.trial, old.speed, old.owed_size
+            lease.trial, lease.speed, lease.target_size = old.trial, old.speed, old.target_size
             lease.has_shrunk = lease.size < old.size
 
     def returned(self, lease: Lease) -> None:

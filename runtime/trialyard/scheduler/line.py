@@ -8,7 +8,7 @@ from trialyard.scheduler.pending import PendingQueue, SchedulingClass
 from trialyard.scheduler.state import Ask, Queue
 
 Source = SchedulingClass | tuple[Ask, bool]
-"""A scheduling class, which stands for its first ask, or an ask that is owed a lease."""
+"""A scheduling class, which stands for its first ask, or a key of `Carryover.nominations`."""
 Turn = tuple[tuple[int, ...], tuple[float, ...]]
 """The sort keys that count before the queue's and the user's share, and those that count after.
 The lowest goes first."""

@@ -8,7 +8,6 @@ Nominations and orders are worked out anew in every pass, so an order that is no
 """
 
 import math
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
 from itertools import islice
@@ -24,7 +23,7 @@ from trialyard.scheduler.pending import SchedulingClass, class_of
 from trialyard.scheduler.placement import Placement, place
 from trialyard.scheduler.preemption import Plan, PreemptionSearch, commit
 from trialyard.scheduler.projection import PlannedOrder, ProjectedState, Reservation
-from trialyard.scheduler.quota import add_use, passed, within_guarantee
+from trialyard.scheduler.quota import add_use, exceeded, within_guarantee
 from trialyard.scheduler.rights import MIN_LEASE_SECONDS, Cost, PreemptionRight, Victim
 from trialyard.scheduler.sampler import VictimSampler
 from trialyard.scheduler.state import Ask, Job, Lease, Queue, Use, amounts_of
@@ -44,15 +43,17 @@ _REPLAN_SECONDS = 0.25
 class Carryover:
     """What one pass leaves for the next. Losing it costs a little fairness and nothing else."""
 
-    owed: Counter[tuple[Ask, bool]] = field(default_factory=Counter)
+    nominations: dict[tuple[Ask, bool], int] = field(default_factory=dict)
     """How many leases each ask was nominated for at others' cost, by whether the nomination is slow. The next
     pass serves these first, so that what is freed goes to the ask that it was freed for.
     """
     waits_on: dict[Ask, list[str]] = field(default_factory=dict)
+    """The nodes that a starving ask has picked. It keeps to them, or they would never come free for it."""
     reservations: dict[str, list[Reservation]] = field(default_factory=dict)
     sampler: VictimSampler | None = None
     pauses: Pauses = field(default_factory=Pauses)
     ordered: list[Lease] = field(default_factory=list)
+    """The leases that the pass gave an order, which the next withdraws unless it gives that again."""
     wake_at: float = math.inf
 
 
@@ -64,20 +65,23 @@ class Pass:
         self._projected = ProjectedState(ledger)
         self._sampler = VictimSampler(ledger, last.sampler, now, sampling_threshold)
         self._next = Carryover(sampler=self._sampler, pauses=last.pauses)
-        self._owed_asks = {ask for ask, _ in last.owed}
-        self._owed_beyond = {
+        self._nominees = {ask for ask, _ in last.nominations}
+        """The asks for which other leases give way, by a plan of the last pass or of this one."""
+        self._nominated_beyond_guarantee = {
             ask.job.queue: ask.job.priority
-            for ask in sorted(self._owed_asks, key=lambda ask: ask.job.priority)
+            for ask in sorted(self._nominees, key=lambda ask: ask.job.priority)
             if ask.unmet and not within_guarantee(ask.job.queue, ask.amounts)
         }
-        """By queue, the highest priority that is owed a lease which the queue's guarantee does not cover."""
-        self._nominations = 0
-        self._slow_nominations: Counter[Ask] = Counter()
+        """By queue, the highest priority among the last pass's nominees that its guarantee does not cover."""
+        self._nominations_made = 0
+        self._slow_nominations: dict[Ask, int] = {}
         self._starving_tries = 0
         self._in_vain: set[tuple[object, ...]] = set()
         """The classes, less their user, for which nothing was found although their quotas allowed it."""
-        self._recalled: set[Ask] = set()
-        self._recalling: PreemptionRight | None = None
+        self._has_paused_slots: set[Ask] = set()
+        """The asks for which every slot that would do has been ordered to pause after its trial."""
+        self._pausing_for: PreemptionRight | None = None
+        """Where victims are sampled, `Pauses` does that instead, for the first such ask alone."""
         self._promised_drivers: dict[Job, None] = {}
         """The submitted jobs without a driver that this pass has granted, or nominated for, a lease."""
 
@@ -130,12 +134,12 @@ class Pass:
         moved in with their job are recalled by themselves, and must not hold up the others.
         """
         for queue in self._ledger.queues.values():
-            if _passed_limits(queue, queue.charged):
+            if _exceeded_limits(queue, queue.charged):
                 leases = [x for x in self._ledger.leases.values() if x.job.queue is queue and not x.ending]
                 staying = Use()
                 for lease in (x for x in leases if not x.over_quota):
                     add_use(staying, lease.job, amounts_of(lease.pieces), 1)
-                beyond = _passed_limits(queue, staying)
+                beyond = _exceeded_limits(queue, staying)
                 for lease in (x for x in leases if not x.job.spec.pinned):
                     if not beyond.get(lease.job.user, set()).isdisjoint(lease.ask.amounts):
                         self._projected.plan_order(lease, PlannedOrder(Order.RETURN))
@@ -152,15 +156,17 @@ class Pass:
 
     def _serve_pending(self) -> None:
         """Serves asks in order, one lease at a time, until none can be granted or nominated."""
-        line = Line(self._ledger.pending, [*self._last.owed, *self._ledger.pending.classes], self._turn)
+        line = Line(
+            self._ledger.pending, [*self._last.nominations, *self._ledger.pending.classes], self._turn
+        )
         may_drop = True
         while found := line.pop(self._is_in_vain):
             source, ask = found
             if not isinstance(source, SchedulingClass):
-                if self._serve(ask, owed=True):
-                    self._last.owed[source] -= 1
+                if self._serve(ask, is_nominee=True):
+                    self._last.nominations[source] -= 1
                     line.put_back(source)
-            elif self._serve(ask, owed=False):
+            elif self._serve(ask, is_nominee=False):
                 line.put_back(source)
             elif may_drop and self._can_no_longer_interrupt(ask):
                 self._drop_what_cannot_fit(line, ask.job.priority)
@@ -169,29 +175,28 @@ class Pass:
     def _turn(self, source: Source) -> tuple[Turn, Ask] | None:
         """The source's place in the order, and its ask; None if it wants nothing more.
 
-        An ask that is owed resources which are about to be free goes before all others. One whose nomination
-        is slow goes only before asks of its own priority.
+        An ask that the last pass nominated for resources which are about to be free goes before all others.
+        One whose nomination is slow goes only before asks of its own priority.
         """
         if isinstance(source, SchedulingClass):
-            ask, owed, slow = self._ledger.pending.first(source), False, True
+            ask, is_nominee, slow = self._ledger.pending.first(source), False, True
         else:
-            ask, owed, slow = source[0] if self._last.owed[source] else None, True, source[1]
+            ask, is_nominee, slow = source[0] if self._last.nominations[source] else None, True, source[1]
         if ask is None or not ask.unmet:
             return None
-        job = ask.job
+        job, priority = ask.job, ask.job.priority
         # While slots are being recalled for a job of this queue, its lower-priority work does not count as
         # guaranteed. Otherwise that work would be granted each recalled slot again, without end. Work with a
         # slow nomination of its own is the exception: the queue that it recalls from would go before it, and
         # be granted those slots again.
-        recalled_for = self._owed_beyond.get(job.queue, -math.inf)
-        if owed:
-            recalled_for_other = job.priority < recalled_for and not slow
-        else:
-            recalled_for_other = job.priority <= recalled_for
+        recalled_for = self._nominated_beyond_guarantee.get(job.queue, -math.inf)
+        recalled_for_other = (
+            (priority < recalled_for and not slow) if is_nominee else priority <= recalled_for
+        )
         beyond = recalled_for_other or not within_guarantee(job.queue, ask.amounts)
-        return ((slow, beyond, -job.priority, not owed), (job.share, job.number, ask.shape)), ask
+        return ((slow, beyond, -priority, not is_nominee), (job.share, job.number, ask.shape)), ask
 
-    def _serve(self, ask: Ask, owed: bool) -> bool:
+    def _serve(self, ask: Ask, is_nominee: bool) -> bool:
         """Grants one lease, or nominates the ask for one. Returns whether it is worth asking for another."""
         ledger, job = self._ledger, ask.job
         if job.needs_driver and not ledger.has_room_for_driver(job, self._promised_drivers):
@@ -203,17 +208,20 @@ class Pass:
                 break
         if allowed and (placement := place(ledger.pool, request) or self._borrow(ask, request)):
             lease = ledger.grant(ask, placement, self._now)
-            lease.owed = owed or ask.held == 1
+            lease.is_spared_while_starting = is_nominee or ask.held == 1
             self._projected.follow_ledger(placement, -1)
             self._fresh.add(lease)
             self._promise_driver(job)
             return True
-        if self._nominations >= _NOMINATIONS or self._slow_nominations[ask] >= _SLOW_NOMINATIONS_PER_ASK:
+        if (
+            self._nominations_made >= _NOMINATIONS
+            or self._slow_nominations.get(ask, 0) >= _SLOW_NOMINATIONS_PER_ASK
+        ):
             return False
         right = PreemptionRight(ledger.pending, job, amounts, self._projected.deferred(job.queue))
         if self._preempt(ask, right, allowed) or self._stop_starving(ask, right, allowed):
             return True
-        if allowed and not owed:
+        if allowed and not is_nominee:
             self._in_vain.add(class_of(ask)[:-1])
         return False
 
@@ -283,7 +291,7 @@ class Pass:
 
     @property
     def _may_wait_for_trials(self) -> bool:
-        return self._sampler.weighs_all or self._slow_nominations.total() < _SAMPLED_SLOW_NOMINATIONS
+        return self._sampler.weighs_all or sum(self._slow_nominations.values()) < _SAMPLED_SLOW_NOMINATIONS
 
     @cached_property
     def _with_quick_victims(self) -> set[str]:
@@ -309,12 +317,17 @@ class Pass:
         if not self._sampler.weighs_all:
             plan = self._find_in_samples(ask, right, allowed)
             if plan and plan.cost == Cost.RECALL and len(plan.victims) == 1:
-                self._recalling = self._recalling or right
+                self._pausing_for = self._pausing_for or right
         else:
             candidates = self._victims(right, self._sampler.everything(right))
             plan = self._find(ask, right, allowed, candidates, slow=True)
-            if plan and plan.cost == Cost.RECALL and len(plan.victims) == 1 and ask not in self._recalled:
-                self._recalled.add(ask)
+            if (
+                plan
+                and plan.cost == Cost.RECALL
+                and len(plan.victims) == 1
+                and ask not in self._has_paused_slots
+            ):
+                self._has_paused_slots.add(ask)
                 for victim in self._search(ask, right).alternatives(candidates):
                     self._projected.plan_order(victim.lease, PlannedOrder(Order.PAUSE))
         if plan:
@@ -345,7 +358,9 @@ class Pass:
     ) -> Plan | None:
         projected = self._projected
         if candidates or (
-            projected.will_free_enough_for(ask.request, slow) if allowed else projected.differs
+            projected.will_free_enough_for(ask.request, slow)
+            if allowed
+            else projected.future_differs_from_now
         ):
             return self._search(ask, right).find(candidates)
         return None
@@ -402,7 +417,7 @@ class Pass:
         return sorted(idle + others, key=lambda victim: victim.cost)
 
     def _search(self, ask: Ask, right: PreemptionRight) -> PreemptionSearch:
-        fits = partial(place, self._ledger.pool, ask.variant_charged(right.amounts))
+        fits = partial(place, self._ledger.pool, ask.to_place_within(right.amounts))
         return PreemptionSearch(self._ledger, self._projected, right, fits)
 
     def _nominate(self, ask: Ask, right: PreemptionRight, plan: Plan) -> None:
@@ -412,15 +427,17 @@ class Pass:
         self._projected.nominate(ask, right.amounts)
         self._promise_driver(ask.job)
         self._sampler.found(ask, (victim.lease for victim in plan.victims))
-        self._nominations += 1
-        self._slow_nominations[ask] += plan.slow
-        if plan.victims or ask in self._owed_asks:
-            self._owed_asks.add(ask)
-            self._next.owed[ask, plan.slow] += 1
+        self._nominations_made += 1
+        if plan.slow:
+            self._slow_nominations[ask] = self._slow_nominations.get(ask, 0) + 1
+        if plan.victims or ask in self._nominees:
+            self._nominees.add(ask)
+            carried = self._next.nominations
+            carried[ask, plan.slow] = carried.get((ask, plan.slow), 0) + 1
 
     def _give_orders(self) -> None:
         orders, pauses = self._projected.orders, self._next.pauses
-        changed = pauses.advance(self._ledger, self._recalling)
+        changed = pauses.advance(self._ledger, self._pausing_for)
         if pauses.behind:
             self._wake_at(self._now + _NEXT_BATCH_SECONDS)
         for lease in dict.fromkeys((*self._last.ordered, *orders, *changed)):
@@ -443,10 +460,10 @@ class Pass:
             self._next.wake_at = min(self._next.wake_at, time)
 
 
-def _passed_limits(queue: Queue, use: Use) -> dict[str, set[str]]:
+def _exceeded_limits(queue: Queue, use: Use) -> dict[str, set[str]]:
     """By user, the resources of which they or the whole queue hold too much. Others are left out."""
     config = queue.config
-    if not ((by_all := passed(use.total, config.limit)) or config.user_limit):
+    if not ((by_all := exceeded(use.total, config.limit)) or config.user_limit):
         return {}
-    by_user = {user: by_all | passed(held, config.user_limit) for user, held in use.by_user.items()}
+    by_user = {user: by_all | exceeded(held, config.user_limit) for user, held in use.by_user.items()}
     return {user: names for user, names in by_user.items() if names}

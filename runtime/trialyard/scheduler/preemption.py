@@ -25,6 +25,8 @@ class Plan(NamedTuple):
     victims: list[Victim]
     later: bool = False
     """It relies on resources that come free only when slots recalled for other jobs finish their trials."""
+    is_free: bool = False
+    """The placement is free already. Otherwise even a plan without victims waits for some lease to go."""
 
     @property
     def slow(self) -> bool:
@@ -55,7 +57,7 @@ class PreemptionSearch:
         self._passed_over = False
 
     def find(self, candidates: list[Victim]) -> Plan | None:
-        if not self._projected.diverges:
+        if not self._projected.later_differs_from_soon:
             return self._search(candidates, later=False)
         if plan := self._search([victim for victim in candidates if victim.cost < Cost.RECALL], later=False):
             return plan

@@ -50,8 +50,8 @@ class ProjectedState:
         """What each queue will still use soon, but no longer later."""
         self._charges: list[tuple[Job, Amounts, int]] = []
         self._nominated: list[Ask] = []
-        self.diverges = False
-        """Whether soon and later may differ."""
+        self.later_differs_from_soon = False
+        """It may, once some plan has recalled a slot whose trial is still running."""
         self.reservations: dict[str, list[Reservation]] = {}
         self.taken: dict[Lease, set[int]] = {}
         """By lease, the indexes of the pieces that this pass's plans have taken."""
@@ -59,7 +59,7 @@ class ProjectedState:
         self._counted_ending = False
 
     @property
-    def differs(self) -> bool:
+    def future_differs_from_now(self) -> bool:
         return bool(self._later or self._ledger.ending)
 
     def will_free_enough_for(self, request: Request, later: bool) -> bool:
@@ -117,7 +117,7 @@ class ProjectedState:
         if ledger.excess(queue, job.user, adaptive, amounts):
             return False
         return not (
-            self.diverges
+            self.later_differs_from_soon
             and excess(queue, job.user, adaptive, amounts, self.uses(False), ledger.pending.capacity)
         )
 
@@ -151,7 +151,7 @@ class ProjectedState:
                 self._later[name] = later.meet(self._later[name])
             self._soon[name] = soon.meet(self._later[name])
             self._offer(name)
-        self.diverges |= sure
+        self.later_differs_from_soon |= sure
 
     def deferred(self, queue: Queue) -> Amounts | None:
         return use.total if (use := self._deferred.get(queue)) else None

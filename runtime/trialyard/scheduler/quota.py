@@ -42,9 +42,9 @@ def within_guarantee(queue: Queue, amounts: Amounts) -> bool:
     return bool(queue.config.guarantee) and covered(queue, amounts, plus(queue.charged.total, amounts))
 
 
-def plus(first: Amounts, second: Amounts, sign: int = 1) -> dict[str, int]:
+def plus(first: Amounts, second: Amounts) -> dict[str, int]:
     result = dict(first)
-    add_into(result, second, sign)
+    add_into(result, second)
     return result
 
 
@@ -77,6 +77,6 @@ def excess(
     return None
 
 
-def passed(use: Amounts, limit: Amounts) -> set[str]:
+def exceeded(use: Amounts, limit: Amounts) -> set[str]:
     """The resources of which more is held than the limit allows, as after it was lowered."""
     return {name for name, units in limit.items() if use.get(name, 0) > units}

@@ -82,7 +82,7 @@ _LATER_JOB_FIELDS = (
 )
 """Older formats lack these, and a job's owner, controls, progress and hosting."""
 _HOSTING_FIELDS = ("drivers", "crashes", "has_run", "is_due", "trials_left")
-_LEASE_FIELDS = ("id", "granted_at", "since", "owed", "deadline")
+_LEASE_FIELDS = ("id", "granted_at", "since", "deadline")
 _LATER_LEASE_FIELDS = (
     "over_quota",
     "charged_unix",
@@ -148,6 +148,7 @@ def _request(record: Record) -> Request:
 def _lease_record(lease: Lease) -> Record:
     return {name: getattr(lease, name) for name in (*_LEASE_FIELDS, *_LATER_LEASE_FIELDS)} | {
         "job": lease.job.number,
+        "owed": lease.is_spared_while_starting,
         "shape": lease.ask.shape,
         "pieces": [(piece.node, piece.devices) for piece in lease.pieces],
         "gpu_amounts": [dict(piece.bundle).get(GPU, 0) for piece in lease.pieces],
@@ -172,6 +173,7 @@ def _restore_lease(ledger: Ledger, record: Record) -> None:
         ending=Ending(record["ending"]) if record["ending"] else None,
         lost=set(record["lost"]),
         is_restored=True,
+        is_spared_while_starting=record["owed"],
         **{name: record[name] for name in (*_LEASE_FIELDS, *record.keys() & _LATER_LEASE_FIELDS)},
     )
     if lease.ending:

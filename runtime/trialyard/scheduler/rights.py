@@ -109,7 +109,7 @@ class PreemptionRight:
         if (
             holder is self.job
             or holder.spec.pinned
-            or not self.job.may_preempt
+            or self.job.just_lost_idle_gpus
             or self.protected(holder.queue, taken, queue_use)
         ):
             return Basis.NONE
@@ -117,14 +117,17 @@ class PreemptionRight:
 
     def protected(self, queue: Queue, taken: Amounts, queue_use: Amounts) -> bool:
         """Work within its queue's guarantee is never taken by another queue, and not always by its own."""
-        if queue is self.job.queue and not (queue.config.guarantee and self._would_start_a_cycle):
+        if queue is self.job.queue and not (queue.config.guarantee and self._must_spare_own_guarantee):
             return False
         return covered(queue, taken, queue_use)
 
     @cached_property
-    def _would_start_a_cycle(self) -> bool:
-        """Guaranteed work that this job evicted would evict another queue's job. If that outranks this one,
-        it would evict it in turn, and so on for ever.
+    def _must_spare_own_guarantee(self) -> bool:
+        """Whether the job must leave alone even the guaranteed work of its own queue, to avoid a circle.
+
+        That work, once evicted, would use the guarantee to evict a job of another queue. If that job has a
+        higher priority than this one, it would evict this one, which would evict the guaranteed work again,
+        and so on for ever. The circle cannot close if this job is not adaptive, or is itself guaranteed.
         """
         job = self.job
         if not job.spec.adaptive or covered(job.queue, self.amounts, plus(job.charged, self.amounts)):
@@ -191,7 +194,7 @@ class PreemptionRight:
 
     def idle_victims(self, leases: Collection[Lease], taken: dict[Lease, set[int]]) -> list[Victim]:
         """What it could take of these leases, whose GPUs are idle. Those that have been warned come first."""
-        if not leases or GPU not in self.amounts or self.job.has_idled:
+        if not leases or GPU not in self.amounts or self.job.ever_lost_idle_gpus:
             return []
         victims = [
             Victim(
@@ -207,7 +210,7 @@ class PreemptionRight:
 
     def gain_victims(self, pieces: Iterable[tuple[Lease, int]]) -> list[Victim]:
         """What it may take of these spare pieces of its equals, each given by its index."""
-        if not self.job.may_preempt:
+        if self.job.just_lost_idle_gpus:
             return []
         return [
             Victim(lease, (index,), Cost.SHRINK, Basis.GAIN)
@@ -221,7 +224,11 @@ class PreemptionRight:
         job = lease.job
         amounts = amounts_of([lease.pieces[index] for index in indexes])
         basis = self.basis(job, amounts)
-        if basis == Basis.FAIR_SHARE and lease.owed and lease.slot == SlotActivity.STARTING:
+        if (
+            basis == Basis.FAIR_SHARE
+            and lease.is_spared_while_starting
+            and lease.slot == SlotActivity.STARTING
+        ):
             basis = Basis.NONE
         if starving_at is not None and basis != Basis.PRECEDENCE:
             if self._crowded_out_by(lease, amounts, starving_at):
@@ -234,7 +241,7 @@ class PreemptionRight:
         job = lease.job
         return (
             job is not self.job
-            and self.job.may_preempt
+            and not self.job.just_lost_idle_gpus
             and job.priority == self.job.priority
             and now >= lease.granted_at + MIN_LEASE_SECONDS
             and lease.slot != SlotActivity.STARTING

@@ -49,7 +49,7 @@ class VictimSampler:
         self._chosen: dict[Ask, deque[list[Lease]]] = {}
         self._scans: dict[tuple[SchedulingClass, bool], _Scan] = {}
         self._last_chosen = last._chosen if last else {}
-        self._last_scans = {key: h for key, h in last._scans.items() if not h.sample} if last else {}
+        self._last_scans = {key: x for key, x in last._scans.items() if not x.sample} if last else {}
         self._weighed = self._wasted = 0
 
     @property

@@ -179,12 +179,14 @@ class Job:
     outside: dict[str, int] = field(default_factory=dict)
     """What its trials' Ray Data work holds outside its leases. It is not charged, and not stored."""
     share: float = 0.0
-    has_idled: bool = False
+    ever_lost_idle_gpus: bool = False
     """It has lost a lease for its idle GPUs, and so takes no other job's. Two jobs whose trials begin with a
     long idle phase would otherwise kill each other for ever. Not stored.
     """
-    may_preempt: bool = True
-    """False for a while after such a loss, so that it cannot take its GPUs straight back. Not stored."""
+    just_lost_idle_gpus: bool = False
+    """True for one `idle_gpu_timeout` after such a loss. Meanwhile it preempts nobody, so that it cannot take
+    its GPUs straight back. Not stored.
+    """
 
     @property
     def id(self) -> str:
@@ -274,13 +276,16 @@ class Ask:
 
     @property
     def to_place(self) -> Request:
+        """Its request with the conditions on its devices, in the variant that may go on any size of GPU."""
         return self.variants[0].request
 
-    def variant_charged(self, amounts: Amounts) -> Request:
+    def to_place_within(self, amounts: Amounts) -> Request:
+        """Likewise, in the variant that has these amounts, which are those that a quota has allowed."""
         return next(each.request for each in self.variants if each.amounts == amounts)
 
     @property
     def has_fitted(self) -> bool:
+        """Whether its job has asked for as much before, and was not refused. See `Job.fitted`."""
         return all(units <= self.job.fitted.get(name, 0) for name, units in self.amounts.items())
 
     @property
@@ -310,7 +315,7 @@ class Lease:
     """That trial's. Neither is stored, since the driver repeats both to a manager that has restarted."""
     is_restored: bool = False
     """It was read from the store, and its driver has not reported on it since."""
-    owed: bool = False
+    is_spared_while_starting: bool = False
     """It is its ask's first lease, or others gave way for it. Fair share leaves it alone while it starts."""
     order: Order = Order.KEEP
     deadline: float | None = None
@@ -322,11 +327,12 @@ class Lease:
     """Its job has moved to a queue that has no room for it."""
     has_shrunk: bool = False
     """It follows a lease that was larger. Not stored."""
-    owed_size: int = 0
-    """While it is about to grow, the size for which other leases are shrunk. Not stored."""
+    target_size: int = 0
+    """While it is about to grow, the size for which other leases are shrunk; otherwise 0. Not stored."""
     awaits_others_since: float | None = None
     """When its growth began to wait for other leases to shrink. Not stored."""
     growable_since: float | None = None
+    """Since when the room that it would grow into has been free. Not stored."""
     is_warned: bool = False
     """Its order and deadline are for its idle GPUs."""
     ending: Ending | None = None

@@ -271,7 +271,7 @@ def test_nothing_is_taken_from_a_suspended_job_or_by_one_that_lost_idle_gpus(hin
     cluster, holder, taker = eight_held_and_one_new()
     if hindrance == "suspended":
         cluster.send(JobSuspended(holder.number))
-    taker.job.may_preempt = hindrance == "suspended"
+    taker.job.just_lost_idle_gpus = hindrance != "suspended"
     cluster.train(60)
     assert (holder.sizes, holder.orders) == ([8], [Order.KEEP])
 
