@@ -7,7 +7,7 @@ from trialyard.model.quantities import GPU, GPU_MEMORY, Amounts, total_of
 from trialyard.model.request import Request
 from trialyard.scheduler.free_resources import SEPARATE_GPU
 from trialyard.scheduler.ledger import Ledger
-from trialyard.scheduler.placement import Placement, pieces_on, place
+from trialyard.scheduler.placement import Placement, can_place, pieces_on, place
 from trialyard.scheduler.pool import Pool
 from trialyard.scheduler.preemption import Plan, PreemptionSearch, commit
 from trialyard.scheduler.projection import ProjectedState
@@ -111,7 +111,7 @@ class Enlarger:
         larger, first = ask.to_place.sized(len(pieces) + count), ask.request.first_rank
         if first and SEPARATE_GPU in dict(larger.bundles[-1]):
             devices = [(piece.node, piece.devices) for piece in pieces[first:]]
-            if len(set(devices)) < len(devices) or not place(self._ledger.empty, larger):
+            if len(set(devices)) < len(devices) or not can_place(self._ledger.empty, larger):
                 return ask.request.sized(len(pieces) + count)
         return larger
 

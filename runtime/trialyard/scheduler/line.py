@@ -75,9 +75,10 @@ class Line:
         heapq.heappush(heap, (turn, next(self._ties), source, ask))
 
     def _sort_users(self) -> None:
-        queues = {queue for queue, _ in self._heaps} if len(self._heaps) > 1 else ()
-        self._queue_shares = {queue: self._pending.queue_share(queue) for queue in queues}
-        self._users = sorted(self._place_of(user) for user, heap in self._heaps.items() if heap)
+        if len(self._heaps) > 1:
+            queues = {queue for queue, _ in self._heaps}
+            self._queue_shares = {queue: self._pending.queue_share(queue) for queue in queues}
+        self._users = sorted([self._place_of(user) for user, heap in self._heaps.items() if heap])
 
     def _place_of(self, user: _User) -> tuple[tuple[object, ...], _User]:
         if len(self._heaps) == 1:  # With nobody to compare with, no share need be worked out.

@@ -51,7 +51,7 @@ class PendingQueue:
         self.classes: dict[SchedulingClass, list[tuple[float, int, int, Ask]]] = {}
         self._holders: dict[_HolderGroup, list[tuple[float, int, Job]]] = {}
         self._listed: dict[Job, list[tuple[SchedulingClass, int]]] = {}
-        self._holding: set[Job] = set()
+        self._holding: dict[Job, _HolderGroup] = {}
         # A pass reads these two for every class, and they change only with what is held.
         self._user_shares: dict[tuple[Queue, str], float] = {}
         self._groups_in_order: list[_HolderGroup] | None = None
@@ -151,14 +151,12 @@ class PendingQueue:
 
     def update(self, job: Job) -> None:
         """Moves the job to its new place in the sorted lists, after its share or its demand changed."""
-        group = _HolderGroup(job.queue, job.user, job.priority, job.spec.adaptive)
         for sched_class, shape in self._listed.pop(job, ()):
             entries = self.classes[sched_class]
             del entries[bisect_left(entries, (job.share, job.number, shape))]
             if not entries:
                 del self.classes[sched_class]
-        if job in self._holding:
-            self._holding.remove(job)
+        if group := self._holding.pop(job, None):
             holders = self._holders[group]
             del holders[bisect_left(holders, (job.share, job.number))]
             if not holders:
@@ -171,7 +169,7 @@ class PendingQueue:
                 insort(self.classes.setdefault(sched_class, []), (job.share, job.number, ask.shape, ask))
                 self._listed.setdefault(job, []).append((sched_class, ask.shape))
         if job.charged and not job.spec.pinned:
-            self._holding.add(job)
+            group = self._holding[job] = _HolderGroup(job.queue, job.user, job.priority, job.spec.adaptive)
             insort(self._holders.setdefault(group, []), (job.share, job.number, job))
 
 

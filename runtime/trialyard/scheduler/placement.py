@@ -33,6 +33,12 @@ def place(pool: Pool, request: Request) -> Placement | None:
     return None if request.strategy == STRICT_PACK else _Search(pool, request).run()
 
 
+def can_place(pool: Pool, request: Request) -> bool:
+    if len(request.bundles) == 1:  # This is most requests, and their devices need not be chosen.
+        return pool.best(request.bundles[0], request.selector) is not None
+    return place(pool, request) is not None
+
+
 def pieces_on(
     free_by_node: Mapping[str, FreeResources], bundles: Sequence[Bundle], nodes: Sequence[str]
 ) -> Placement | None:

@@ -11,7 +11,7 @@ from trialyard.model.request import STRICT_PACK, STRICT_SPREAD, Request
 from trialyard.model.resources import ARGUMENT_NAMES
 from trialyard.scheduler.free_resources import FreeResources
 from trialyard.scheduler.ledger import Ledger
-from trialyard.scheduler.placement import Placement, place
+from trialyard.scheduler.placement import Placement, can_place, place
 from trialyard.scheduler.policy import BestFit
 from trialyard.scheduler.pool import Pool
 from trialyard.scheduler.quota import unguaranteed
@@ -56,7 +56,7 @@ def check_permanent_limits(ledger: Ledger, queue: Queue, request: Request, adapt
     if not (queue.config.limit or queue.config.user_limit):
         return
     least = variants_of(ledger.empty, request)[-1].amounts
-    if GPU_MEMORY in total_of(request.bundles) and not place(ledger.empty, request):
+    if GPU_MEMORY in total_of(request.bundles) and not can_place(ledger.empty, request):
         least = least | {GPU: 1}  # Its share of the devices that may yet join is not known.
     for limits, verb in ((queue.config.limit, "is limited"), (queue.config.user_limit, "limits each user")):
         for name, units in least.items():
@@ -69,7 +69,7 @@ def check_permanent_limits(ledger: Ledger, queue: Queue, request: Request, adapt
 
 def missing_nodes(ledger: Ledger, queue: Queue, request: Request, adaptive: bool) -> str:
     """Why the living nodes could never hold the request, with the fix; empty if they could."""
-    if place(ledger.empty, request) is None:
+    if not can_place(ledger.empty, request):
         return _why_no_placement(ledger, request)
     if adaptive or not ledger.has_quotas:
         return ""

@@ -14,7 +14,7 @@ from typing import NamedTuple
 from trialyard.model.quantities import GPU, GPU_MEMORY, STEP, Bundle, gpu_share, make_bundle, total_of
 from trialyard.model.request import Request, with_gpu
 from trialyard.scheduler.free_resources import SEPARATE_GPU, SMALLEST_GPU
-from trialyard.scheduler.placement import place
+from trialyard.scheduler.placement import can_place
 from trialyard.scheduler.pool import Pool
 
 
@@ -26,7 +26,7 @@ class Variant(NamedTuple):
 
 
 def depends_on_gpus(request: Request) -> bool:
-    return _has_partial_gang(request) or any(GPU_MEMORY in dict(bundle) for bundle in request.bundles)
+    return _has_partial_gang(request) or GPU_MEMORY in total_of(request.bundles)
 
 
 def variants_of(empty: Pool, request: Request) -> list[Variant]:
@@ -37,7 +37,7 @@ def variants_of(empty: Pool, request: Request) -> list[Variant]:
     if _has_partial_gang(request):
         gang = (_with(request.bundles[-1], SEPARATE_GPU, 1),) * request.gang
         separate = replace(request, bundles=request.bundles[:first_rank] + gang)
-        placed = separate if place(empty, separate) else request
+        placed = separate if can_place(empty, separate) else request
     least = min(
         (units for bundle in request.bundles for name, units in bundle if name == GPU_MEMORY), default=0
     )
@@ -46,14 +46,16 @@ def variants_of(empty: Pool, request: Request) -> list[Variant]:
     variants = [Variant(placed, _most_charged(request, sizes))]
     for index, size in enumerate(sizes[1:], 1):
         bundles = (_with(each, SMALLEST_GPU, size * (GPU_MEMORY in dict(each))) for each in placed.bundles)
-        if place(empty, confined := replace(placed, bundles=tuple(bundles))):
+        if can_place(empty, confined := replace(placed, bundles=tuple(bundles))):
             variants.append(Variant(confined, _most_charged(request, sizes[index:])))
     return variants
 
 
 def _has_partial_gang(request: Request) -> bool:
+    if request.gang + request.spare <= 1:
+        return False
     member = dict(request.bundles[-1])
-    return request.gang + request.spare > 1 and (GPU_MEMORY in member or 0 < member.get(GPU, 0) < STEP)
+    return GPU_MEMORY in member or 0 < member.get(GPU, 0) < STEP
 
 
 def _with(bundle: Bundle, name: str, units: int) -> Bundle:
