@@ -14,7 +14,8 @@ from support.cluster import wait_until
 
 
 def result_of(trainable, **env_vars):
-    (trial,) = ty.run(trainable, runtime_env={"env_vars": env_vars}, resources={"a100": 1}).trials
+    """On the head, whose launcher is also a driver of Ray."""
+    (trial,) = ty.run(trainable, runtime_env={"env_vars": env_vars}, resources={"seat": 1}).trials
     assert trial.status == "completed", trial.error
     return trial.metrics
 
@@ -31,7 +32,7 @@ def look():
             "worker": worker.pid,
             "server": server.pid,
             "parents": [each.parent().cmdline()[-1] for each in (worker, server)],
-            "zygote": server.ppid(),
+            "zygotes": [worker.ppid(), server.ppid()],
             "niceness": [worker.nice(), server.nice()],
             "worker_has_numpy": any("numpy" in each.path for each in worker.memory_maps()),
             "has_ray": "ray" in sys.modules,
@@ -81,8 +82,11 @@ def test_what_a_trial_inherits_does_not_count_as_set_by_it(cluster, monkeypatch)
     assert result_of(train) == {"has": True, "stored": ["OWN"], "training_iteration": 1}
 
 
-def test_trials_run_while_a_zygote_is_dead_and_the_node_starts_another(cluster, look):
-    (dead := psutil.Process(result_of(look)["zygote"])).kill()
-    dead.wait(30)
-    assert result_of(look)["zygote"] != dead.pid
-    wait_until(lambda: result_of(look)["parents"] == ["workers", "forks"], "a new zygote")
+def test_trials_run_while_the_zygotes_are_dead_and_the_node_starts_others(cluster, look):
+    seen = result_of(look)
+    assert seen["parents"] == ["workers", "forks"]
+    for zygote in map(psutil.Process, seen["zygotes"]):
+        zygote.kill()
+        zygote.wait(30)
+    assert set(result_of(look)["zygotes"]).isdisjoint(seen["zygotes"])
+    wait_until(lambda: result_of(look)["parents"] == ["workers", "forks"], "new zygotes")

@@ -33,10 +33,10 @@ def _receive_orders(parent: Iterable[dict[str, Any]], orders: queue.SimpleQueue[
         orders.put(each["remove_groups"])
 
 
-def _keep_zygote(kind: str) -> None:
+def _keep_zygote(kind: str, env: dict[str, str]) -> None:
     """While there is none, processes start from scratch, which only takes longer."""
     while True:
-        subprocess.run([sys.executable, "-P", "-m", "trialyard.engine.zygote_main", kind], check=False)
+        subprocess.run([sys.executable, "-P", "-m", "trialyard.engine.zygote_main", kind], env=env)
         time.sleep(_ZYGOTE_RESTART_SECONDS)
 
 
@@ -59,8 +59,10 @@ def main() -> None:
     processes.become_subreaper()
     processes.on_parent_death(parent.pid, end)
     signal.signal(signal.SIGTERM, end)
+    # Taken now, as the raylet takes them. Attaching to Ray adds variables, which no worker would have.
+    env = dict(os.environ)
     for kind in (RAY_WORKERS, FORK_SERVERS):
-        threading.Thread(target=_keep_zygote, args=[kind], name="zygote", daemon=True).start()
+        threading.Thread(target=_keep_zygote, args=[kind, env], name="zygote", daemon=True).start()
     try:
         with parent.reporting_errors():
             try:

@@ -15,10 +15,11 @@ _SET_FOR_EACH_WORKER = re.compile(
 )
 """By the raylet and by us. Ray and the libraries that it imports might have read any other variable."""
 _READ_AS_PYTHON_STARTS = re.compile(
-    r"(LD_|PYTHON(?!BREAKPOINT)|LC_|LANG|MALLOC_|MIMALLOC_|GLIBC_|OPENSSL_|COVERAGE_|SETUPTOOLS_).*"
-    r"|TZ|TZDIR|HOME|LOCPATH|GCONV_PATH"
+    r"(LD_|LC_|LANG|MALLOC_|MIMALLOC_|GLIBC_|OPENSSL_|COVERAGE_|COV_CORE_|SETUPTOOLS_).*"
+    r"|PYTHON(?!BREAKPOINT|UNBUFFERED).*|TZ|TZDIR|HOME|LOCPATH|GCONV_PATH"
 )
-"""By the linker, the C library, Python and the `.pth` files of well-known packages."""
+"""By the linker, the C library, Python and the `.pth` files of well-known packages. A fork server opens
+its streams anew, so PYTHONUNBUFFERED means nothing to it."""
 
 
 def _serve_ray_workers(zygote: Zygote) -> None:

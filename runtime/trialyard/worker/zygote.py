@@ -5,6 +5,7 @@ inherit them from the job before.
 """
 
 import gc
+import logging
 import marshal
 import multiprocessing
 import os
@@ -12,6 +13,7 @@ import resource
 import signal
 import socket
 import sys
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -62,15 +64,20 @@ class Zygote:
         with link.makefile("rb") as request:
             arguments, env = marshal.loads(request.read())
         changed = {name for name, _ in env.items() ^ self._variables.items()} - {"PYTHONPATH"}
-        if not all(map(may_differ, changed)) or not self._take_python_path(env):
+        too_late = sorted(name for name in changed if not may_differ(name))
+        if cause := f"it changes {', '.join(too_late)}" if too_late else self._obstacle_on_path(env):
+            print(
+                f"A process starts anew, and not from the zygote, since {cause}", file=sys.stderr, flush=True
+            )
             return False
+        first = sys.path.index(self._path[0])  # What the imports have put before it stays there.
+        sys.path[first:] = dict.fromkeys([*_python_path(env), *sys.path[first:]])
         for name in self._variables.keys() - env.keys():
             os.environ.pop(name, None)
         os.environ.update(env)
         processes.note_variables_at_start(env)
         sys.argv = arguments
-        # It admits a process to another's pools and managers, and is drawn as `multiprocessing` is imported.
-        multiprocessing.current_process().authkey = os.urandom(32)
+        _redo_what_imports_set()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         for number, stream in enumerate(streams):
             os.dup2(stream, number)
@@ -81,18 +88,25 @@ class Zygote:
         link.sendall(str(os.getpid()).encode())
         return True
 
-    def _take_python_path(self, env: Mapping[str, str]) -> bool:
-        """False if Python, started with this PYTHONPATH, might have imported other modules than it has."""
+    def _obstacle_on_path(self, env: Mapping[str, str]) -> str:
+        """Why Python, started with this PYTHONPATH, might have imported other modules; empty if not."""
         ours, theirs = _python_path(self._variables), _python_path(env)
         if [each for each in theirs if each in ours] != ours:
-            return False
+            return "its PYTHONPATH lacks the node's"
         loaded = {name.partition(".")[0] for name in sys.modules} - {"__main__"} | _IMPORTED_IF_FOUND
         for added in (each for each in theirs if each not in ours and os.path.exists(each)):
-            if not os.path.isdir(added) or any(x.partition(".")[0] in loaded for x in os.listdir(added)):
-                return False
-        first = sys.path.index(self._path[0])  # What the imports have put before it stays there.
-        sys.path[first:] = dict.fromkeys([*theirs, *sys.path[first:]])
-        return True
+            if not os.path.isdir(added):
+                return f"its PYTHONPATH has the archive {added!r}"
+            if hiding := loaded.intersection(name.partition(".")[0] for name in os.listdir(added)):
+                return f"its PYTHONPATH has a module {min(hiding)}"
+        return ""
+
+
+def _redo_what_imports_set() -> None:
+    # The key admits a process to another's pools and managers, so two jobs must not share it.
+    multiprocessing.current_process().authkey = os.urandom(32)
+    # A log record's `relativeCreated` counts from it. Python 3.13 has changed its unit.
+    vars(logging)["_startTime"] = time.time_ns() if sys.version_info >= (3, 13) else time.time()
 
 
 def _python_path(env: Mapping[str, str]) -> list[str]:

@@ -30,7 +30,8 @@ def zygote(tmp_path_factory, monkeypatch):
     monkeypatch.setenv(zygote_client.FOLDER_VARIABLE, str(sockets))
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [os.getenv("PYTHONPATH"), str(libraries)])))
     monkeypatch.setenv("OF_THE_NODE", "1")
-    with subprocess.Popen([sys.executable, "-P", "-c", ZYGOTE], process_group=0) as process:
+    command = [sys.executable, "-P", "-c", ZYGOTE]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, process_group=0) as process:
         process.libraries = libraries
         try:
             wait_until(child, "the zygote")
@@ -72,8 +73,9 @@ def test_a_child_inherits_from_the_one_who_asked(zygote, tmp_path, monkeypatch):
     assert (seen["cwd"], seen["group"], seen["files"][0]) == (str(tmp_path), os.getpgid(0), before[0] - 1)
 
 
-def test_it_declines_a_variable_that_would_come_too_late(zygote):
-    assert child(READ_EARLY="1") is None
+def test_it_declines_a_variable_that_would_come_too_late_and_names_it(zygote):
+    assert child(READ_EARLY="secret") is None
+    assert zygote.stderr.readline().endswith(b"since it changes READ_EARLY\n")
     assert child(PYTHONPATH=None) is None
     assert child()
 
