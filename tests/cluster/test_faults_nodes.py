@@ -86,12 +86,12 @@ def test_a_lease_on_a_node_that_has_just_died_is_placed_again(host, tmp_path):
 
 def test_a_trial_that_keeps_killing_its_node_is_given_up_and_the_nodes_come_back(host):
     script = """
-import os, signal, time, psutil
+import os, signal, time
 import trialyard as ty
 
 def train(config):
     if config["deadly"]:
-        next(each for each in psutil.Process().parents() if each.name() == "raylet").kill()
+        os.kill(int(os.environ["RAY_RAYLET_PID"]), signal.SIGKILL)
         time.sleep(600)
 
 ty.run(train, param_space={"deadly": ty.grid_search([True, False])}, name="deadly", storage_path=".")
