@@ -38,6 +38,11 @@ def spreadsheet_text(text: str) -> str:
     return f"'{text}" if is_formula else text
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as `1 trial` or `1,200 trials`."""
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def local_time(unix_seconds: float) -> str:
     return f"{datetime.fromtimestamp(unix_seconds):%Y-%m-%d %H:%M}"
 
@@ -62,7 +67,7 @@ def error_line(error: str) -> str:
 
 def stopped_early(trial: str, reports: int, suggests_rank_by: bool) -> str:
     """For a best trial that a pruner, a user or a bound stopped."""
-    text = f"The best trial, {trial}, was stopped early, after {reports:,} report{'s' * (reports != 1)}."
+    text = f"The best trial, {trial}, was stopped early, after {counted(reports, 'report')}."
     if not suggests_rank_by:
         return text
     return (

@@ -288,6 +288,12 @@ def test_a_failed_trial_gives_exit_status_1(cluster):
     assert (done.returncode, "1 of 1 trials failed" in done.stderr) == (1, True)
 
 
+def test_the_name_on_the_command_line_beats_the_one_in_the_file(cluster):
+    cli(cluster.env, "run", write_job(command="true", name="in-the-file"), "--name", "given")
+    assert [path.name for path in Path("trialyard_results").iterdir()] == ["given"]
+    assert "given (job-" in cli(cluster.env, "wait", "given").stdout
+
+
 def test_logs_shows_a_python_drivers_job_too(cluster):
     ty.run(lambda config: print("from a function"), name="plain", verbose=0)
     assert "(trial-00000) from a function" in cli(cluster.env, "logs", "plain").stdout

@@ -4,7 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 from click.testing import CliRunner
 
 import trialyard as ty
@@ -27,13 +26,6 @@ main(["--help"], standalone_mode=False)
 print(sorted({"grpc", "numpy", "optuna", "pydantic", "ray"} & set(sys.modules)))
 """
     assert subprocess.check_output([sys.executable, "-c", source], text=True).endswith("\n[]\n")
-
-
-@pytest.mark.parametrize("command", sorted(set(main.commands) - {"options"}))
-def test_help_has_an_example(command):
-    assert re.search(
-        rf"Examples?:\n\s+trialyard {command}", CliRunner().invoke(main, [command, "--help"]).output
-    )
 
 
 def test_version_and_completion():

@@ -1,12 +1,16 @@
-"""Commands for the cluster and its nodes: `start`, `stop`, `status` and `drain`."""
+"""Commands for the cluster and its nodes: `start`, `stop`, `status`, `drain` and `reload`."""
 
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from trialyard.cli.shared import address_option, refuse_inside_users_job
+from trialyard.cli import flags
+from trialyard.cli.shared import refuse_inside_users_job, warn
+
+if TYPE_CHECKING:
+    from trialyard.node.home import Home
 
 _PORT = click.IntRange(0, 65535)
 _FILE = click.Path(exists=True, dir_okay=False, resolve_path=True)
@@ -15,25 +19,31 @@ _HEAD_ONLY = ("port", "ray_port", "dashboard_port", "dashboard_host", "config")
 
 @click.command()
 @click.option("--head", is_flag=True, help="Start a new cluster, with this machine as its head.")
-@click.option("--address", metavar="HOST:PORT", help="Join the cluster whose manager is there.")
-@click.option("--port", type=_PORT, help="The manager's port; 0 picks free ports.  [default: 7400]")
-@click.option("--ray-port", type=_PORT, help="The port of Ray's head.  [default: the manager's + 1]")
-@click.option("--dashboard-port", type=_PORT, help="The dashboard's port.  [default: the manager's + 2]")
-@click.option("--dashboard-host", metavar="IP", help="Where the dashboard listens.  [default: 127.0.0.1]")
+@flags.address_defaulting_to("none; give this or --head")
 @click.option(
-    "--config",
-    type=click.Path(path_type=Path),
-    metavar="FILE",
-    help="The cluster's YAML file: queues and storage.",
+    "--port", type=_PORT, metavar="PORT", help="The manager's port; 0 picks free ports.  [default: 7400]"
 )
-@click.option("--num-cpus", type=float, metavar="N", help="CPUs to offer.  [default: detected]")
-@click.option("--num-gpus", type=float, metavar="N", help="GPUs to offer.  [default: detected]")
-@click.option("--memory", metavar="SIZE", help="Memory to offer, such as 64GiB.  [default: detected]")
-@click.option("--resources", default="", metavar="a=1,b=2", help="Custom resources; JSON works too.")
-@click.option("--labels", default="", metavar="k=v,...", help="Labels that requests can select.")
-@click.option("--node-name", "name", metavar="NAME", help="[default: head, or this machine's name]")
 @click.option(
-    "--node-ip-address", "ip", default="127.0.0.1", show_default=True, help="Where others reach it."
+    "--ray-port", type=_PORT, metavar="PORT", help="The port of Ray's head.  [default: the manager's + 1]"
+)
+@click.option(
+    "--dashboard-port", type=_PORT, metavar="PORT", help="The dashboard's port.  [default: the manager's + 2]"
+)
+@click.option("--dashboard-host", metavar="IP", help="Where the dashboard listens.  [default: 127.0.0.1]")
+@flags.config_defaulting_to("none")
+@flags.cpu_defaulting_to("detected")
+@flags.gpu_defaulting_to("detected")
+@flags.memory_defaulting_to("detected")
+@flags.resources_option
+@click.option("--labels", default="", metavar="K=V,K2=V2", help="Labels that requests can select.")
+@flags.node_name_defaulting_to("head, or this machine's name")
+@click.option(
+    "--node-ip-address",
+    "ip",
+    default="127.0.0.1",
+    show_default=True,
+    metavar="IP",
+    help="Where others reach this node.",
 )
 @click.option("--object-store-memory", metavar="SIZE", help="The size of Ray's object store.")
 @click.option(
@@ -50,8 +60,13 @@ _HEAD_ONLY = ("port", "ray_port", "dashboard_port", "dashboard_host", "config")
 @click.option("--tls-key", type=_FILE, metavar="FILE", help="Its private key.")
 @click.option("--tls-ca", type=_FILE, metavar="FILE", help="The certificate of the authority that signed it.")
 @click.option("--block", is_flag=True, help="Stay in the foreground; the node ends with this command.")
-def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) -> None:
+def start(
+    head: bool, block: bool, node_name: str | None, resources: str, labels: str, **settings: Any
+) -> None:
     """Start a cluster's head, or a node that joins one.
+
+    With --address the node joins the cluster there. It offers the CPUs, GPUs, memory and custom resources
+    that the flags give.
 
     \b
     Examples:
@@ -63,7 +78,8 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
     from trialyard.node.home import Home
     from trialyard.node.settings import DEFAULT_PORT, NodeSettings, parse_address
 
-    given = {name: value for name, value in flags.items() if value is not None}
+    settings["name"] = node_name
+    given = {name: value for name, value in settings.items() if value is not None}
     if head == ("address" in given):
         raise click.UsageError("Give either --head, to start a cluster, or --address, to join one.")
     if not head and (misplaced := [name for name in _HEAD_ONLY if name in given]):
@@ -90,23 +106,22 @@ def start(head: bool, block: bool, resources: str, labels: str, **flags: Any) ->
         started, address = starting.start_node(node, home, tied=block)
     message = _welcome(address, home) if head else f"Node {node.name} has joined the cluster at {address}."
     if started.driver_problem:
-        click.echo(f"Warning: this node gets no GPU work: {started.driver_problem}.", err=True)
+        warn(f"this node gets no GPU work: {started.driver_problem}.")
     if head:
         _warn_of_new_token(earlier_token, home.kept_token())
         if (earlier_config := home.replace_config_path(node.config_path)) and not config:
-            click.echo(
-                f"Warning: the last start had --config {earlier_config}, and this one has none, so those "
-                "queues and limits do not hold. `trialyard reload --config FILE` brings them back.",
-                err=True,
+            warn(
+                f"the last start had --config {earlier_config}, and this one has none, so those "
+                "queues and limits do not hold. `trialyard reload --config FILE` brings them back."
             )
         _warn_of_missing_queues(address, home, node.queues or {})
     if block:
-        _stay(started, home, node.name, message)
+        _stay_in_foreground(started, home, node.name, message)
     else:
         click.echo(message)
 
 
-def _welcome(address: str, home: Any) -> str:
+def _welcome(address: str, home: "Home") -> str:
     from trialyard.node.settings import is_loopback
     from trialyard.rpc.client import Client
 
@@ -138,30 +153,26 @@ def _warn_of_new_token(earlier: str, present: str) -> None:
     from trialyard.rpc.tokens import parse_token
 
     if earlier and parse_token(earlier).prefix != parse_token(present).prefix:
-        click.echo("Warning: TLS has changed, and so has the token. Nodes and users need new ones.", err=True)
+        warn("TLS has changed, and so has the token. Nodes and users need new ones.")
     elif earlier and earlier != present:
-        click.echo(
-            "Warning: TRIALYARD_TOKEN has replaced the cluster's token. Nodes need that one.", err=True
-        )
+        warn("TRIALYARD_TOKEN has replaced the cluster's token. Nodes need that one.")
 
 
-def _warn_of_missing_queues(address: str, home: Any, queues: dict[str, Any]) -> None:
+def _warn_of_missing_queues(address: str, home: "Home", queues: dict[str, Any]) -> None:
     from trialyard.model.options import DEFAULT_QUEUE
     from trialyard.rpc.client import Client
     from trialyard.rpc.records import ACTIVE
-    from trialyard.text import printable
 
     with Client(address, home.kept_token(), patient=True) as client:
         in_use = {job.spec.options.queue for job in client.status().jobs if job.state in ACTIVE}
     for name in sorted(in_use - {DEFAULT_QUEUE, *queues}):
-        click.echo(
-            f"Warning: queue {printable(name)} has active jobs, but is not configured now, so they go on "
-            "with no limits. `trialyard reload --config FILE` brings it back.",
-            err=True,
+        warn(
+            f"queue {name} has active jobs, but is not configured now, so they go on "
+            "with no limits. `trialyard reload --config FILE` brings it back."
         )
 
 
-def _stay(started: Any, home: Any, name: str, message: str) -> None:
+def _stay_in_foreground(started: Any, home: "Home", name: str, message: str) -> None:
     import signal
 
     from trialyard.model.errors import InvalidRequestError, TrialyardError
@@ -182,9 +193,9 @@ def _stay(started: Any, home: Any, name: str, message: str) -> None:
 
 
 @click.command()
-@click.option("--node-name", metavar="NAME", help="Stop this node alone.")
+@flags.node_name_defaulting_to("every node that was started here")
 def stop(node_name: str | None) -> None:
-    """Stop the nodes that were started on this machine, and all that runs on them.
+    """Stop this machine's nodes, and all that runs on them.
 
     \b
     Example:
@@ -192,6 +203,7 @@ def stop(node_name: str | None) -> None:
     """
     from trialyard.node.home import Home
     from trialyard.node.lifecycle import place_of, stop_nodes
+    from trialyard.text import counted
 
     refuse_inside_users_job("stop")
     home = Home()
@@ -204,18 +216,14 @@ def stop(node_name: str | None) -> None:
         if ended := [name for name, outlives_head in active if not outlives_head]:
             click.echo(f"That ended {', '.join(ended)}. `trialyard resume` carries a sweep on.")
         if kept := len(active) - len(ended):
-            click.echo(
-                f"When the head is started again, {kept:,} submitted job{'s' * (kept != 1)} will go on."
-            )
+            click.echo(f"When the head is started again, {counted(kept, 'submitted job')} will go on.")
 
 
-def _active_jobs(home: Any) -> list[tuple[str, bool]]:
+def _active_jobs(home: "Home") -> list[tuple[str, bool]]:
     """Those of a head on this machine: the name of each, and whether it outlives that head.
 
     `stop` must work even if the head does not answer.
     """
-    from contextlib import suppress
-
     from trialyard.model.errors import TrialyardError
     from trialyard.rpc.client import Client
     from trialyard.rpc.records import ACTIVE, SCRIPT, SWEEP
@@ -234,9 +242,11 @@ def _active_jobs(home: Any) -> list[tuple[str, bool]]:
 
 
 @click.command()
-@address_option
-@click.option("--json", "as_json", is_flag=True, help="Print JSON; with --watch, one line a second.")
-@click.option("--watch", is_flag=True, help="Refresh every second, until Ctrl-C.")
+@flags.address_option
+@flags.json_option
+@click.option(
+    "--watch", is_flag=True, help="Refresh every second until Ctrl-C; JSON then has a line for each."
+)
 def status(address: str | None, as_json: bool, watch: bool) -> None:
     """Show the nodes, queues and jobs, and why any job waits.
 
@@ -269,11 +279,13 @@ def status(address: str | None, as_json: bool, watch: bool) -> None:
 
 
 @click.command()
-@address_option
+@flags.address_option
 @click.argument("node")
 @click.option("--undo", is_flag=True, help="Let the node take work again.")
 def drain(address: str | None, node: str, undo: bool) -> None:
-    """Empty NODE: it gets no new trial, adaptive ones move, and the others finish.
+    """Empty a node for maintenance, or let it take work again.
+
+    NODE, by its name, gets no new trial. Adaptive ones move, and the others finish.
 
     \b
     Example:
@@ -290,4 +302,36 @@ def drain(address: str | None, node: str, undo: bool) -> None:
     click.echo(f"Node {node} takes work again." if undo else f"Node {node} is draining. {held}")
 
 
-COMMANDS = (start, stop, status, drain)
+@click.command()
+@flags.address_option
+@flags.config_defaulting_to("the head reads its own again")
+def reload(address: str | None, config: Path | None) -> None:
+    """Have the head take its configuration afresh.
+
+    No job is harmed, and a bad file changes nothing.
+
+    \b
+    Examples:
+      trialyard reload
+      trialyard reload --config cluster.yaml
+    """
+    import json
+
+    from trialyard.client.finding import require_client
+    from trialyard.text import printable
+    from trialyard.userfiles.cluster_file import read_config
+
+    path = str(config.absolute()) if config else ""
+    sent = json.dumps(read_config(config)) if config else None
+    with require_client(address) as client:
+        answer = client.reload(sent, path)
+    for line in (f"Reloaded {path or answer.path}.", *(answer.changes or ["Nothing has changed."])):
+        click.echo(printable(line))
+    warnings = list(answer.warnings)
+    if path and answer.path != path:
+        place = answer.path or "the head"
+        warnings.append(
+            f"The head does not have this file, so its next start forgets it. Copy it to {place}."
+        )
+    for warning in warnings:
+        warn(warning)

@@ -2,22 +2,23 @@
 
 import os
 import sys
+from typing import Any
 
 import click
 
-from trialyard.cli.shared import address_option, cfg_option
+from trialyard.cli import flags
 from trialyard.model.errors import InvalidRequestError
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})
-@address_option
-@click.option("--cpu", type=float, default=1, metavar="N", help="CPUs to hold.  [default: 1]")
-@click.option("--gpu", type=float, default=0, metavar="N", help="GPUs to hold, or a fraction of one.")
+@flags.address_option
+@flags.cpu_defaulting_to("1")
+@flags.gpu_defaulting_to("0")
 @click.option("--gpu-memory", metavar="SIZE", help="That much of one GPU, such as 10GiB, in place of --gpu.")
-@click.option("--memory", metavar="SIZE", help="Memory to hold, such as 16GiB.")
-@click.option("--resources", default="", metavar="a=1,b=2", help="Custom resources; JSON works too.")
-@cfg_option("Scheduler options.")
-@click.option("--name", default="exec", show_default=True, metavar="NAME", help="The job's name.")
+@flags.memory_defaulting_to("none is reserved")
+@flags.resources_option
+@flags.cfg_option
+@flags.name_defaulting_to("exec")
 @click.option(
     "-e",
     "--env",
@@ -28,19 +29,20 @@ from trialyard.model.errors import InvalidRequestError
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND...]")
 def exec_command(
     address: str | None,
-    cpu: float,
-    gpu: float,
+    num_cpus: float | None,
+    num_gpus: float | None,
     gpu_memory: str | None,
     memory: str | None,
     resources: str,
-    overrides: tuple[str, ...],
-    name: str,
+    options: dict[str, Any],
+    name: str | None,
     env: tuple[str, ...],
     command: tuple[str, ...],
 ) -> None:
-    """Wait in line, run COMMAND once on a node, and exit with its status. With no COMMAND, a shell.
+    """Run one command, or a shell, on the resources that you ask for.
 
-    It has this command's standard streams, and a terminal if they are one. It ends when this command does.
+    It waits in line, runs COMMAND once on a node, and exits with its status. --gpu may be a fraction of one.
+    COMMAND has this command's standard streams, and a terminal if they are one. It ends when this one does.
 
     \b
     Examples:
@@ -50,7 +52,7 @@ def exec_command(
     _open_closed_streams()
     from trialyard.client.exec_job import execute
     from trialyard.client.finding import require_client
-    from trialyard.model.options import cast_options, resolve_options
+    from trialyard.model.options import resolve_options
     from trialyard.model.resources import Resources, layout_of
 
     custom = None
@@ -58,12 +60,13 @@ def exec_command(
         from trialyard.node.starting import read_pairs
 
         custom = read_pairs(resources, "--resources", numbers=True)
+    cpu, gpu = 1 if num_cpus is None else num_cpus, num_gpus or 0
     request = layout_of(Resources(cpu, gpu, memory or 0, custom, gpu_memory=gpu_memory or 0)).request
-    resolved, variables = resolve_options(cast_options(",".join(overrides))), dict(map(_variable, env))
+    resolved, variables = resolve_options(options), dict(map(_variable, env))
     if command and not command[0]:
         raise InvalidRequestError("The command's first word is empty. Name a program, or none for a shell.")
     with require_client(address) as client:
-        ended = execute(client, name, request, resolved, command, variables)
+        ended = execute(client, name or "exec", request, resolved, command, variables)
     if ended.error:
         click.echo(f"Error: {ended.error}", err=True)
     sys.exit(ended.status)

@@ -1,11 +1,12 @@
 """Commands for the experiment in a folder or of a job: `resume`, `results` and `pull`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from trialyard.cli.shared import COUNT, address_option, cfg_option, trial_option, use_address
+from trialyard.cli import flags
+from trialyard.cli.shared import exit_if_trials_failed, follow_hint, read_job_file, warn
 
 if TYPE_CHECKING:
     from trialyard.executor.resuming import Resumption
@@ -14,29 +15,30 @@ if TYPE_CHECKING:
     from trialyard.storage.results import Results
 
 
-@click.command()
-@address_option
-@click.argument("path", metavar="PATH|JOB")
+@click.command(epilog=flags.PATH_OR_JOB_HELP)
+@flags.address_option
+@flags.path_or_job_argument
 @click.option("--retry-failed", is_flag=True, help="Run the failed trials again.")
-@click.option("--add-samples", type=COUNT, metavar="N", help="Raise num_samples by N.")
+@flags.add_samples_option
 @click.option(
     "--code",
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    type=flags.EXISTING_FILE,
     metavar="FILE",
     help="Take the command, the files and the runtime_env of this job file from here on.",
 )
-@cfg_option("Scheduler options, which replace the stored ones.")
+@flags.cfg_option
 def resume(
     address: str | None,
     path: str,
     retry_failed: bool,
     add_samples: int | None,
     code: Path | None,
-    overrides: tuple[str, ...],
+    options: dict[str, Any],
 ) -> None:
-    """Finish the experiment in PATH, each unfinished trial from its checkpoint, or carry JOB on.
+    """Carry on a job that is paused or has ended, or an experiment.
 
-    For a job that is paused, or that the head keeps, it returns at once.
+    Each unfinished trial starts from its checkpoint. For a job that is paused, or that the head keeps, it
+    returns at once.
 
     \b
     Examples:
@@ -49,15 +51,13 @@ def resume(
     from trialyard.client.finding import folder_or_job, require_client
     from trialyard.executor import job_files
     from trialyard.executor.resuming import Resumption, resume_folder
-    from trialyard.model.options import cast_options
 
-    use_address(address)
-    change = Resumption(None, retry_failed, add_samples or 0, options=cast_options(",".join(overrides)))
+    flags.use_address(address)
+    change = Resumption(None, retry_failed, add_samples or 0, options=options)
     if code:
-        from trialyard.cli.run import loaded_job
         from trialyard.model.runtime_env import checked_runtime_env
 
-        job = loaded_job(code, {})
+        job = read_job_file(code, {})
         change = replace(
             change,
             trainable=job_files.command_of(job),
@@ -65,7 +65,7 @@ def resume(
             check=partial(job_files.check_as_new_code, job),
         )
     if isinstance(found := folder_or_job(path), Path):
-        return finish(resume_folder(found, change))
+        return exit_if_trials_failed(resume_folder(found, change))
     with require_client() as client:
         _resume_job(client, found, change)
 
@@ -77,7 +77,7 @@ def _resume_job(client: "Client", job: "Job", change: "Resumption") -> None:
     from trialyard.rpc.records import ACTIVE, SCRIPT, is_kept
 
     if job.state not in ACTIVE and not is_kept(job):
-        return finish(resume_folder(local_experiment(job), change))
+        return exit_if_trials_failed(resume_folder(local_experiment(job), change))
     due = [job]
     if job.kind == SCRIPT and job.state not in ACTIVE:
         if change == Resumption(options=change.options):
@@ -95,22 +95,14 @@ def _resume_job(client: "Client", job: "Job", change: "Resumption") -> None:
                 f"{title_of(each)} has finished, so no trial runs without --retry-failed or --add-samples."
             )
         else:
-            click.echo(f"{title_of(each)} goes on. To follow it: trialyard logs {each.id} --follow")
+            click.echo(f"{title_of(each)} goes on. {follow_hint(each.id)}")
 
 
-def finish(found: "Results") -> None:
-    """Exits with status 1 if a trial failed."""
-    if failed := sum(trial.status == "failed" for trial in found.trials):
-        raise click.ClickException(
-            f"{failed:,} of {len(found):,} trials failed. See `trialyard results {found.path}`."
-        )
-
-
-@click.command()
-@address_option
-@click.argument("path", metavar="PATH|JOB")
-@click.option("--csv", "as_csv", is_flag=True, help="Print one row a trial, safe to open in a spreadsheet.")
-@click.option("--json", "as_json", is_flag=True, help="Print a list of trials, with every report.")
+@click.command(epilog=flags.PATH_OR_JOB_HELP)
+@flags.address_option
+@flags.path_or_job_argument
+@flags.json_option
+@flags.csv_option
 @click.option(
     "--html", type=click.Path(dir_okay=False, path_type=Path), help="Write a page of plots to FILE."
 )
@@ -123,7 +115,9 @@ def finish(found: "Results") -> None:
 def results(
     address: str | None, path: str, as_csv: bool, as_json: bool, html: Path | None, tensorboard: Path | None
 ) -> None:
-    """Show the experiment in PATH, or that of JOB, also while it runs.
+    """Show or export the results of a job or an experiment.
+
+    It may still be running. The CSV has a row for each trial, and the JSON every report too.
 
     \b
     Examples:
@@ -135,9 +129,8 @@ def results(
 
     from trialyard.storage import exports
 
-    if as_csv and as_json:
-        raise click.UsageError("Give --csv or --json, not both.")
-    use_address(address)
+    flags.check_one_format(as_json, as_csv)
+    flags.use_address(address)
     source = _experiment_or_job(path)
     if html:
         _write_page(source, html)
@@ -211,13 +204,16 @@ def _write_page(source: "Path | Job", file: Path) -> None:
     click.echo(f"Wrote {file}.", err=True)
 
 
-@click.command()
-@address_option
-@click.argument("job")
+@click.command(epilog=flags.JOB_HELP)
+@flags.address_option
+@flags.job_argument
 @click.argument("target", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
-@trial_option("Of the checkpoints and files, fetch only that trial's.")
+@flags.trial_option
 def pull(address: str | None, job: str, target: Path, trial: int | None) -> None:
-    """Copy the experiment of JOB from the head to DIR, also while it runs. A second pull updates the copy.
+    """Copy a job's experiment from the head to a folder.
+
+    The job may still be running, and a second pull updates the copy. With --trial it fetches all results, but
+    only that trial's checkpoints and files.
 
     \b
     Examples:
@@ -232,13 +228,10 @@ def pull(address: str | None, job: str, target: Path, trial: int | None) -> None
     from trialyard.rpc.records import ACTIVE
     from trialyard.text import printable
 
-    with require_client(address) as client, warnings.catch_warnings(record=True) as said:
+    with require_client(address) as client, warnings.catch_warnings(record=True) as caught:
         found = client.job(job)
         pulling.pull(client, found, target.expanduser(), trial)
-    for each in said:
-        click.echo(f"Warning: {each.message}", err=True)
+    for each in caught:
+        warn(str(each.message))
     so_far = f", which is still {found.state}," * (found.state in ACTIVE)
     click.echo(f"{title_of(found)}{so_far} is in {printable(str(target))}.")
-
-
-COMMANDS = (resume, results, pull)

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import click
 
-_TEST_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+from trialyard.cli import flags
+from trialyard.cli.shared import echo_json
 
 
 @click.group()
@@ -19,8 +20,8 @@ def release() -> None:
 
 
 @release.command()
-@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=_TEST_FILE)
-@click.option("--json", "as_json", is_flag=True, help="Print the findings as JSON.")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=flags.EXISTING_FILE)
+@flags.json_option
 def validate(files: tuple[Path, ...], as_json: bool) -> None:
     """Check tests and their compute files, without starting anything.
 
@@ -30,18 +31,17 @@ def validate(files: tuple[Path, ...], as_json: bool) -> None:
     Example:
       trialyard release validate release_tests.yaml release_data_tests.yaml
     """
-    import json
     from dataclasses import asdict
 
     from trialyard.release.display import finding_lines
-    from trialyard.release.findings import counted
     from trialyard.release.suite import load_suite
+    from trialyard.text import counted
 
     suite = load_suite(files)
     errors = len(suite.errors)
     if as_json:
         findings = [asdict(finding) for finding in suite.findings]
-        click.echo(json.dumps({"tests": len(suite.tests), "findings": findings}, indent=2))
+        echo_json({"tests": len(suite.tests), "findings": findings})
     else:
         _echo(finding_lines(suite.findings))
         counts = {"test": len(suite.tests), "error": errors, "warning": len(suite.findings) - errors}
@@ -50,12 +50,13 @@ def validate(files: tuple[Path, ...], as_json: bool) -> None:
 
 
 @release.command("list")
-@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=_TEST_FILE)
-@click.option("--name", "names", multiple=True, help="A part of the name, or a pattern such as '*.gce'.")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=flags.EXISTING_FILE)
+@click.option("--name", "names", multiple=True, help="A part of a test's name, or a pattern such as '*.gce'.")
 @click.option("--group", "groups", multiple=True, help="Only this group.")
 @click.option("--team", "teams", multiple=True, help="Only this team.")
 @click.option("--frequency", "frequencies", multiple=True, help="Only this frequency.")
-def list_tests(files: tuple[Path, ...], **filters: tuple[str, ...]) -> None:
+@flags.json_option
+def list_tests(files: tuple[Path, ...], as_json: bool, **filters: tuple[str, ...]) -> None:
     """List the tests, with their variations and matrices expanded.
 
     A filter may be given more than once, ignores letter case, and takes * and ?.
@@ -64,20 +65,17 @@ def list_tests(files: tuple[Path, ...], **filters: tuple[str, ...]) -> None:
     Example:
       trialyard release list release_tests.yaml --team rllib --frequency nightly
     """
-    from trialyard.release.display import finding_lines
-    from trialyard.release.findings import counted
+    from trialyard.release.display import finding_lines, listed_lines, listed_record
     from trialyard.release.selection import filtered
     from trialyard.release.suite import load_suite
-    from trialyard.text import table_lines
+    from trialyard.text import counted
 
     suite = load_suite(files)
     tests = filtered(suite.tests, **filters)
-    rows = [["NAME", "GROUP", "TEAM", "FREQUENCY", "NODES", "SMOKE"]]
-    for test in tests:
-        bounds = sorted({test.full.compute.min_nodes, test.full.compute.max_nodes}) if test.full else ["?"]
-        labels = [label or "-" for label in (test.group, test.team, test.frequency)]
-        rows.append([test.name, *labels, "-".join(map(str, bounds)), "yes" if test.has_smoke_test else "-"])
-    _echo(table_lines(rows) if tests else [])
+    if as_json:
+        echo_json(list(map(listed_record, tests)))
+    elif tests:
+        _echo(listed_lines(tests))
     click.echo(f"{len(tests):,} of {counted(len(suite.tests), 'test')}", err=True)
     # These errors may have kept tests out of the list.
     if errors := suite.errors_for([]):
@@ -86,12 +84,10 @@ def list_tests(files: tuple[Path, ...], **filters: tuple[str, ...]) -> None:
 
 
 @release.command("run")
-@click.argument("file", type=_TEST_FILE)
+@click.argument("file", type=flags.EXISTING_FILE)
 @click.argument("names", metavar="[NAME]...", nargs=-1)
 @click.option("--smoke-test", is_flag=True, help="Run each test's smoke form.")
-@click.option(
-    "--address", metavar="HOST:PORT", help="Use this cluster.  [default: a fresh one for each test]"
-)
+@flags.address_defaulting_to("a fresh cluster for each test")
 @click.option(
     "--output",
     metavar="DIR",
@@ -101,9 +97,10 @@ def list_tests(files: tuple[Path, ...], **filters: tuple[str, ...]) -> None:
 def run_tests(
     file: Path, names: tuple[str, ...], smoke_test: bool, address: str | None, output: Path | None
 ) -> None:
-    """Validate the tests in FILE, or those that NAMEs pick, and run them one after another.
+    """Validate tests, and run them one after another.
 
-    The exit status is 1 if a test has an error or does not pass.
+    They are all those in FILE, or those that NAMEs pick. The exit status is 1 if a test has an error or does
+    not pass.
 
     \b
     Examples:
@@ -117,9 +114,9 @@ def run_tests(
     from trialyard.release.batch import run_batch
     from trialyard.release.clusters import existing_cluster, local_cluster
     from trialyard.release.display import finding_lines
-    from trialyard.release.findings import counted
     from trialyard.release.selection import named
     from trialyard.release.suite import load_suite
+    from trialyard.text import counted
 
     open_cluster = partial(existing_cluster, parse_address(address)) if address else local_cluster
     suite = load_suite([file])

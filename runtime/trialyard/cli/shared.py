@@ -1,31 +1,48 @@
-"""Options that several commands take."""
+"""What several commands do alike."""
 
 import os
-import re
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import click
 
-Command = TypeVar("Command", bound=Callable[..., Any])
-
-COUNT = click.IntRange(1, 10**9)
-
-address_option = click.option(
-    "--address",
-    metavar="HOST:PORT",
-    help="The cluster's manager.  [default: TRIALYARD_ADDRESS, or this machine's]",
-)
-adaptive_option = click.option(
-    "--adaptive", is_flag=True, help="The Tune script's trials checkpoint, so they may be preempted."
-)
+if TYPE_CHECKING:
+    from trialyard.storage.results import Results
+    from trialyard.userfiles.job_file import Job
 
 
-def use_address(address: str | None) -> None:
-    """For a command that finds its cluster as a script does."""
-    if address:
-        os.environ["TRIALYARD_ADDRESS"] = address
+def warn(text: str) -> None:
+    from trialyard.text import printable
+
+    click.echo(printable(f"Warning: {text}"), err=True)
+
+
+def echo_json(value: object) -> None:
+    import json
+
+    click.echo(json.dumps(value, indent=2))
+
+
+def follow_hint(job_id: str) -> str:
+    return f"To follow it: trialyard logs {job_id} --follow"
+
+
+def read_job_file(file: Path, options: dict[str, Any]) -> "Job":
+    """It prints the file's warnings."""
+    from trialyard.userfiles.job_file import load_job
+
+    job = load_job(file, options)
+    for warning in job.warnings:
+        warn(warning)
+    return job
+
+
+def exit_if_trials_failed(results: "Results") -> None:
+    if failed := sum(trial.status == "failed" for trial in results.trials):
+        raise click.ClickException(
+            f"{failed:,} of {len(results):,} trials failed. See `trialyard results {results.path}`."
+        )
 
 
 def refuse_inside_users_job(command: str) -> None:
@@ -48,21 +65,3 @@ def refuse_inside_users_job(command: str) -> None:
         f"This runs inside job-{number}, where `trialyard {command}` would act on the node itself, which is "
         f"for an admin. To end the job, exit its shell or run `trialyard cancel job-{number}`."
     )
-
-
-def cfg_option(meaning: str) -> Callable[[Command], Command]:
-    text = f"{meaning} `trialyard options` lists them."
-    return click.option("-cfg", "--cfg", "overrides", metavar="K=V,K2=V2", multiple=True, help=text)
-
-
-def trial_option(meaning: str) -> Callable[[Command], Command]:
-    """The command gets the trial's number."""
-    return click.option("--trial", metavar="ID", callback=_trial_number, help=meaning)
-
-
-def _trial_number(_: click.Context, __: click.Parameter, given: str | None) -> int | None:
-    if given is None:
-        return None
-    if not (match := re.fullmatch(r"(?:trial-)?([0-9]{1,10})", given.strip())):
-        raise click.BadParameter(f"a trial's id is such as trial-00003, or just 3, but this is {given!r}.")
-    return int(match[1])

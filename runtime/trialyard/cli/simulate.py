@@ -1,23 +1,37 @@
 """`trialyard simulate`: how well a policy packs a trace, or how soon a workload's jobs finish."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-_CSV = click.Path(exists=True, dir_okay=False, path_type=Path)
+from trialyard.cli import flags
+from trialyard.cli.shared import echo_json, warn
+
 _FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 _TO_PACK, _TO_REPLAY = ("nodes", "pods"), ("workload", "traces")
 _FOR_A_REPLAY = ("batch", "ticks", "noise")
 
 
 @click.command()
-@click.option("--nodes", metavar="CSV", type=_CSV, help="sn, cpu_milli, memory_mib, gpu, model.")
-@click.option("--pods", metavar="CSV", type=_CSV, help="cpu_milli, memory_mib, num_gpu, gpu_milli, gpu_spec.")
 @click.option(
-    "--workload", metavar="CSV", type=_CSV, help="name, time, application, num_replicas, batch_size."
+    "--nodes",
+    metavar="CSV",
+    type=flags.EXISTING_FILE,
+    help="The nodes to fill, with the columns sn, cpu_milli, memory_mib, gpu, model.",
+)
+@click.option(
+    "--pods",
+    metavar="CSV",
+    type=flags.EXISTING_FILE,
+    help="The pods to place, with the columns cpu_milli, memory_mib, num_gpu, gpu_milli, gpu_spec.",
+)
+@click.option(
+    "--workload",
+    metavar="CSV",
+    type=flags.EXISTING_FILE,
+    help="The jobs to replay, with the columns name, time, application, num_replicas, batch_size.",
 )
 @click.option(
     "--traces", metavar="DIR", type=_FOLDER, help="The measured speeds, a folder for each application."
@@ -50,11 +64,12 @@ _FOR_A_REPLAY = ("batch", "ticks", "noise")
 @click.option(
     "--seed",
     type=int,
+    metavar="N",
     default=0,
     show_default=True,
     help="Decides the order of nodes and pods, or the noise.",
 )
-@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@flags.json_option
 def simulate(as_json: bool, **given: Any) -> None:
     """Run the scheduler on a trace, without starting anything.
 
@@ -88,7 +103,9 @@ def simulate(as_json: bool, **given: Any) -> None:
         )
     else:
         figures, text = _pack(given["nodes"], given["pods"], given["policy"], given["seed"])
-    click.echo(json.dumps(figures, indent=2) if as_json else text)
+    if as_json:
+        return echo_json(figures)
+    click.echo(text)
 
 
 def _pack(nodes: Path, pods: Path, policy: str, seed: int) -> tuple[dict[str, object], str]:
@@ -98,7 +115,7 @@ def _pack(nodes: Path, pods: Path, policy: str, seed: int) -> tuple[dict[str, ob
 
     specs, requests = read_nodes(nodes), read_pods(pods)
     if unknown := unknown_models(specs, requests):
-        click.echo(f"Warning: gpu_spec names models that no node has: {', '.join(unknown[:10])}.", err=True)
+        warn(f"gpu_spec names models that no node has: {', '.join(unknown[:10])}.")
     result = fill(specs, requests, POLICIES[policy](), seed)
     figures = {
         "policy": policy,

@@ -1,17 +1,18 @@
-"""`trialyard status` for people."""
+"""The cluster and its jobs as text for people: what `status`, `jobs` and `why` print."""
 
 import shutil
 import textwrap
 from collections.abc import Collection, Iterator, Mapping
 
+from trialyard.client.following import title_of
 from trialyard.model.durations import format_duration
 from trialyard.model.messages import trial_id
 from trialyard.model.quantities import CPU, GPU, MEMORY, format_amount, format_bytes
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.records import ACTIVE, Record, measured_rates
-from trialyard.text import brief, local_time, printable, printable_lines, table_lines
+from trialyard.text import brief, counted, local_time, printable, printable_lines, table_lines
 
-_ENDED_JOBS, _REASONS = 5, 20
+_ENDED_JOBS_SHOWN, _REASONS_SHOWN = 5, 20
 _ID_LENGTH = len("GPU-12345678")
 """The start of a UUID, which is enough to tell a node's devices apart."""
 _JOB_COLUMNS = "JOB NAME STATE QUEUE PRIO RUNNING PENDING KIND OUTSIDE USER SUBMITTED"
@@ -36,7 +37,7 @@ def status_text(status: Record) -> str:
         extras = _amounts(queue["user_limit"]), longest, users, idle
         queues.append([queue["name"], f"{queue['weight']:g}", *amounts, top, *extras])
     reasons = [job["waiting_reason"] for job in status["jobs"] if job["waiting_reason"]]
-    more = len(reasons) - _REASONS
+    more = len(reasons) - _REASONS_SHOWN
     living = [node for node in status["nodes"] if node["state"] != "dead"]
     problems = [wrapped(line) for node in living for line in problem_lines(node)]
     sections = [
@@ -45,7 +46,7 @@ def status_text(status: Record) -> str:
         *filter(None, [_gpu_lines(living), _enforcement_lines(living), problems]),
         table_lines(_without_empty(queues, _QUEUE_EXTRAS)),
         job_lines(status["jobs"]),
-        *([wrapped(reason)] for reason in reasons[:_REASONS]),
+        *([wrapped(reason)] for reason in reasons[:_REASONS_SHOWN]),
         *[[f"{more:,} more wait. `trialyard why JOB` says for what."]] * (more > 0),
     ]
     return "\n\n".join("\n".join(section) for section in sections)
@@ -89,7 +90,7 @@ def job_lines(jobs: list[Record], with_all: bool = False) -> list[str]:
     rows = [_JOB_COLUMNS.split()]
     for job in [
         *(job for job in jobs if job["state"] in ACTIVE),
-        *(ended if with_all else ended[-_ENDED_JOBS:]),
+        *(ended if with_all else ended[-_ENDED_JOBS_SHOWN:]),
     ]:
         counts = [str(job[key]) for key in ("priority", "running", "pending")]
         kind = f"{'sweep' if job['path'] else 'trainer'} of {job['script']}" if job["script"] else job["kind"]
@@ -109,9 +110,13 @@ def _without_empty(rows: list[list[str]], optional: Collection[str]) -> list[lis
     return list(map(list, zip(*columns, strict=True)))
 
 
+def ending_text(job: pb.Job) -> str:
+    return f"{title_of(job)} has ended: {job.state}. {printable_lines(job.reason)}".strip()
+
+
 def size_lines(job: pb.Job) -> Iterator[str]:
     for each in job.sizes:
-        yield f"  {trial_id(each.trial)} has {each.size} {each.unit}{'s' * (each.size != 1)}. {each.reason}"
+        yield f"  {trial_id(each.trial)} has {counted(each.size, each.unit)}. {each.reason}"
         if rates := measured_rates(each):
             curve = ", ".join(f"{float(f'{rate:.3g}'):,.15g} with {size}" for size, rate in rates)
             cost = f"A resize costs {each.measured.restart_seconds:.1f} s."

@@ -1,17 +1,17 @@
 """Commands that change a job on a cluster: `pause`, `update`, `cancel` and `delete`."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from trialyard.cli.shared import COUNT, address_option, cfg_option, trial_option
+from trialyard.cli import flags
 
 if TYPE_CHECKING:
     from trialyard.model.job_updates import Change
     from trialyard.rpc.client import Client
 
 
-def steer(client: "Client", job: str, change: "Change", done: str) -> None:
+def _steer(client: "Client", job: str, change: "Change", done: str) -> None:
     """`done` says what has become of the job, after its name."""
     from trialyard.client.following import title_of
     from trialyard.model.messages import trial_id
@@ -28,11 +28,13 @@ def steer(client: "Client", job: str, change: "Change", done: str) -> None:
         )
 
 
-@click.command()
-@address_option
-@click.argument("job")
+@click.command(epilog=flags.JOB_HELP)
+@flags.address_option
+@flags.job_argument
 def pause(address: str | None, job: str) -> None:
-    """Start no further trial of JOB until `resume`. Adaptive trials checkpoint and stop; others finish.
+    """Start no further trial of a job until `resume`.
+
+    Adaptive trials checkpoint and stop, and the others finish.
 
     \b
     Example:
@@ -42,27 +44,27 @@ def pause(address: str | None, job: str) -> None:
     from trialyard.model.job_updates import Change
 
     with require_client(address) as client:
-        steer(client, job, Change(paused=True), " is paused")
+        _steer(client, job, Change(paused=True), " is paused")
 
 
-@click.command()
-@address_option
-@click.argument("job")
-@cfg_option("Scheduler options, such as its priority or its queue.")
+@click.command(epilog=flags.JOB_HELP)
+@flags.address_option
+@flags.job_argument
+@flags.cfg_option
 @click.option(
-    "--max-concurrent-trials", "cap", type=COUNT, metavar="N", help="The most trials that run at once."
+    "--max-concurrent-trials", "cap", type=flags.COUNT, metavar="N", help="The most trials that run at once."
 )
-@click.option("--no-max-concurrent-trials", "lifts", is_flag=True, help="Lift that limit.")
-@click.option("--add-samples", type=COUNT, metavar="N", help="Raise num_samples by N.")
+@click.option("--no-max-concurrent-trials", "lifts_cap", is_flag=True, help="Lift that limit.")
+@flags.add_samples_option
 def update(
     address: str | None,
     job: str,
-    overrides: tuple[str, ...],
+    options: dict[str, Any],
     cap: int | None,
-    lifts: bool,
+    lifts_cap: bool,
     add_samples: int | None,
 ) -> None:
-    """Change JOB, an id or a name, while it waits or runs.
+    """Change a job's priority, queue or size while it waits or runs.
 
     \b
     Examples:
@@ -71,23 +73,24 @@ def update(
     """
     from trialyard.client.finding import require_client
     from trialyard.model.job_updates import Change
-    from trialyard.model.options import cast_options
 
-    if lifts and cap:
+    if lifts_cap and cap:
         raise click.UsageError("Give --max-concurrent-trials or --no-max-concurrent-trials, not both.")
-    change = Change(None, cast_options(",".join(overrides)), 0 if lifts else cap, add_samples or 0)
+    change = Change(None, options, 0 if lifts_cap else cap, add_samples or 0)
     if change == Change():
         raise click.UsageError("Say what to change: -cfg, --max-concurrent-trials or --add-samples.")
     with require_client(address) as client:
-        steer(client, job, change, " is updated")
+        _steer(client, job, change, " is updated")
 
 
-@click.command()
-@address_option
-@click.argument("job")
-@trial_option("Stop only that trial. The rest go on.")
+@click.command(epilog=flags.JOB_HELP)
+@flags.address_option
+@flags.job_argument
+@flags.trial_option
 def cancel(address: str | None, job: str, trial: int | None) -> None:
-    """End JOB, an id or a name, and its trials. What it has stored stays, and can be resumed.
+    """End a job, or one of its trials.
+
+    What it has stored stays, and can be resumed. With --trial the other trials go on.
 
     \b
     Examples:
@@ -101,17 +104,19 @@ def cancel(address: str | None, job: str, trial: int | None) -> None:
 
     with require_client(address) as client:
         if trial is not None:
-            return steer(client, job, Change(stop_trial=trial), f": {trial_id(trial)} is stopped")
+            return _steer(client, job, Change(stop_trial=trial), f": {trial_id(trial)} is stopped")
         found = client.cancel(job)
     ending = "is cancelled" if found.state == "cancelled" else f"had ended already: {found.state}"
     click.echo(f"{title_of(found)} {ending}.")
 
 
-@click.command()
-@address_option
-@click.argument("job")
+@click.command(epilog=flags.JOB_HELP)
+@flags.address_option
+@flags.job_argument
 def delete(address: str | None, job: str) -> None:
-    """Remove JOB, which has ended, from the head, with its results and files. `pull` them first.
+    """Remove an ended job from the head, with its results and files.
+
+    This cannot be undone, so `pull` them first.
 
     \b
     Example:
@@ -126,6 +131,3 @@ def delete(address: str | None, job: str) -> None:
         found = client.delete(job)
     stays = f" It was not submitted, so {printable(found.spec.path)} stays."
     click.echo(f"{title_of(found)} is deleted.{stays * bool(found.kind == ATTACHED and found.spec.path)}")
-
-
-COMMANDS = (pause, update, cancel, delete)

@@ -2,35 +2,35 @@
 
 import shlex
 from pathlib import Path
+from typing import Any
 
 import click
 
-from trialyard.cli.shared import adaptive_option, address_option, cfg_option, use_address
+from trialyard.cli import flags
+from trialyard.cli.shared import follow_hint, read_job_file
 
 
 @click.command(context_settings={"ignore_unknown_options": True})
-@address_option
-@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@flags.address_option
+@click.argument("file", type=flags.EXISTING_FILE)
 @click.argument("arguments", metavar="[ARG]...", nargs=-1, type=click.UNPROCESSED)
-@cfg_option("Scheduler options, which beat the file's or the script's.")
-@click.option(
-    "--name", metavar="NAME", help="The job's name.  [default: the file's, or its name and the time]"
-)
+@flags.cfg_option
+@flags.name_defaulting_to("the one in the file, or the file's name and the time")
 @click.option("--tune", is_flag=True, help="Run the script as `trialyard tune` does.")
-@adaptive_option
+@flags.adaptive_option
 def submit(
     address: str | None,
     file: Path,
     arguments: tuple[str, ...],
-    overrides: tuple[str, ...],
+    options: dict[str, Any],
     name: str | None,
     tune: bool,
     adaptive: bool,
 ) -> None:
-    """Hand FILE, a job file or a Python script, to the head with its folder, and print the job's id.
+    """Hand a job file or a Python script to the head, which runs it.
 
-    The job then needs this machine no more. A script gets the ARGs; put `--` before them if it has an option
-    of the same name as one below.
+    FILE is sent with its folder, and the job's id is printed. The job then needs this machine no more. A
+    script gets the ARGs; put `--` before them if it has an option of the same name as one below.
 
     \b
     Examples:
@@ -40,11 +40,9 @@ def submit(
     """
     from trialyard.client import connection
     from trialyard.client.following import title_of
-    from trialyard.model.options import cast_options
     from trialyard.text import printable
 
-    use_address(address)
-    options = cast_options(",".join(overrides))
+    flags.use_address(address)
     if tune and file.suffix.lower() != ".py":
         raise click.UsageError(f"--tune takes a Python script, and {file} is none.")
     if adaptive and not tune:
@@ -69,10 +67,9 @@ def submit(
     elif arguments:
         raise click.UsageError(f"A job file takes no arguments, but got {arguments[0]!r}.")
     else:
-        from trialyard.cli.run import loaded_job
         from trialyard.executor.job_files import submit_job
 
-        submitted = submit_job(loaded_job(file, options), name)
+        submitted = submit_job(read_job_file(file, options), name)
         job_id, title = submitted.id, f"{submitted.name} ({submitted.id})"
     click.echo(job_id)
-    click.echo(f"{title} is stored on the head. To follow it: trialyard logs {job_id} --follow", err=True)
+    click.echo(f"{title} is stored on the head. {follow_hint(job_id)}", err=True)

@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from trialyard.cli.shared import address_option
+from trialyard.cli import flags
+from trialyard.cli.shared import echo_json, warn
 
 
 def _unix_time(_: click.Context, __: click.Parameter, given: str | None) -> float | None:
@@ -18,22 +19,29 @@ def _unix_time(_: click.Context, __: click.Parameter, given: str | None) -> floa
 
 
 @click.command()
-@address_option
-@click.option("--by", type=click.Choice(["user", "queue", "job"]), default="user", show_default=True)
+@flags.address_option
+@click.option(
+    "--by",
+    type=click.Choice(["user", "queue", "job"]),
+    default="user",
+    show_default=True,
+    help="What each row sums up.",
+)
 @click.option(
     "--since", metavar="DATE", callback=_unix_time, help="From the start of this day, or this time."
 )
 @click.option(
     "--until", metavar="DATE", callback=_unix_time, help="Up to the start of this day, or this time."
 )
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@flags.json_option
+@flags.csv_option
 def usage(
     address: str | None, by: str, since: float | None, until: float | None, as_json: bool, as_csv: bool
 ) -> None:
-    """Show the CPU and GPU hours that were reserved, and the GPU hours that were measured as used.
+    """Show the CPU and GPU hours of each user, queue or job.
 
-    Dates are in this machine's time zone, unless they name one.
+    They are the hours that were reserved, and for GPUs also those that were measured as used. Dates are in
+    this machine's time zone, unless they name one.
 
     \b
     Examples:
@@ -41,21 +49,19 @@ def usage(
       trialyard usage --by job --csv > usage.csv
     """
     import csv
-    import json
     import sys
 
     from trialyard.client.finding import require_client
     from trialyard.rpc.records import usage_record
     from trialyard.text import spreadsheet_text, table_lines
 
-    if as_json and as_csv:
-        raise click.UsageError("Give --json or --csv, not both.")
+    flags.check_one_format(as_json, as_csv)
     with require_client(address) as client:
         report = client.usage(by, since, until)
     columns = ["name", "cpu_hours", "gpu_hours", "gpu_hours_used", *["id", "user"] * (by == "job")]
     rows = [[record[name] for name in columns] for record in map(usage_record, report.entries)]
     if as_json:
-        click.echo(json.dumps([dict(zip(columns, row, strict=True)) for row in rows], indent=2))
+        echo_json([dict(zip(columns, row, strict=True)) for row in rows])
     elif as_csv:
         cells = ([spreadsheet_text(each) if isinstance(each, str) else each for each in row] for row in rows)
         csv.writer(sys.stdout).writerows([columns, *cells])
@@ -69,7 +75,7 @@ def usage(
             err=True,
         )
     if report.damaged:
-        click.echo(f"Warning: {report.damaged:,} damaged records of the head's store are left out.", err=True)
+        warn(f"{report.damaged:,} damaged records of the head's store are left out.")
 
 
 def _cell(value: Any) -> str:

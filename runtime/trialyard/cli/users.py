@@ -2,12 +2,15 @@
 
 import click
 
-from trialyard.cli.shared import address_option, refuse_inside_users_job
+from trialyard.cli import flags
+from trialyard.cli.shared import echo_json, refuse_inside_users_job, warn
 
 
 @click.group()
 def user() -> None:
-    """Add, list and remove the cluster's users. Only an admin may.
+    """Add, list and remove the cluster's users.
+
+    Only an admin may.
 
     \b
     Example:
@@ -16,11 +19,18 @@ def user() -> None:
 
 
 @user.command()
-@address_option
+@flags.address_option
 @click.argument("name")
 @click.option("--admin", is_flag=True, help="They may change any job, and manage users, nodes and settings.")
 def add(address: str | None, name: str, admin: bool) -> None:
-    """Add the user NAME, and print their token. It cannot be shown again."""
+    """Add a user, and print their token.
+
+    It cannot be shown again.
+
+    \b
+    Example:
+      trialyard user add ada
+    """
     from trialyard.client.finding import require_client
     from trialyard.model.limits import check_user_name
 
@@ -29,12 +39,15 @@ def add(address: str | None, name: str, admin: bool) -> None:
 
 
 @user.command("list")
-@address_option
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@flags.address_option
+@flags.json_option
 def list_users(address: str | None, as_json: bool) -> None:
-    """List the users."""
-    import json
+    """List the users.
 
+    \b
+    Example:
+      trialyard user list
+    """
     from trialyard.client.finding import require_client
     from trialyard.text import local_time, table_lines
 
@@ -42,17 +55,24 @@ def list_users(address: str | None, as_json: bool) -> None:
         users = client.users()
     if as_json:
         records = [{"name": each.name, "admin": each.admin, "added": each.added} for each in users]
-        return click.echo(json.dumps(records, indent=2))
+        return echo_json(records)
     rows = [[each.name, "admin" if each.admin else "user", local_time(each.added)] for each in users]
     table = "\n".join(table_lines([["NAME", "ROLE", "ADDED"], *rows]))
     click.echo(table if users else "No users. `trialyard user add NAME` adds one.")
 
 
 @user.command()
-@address_option
+@flags.address_option
 @click.argument("name")
 def remove(address: str | None, name: str) -> None:
-    """Revoke the token of NAME at once. Their shells end, and their submitted jobs go on."""
+    """Remove a user, and revoke their token at once.
+
+    Their shells end, and their submitted jobs go on.
+
+    \b
+    Example:
+      trialyard user remove ada
+    """
     from trialyard.client.finding import require_client
     from trialyard.model.limits import check_user_name
     from trialyard.rpc.records import ACTIVE, SCRIPT, SWEEP
@@ -68,9 +88,10 @@ def remove(address: str | None, name: str) -> None:
 @click.command()
 @click.argument("address")
 def login(address: str) -> None:
-    """Check a token against the cluster at ADDRESS, and keep both for later commands and scripts.
+    """Keep a cluster's address and your token for later commands.
 
-    The token is read from a prompt, or from standard input.
+    Scripts use them too. ADDRESS is the HOST:PORT of the cluster's manager. The token is read from a prompt,
+    or from standard input, and is checked first.
 
     \b
     Example:
@@ -108,14 +129,16 @@ def login(address: str) -> None:
         + "."
     )
     if names := [name for name in ("TRIALYARD_ADDRESS", "TRIALYARD_TOKEN") if os.environ.get(name)]:
-        click.echo(f"Warning: unset {' and '.join(names)}, which this shell would use instead.", err=True)
+        warn(f"unset {' and '.join(names)}, which this shell would use instead.")
     elif (running := home.address()) and running != address:
-        click.echo(f"Warning: while a node runs here, its cluster at {running} is used instead.", err=True)
+        warn(f"while a node runs here, its cluster at {running} is used instead.")
 
 
 @click.command()
 def logout() -> None:
-    """Forget what `login` has kept. The token stays valid.
+    """Forget what `login` has kept.
+
+    The token stays valid.
 
     \b
     Example:
@@ -128,6 +151,3 @@ def logout() -> None:
     was_there = home.login_file.exists()
     home.login_file.unlink(missing_ok=True)
     click.echo("Logged out." if was_there else "Nobody was logged in.")
-
-
-COMMANDS = (user, login, logout)

@@ -22,10 +22,8 @@ class JobLookup:
             return job
         own = [] if caller.is_admin else self._named(id_or_name, caller.user)
         if not (found := own or self._named(id_or_name, None)):
-            latest = list(self._core.ledger.jobs.values())[-_JOBS_FOR_HINT:]
-            hint = did_you_mean(id_or_name, {job.spec.name for job in latest})
             raise InvalidRequestError(
-                f"There is no job {id_or_name!r}.{hint} `trialyard jobs --all` lists them."
+                f"There is no job {id_or_name!r}.{self._hint(id_or_name)} `trialyard jobs --all` lists them."
             )
         if len(active := [job for job in found if not job.outcome]) > 1:
             ids = ", ".join(job.id for job in active[:10])
@@ -35,6 +33,13 @@ class JobLookup:
     def sweeps_of(self, script: Job) -> list[Job]:
         is_in_history = script.is_script and script.number not in self._core.ledger.jobs
         return (self._history if is_in_history else self._core).sweeps_of(script)
+
+    def _hint(self, unknown: str) -> str:
+        # A bare number is not taken for an id, since it could also be a name, and `delete` cannot be undone.
+        if job := self._with_id(f"job-{unknown}"):
+            return f" Did you mean {job.id!r}?"
+        latest = list(self._core.ledger.jobs.values())[-_JOBS_FOR_HINT:]
+        return did_you_mean(unknown, {job.spec.name for job in latest})
 
     def _with_id(self, job_id: str) -> Job | None:
         return self._core.job_with_id(job_id) or self._history.with_id(job_id)

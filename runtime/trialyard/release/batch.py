@@ -9,11 +9,10 @@ from pathlib import Path
 from types import FrameType
 
 from trialyard.model.errors import InvalidRequestError
-from trialyard.release.findings import counted
 from trialyard.release.results import Result, write_reports
 from trialyard.release.runner import OpenCluster, run_test
 from trialyard.release.suite import Form
-from trialyard.text import printable, table_lines
+from trialyard.text import counted, printable, table_lines
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _LOG_LINES_SHOWN = 15

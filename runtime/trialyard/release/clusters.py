@@ -8,11 +8,11 @@ from trialyard.client.finding import require_client
 from trialyard.node.lifecycle import attach_env
 from trialyard.node.local_nodes import LocalNodes
 from trialyard.node.machine import Machine
-from trialyard.release.findings import counted
 from trialyard.release.runner import Cluster
 from trialyard.release.shape import local_nodes
 from trialyard.release.suite import Form
 from trialyard.rpc.client import Client
+from trialyard.text import counted
 
 
 @contextmanager

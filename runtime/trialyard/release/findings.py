@@ -16,7 +16,3 @@ class Finding:
     file: str
     line: int
     message: str
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"

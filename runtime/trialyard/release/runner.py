@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from trialyard.model.errors import InfeasibleError, TrialyardError
-from trialyard.release.findings import counted
 from trialyard.release.results import Attempt, Result, Stage
 from trialyard.release.schema import WaitForNodes
 from trialyard.release.shell import Shell
 from trialyard.release.suite import Form
+from trialyard.text import counted
 
 MAX_OUTPUT_BYTES = 10 * 2**20
 _POLL_SECONDS = 0.2

@@ -5,7 +5,7 @@ from typing import Any
 
 from trialyard.model.errors import InfeasibleError
 from trialyard.release.compute import Compute, NodeGroup
-from trialyard.release.findings import counted
+from trialyard.text import counted
 
 # Measured on idle nodes, with room for the script and a worker or two on each node.
 BASE_MEMORY = 500 * 2**20

@@ -8,9 +8,10 @@ from pathlib import Path
 from trialyard.model.errors import did_you_mean
 from trialyard.release.compute import Compute, read_compute
 from trialyard.release.expansion import Expanded, expand
-from trialyard.release.findings import Finding, Level, counted
+from trialyard.release.findings import Finding, Level
 from trialyard.release.schema import Definition, WaitForNodes
 from trialyard.release.templates import Renderer
+from trialyard.text import counted
 from trialyard.userfiles.mistakes import check
 from trialyard.userfiles.yaml_tree import Node, YamlError, parse, read_bytes
 

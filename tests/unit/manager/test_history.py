@@ -58,6 +58,7 @@ def test_after_a_stop_status_has_no_ended_job_and_the_history_has_them_all(tmp_p
         assert submit(live, "next").id == "job-5"
         assert live.client.job("job-2").submitted < live.client.job("job-2").ended <= stopped_by
         assert "the cluster was stopped" in live.cli("why", "job-2")
+        assert "Did you mean 'job-2'?" in live.cli("why", "2", status=2)
         assert "has ended" in live.cli("pause", "finished", status=2)
         assert "had ended already" in live.cli("cancel", "finished")
         with pytest.raises(ForbiddenError):

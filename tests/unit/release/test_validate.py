@@ -190,6 +190,12 @@ def test_list_filters(write, filters, names):
     assert ([line.split()[0] for line in result.stdout.splitlines()[1:]], result.exit_code) == (names, 0)
 
 
+def test_list_prints_json(write):
+    result = release("list", write("t.yaml", DEFAULTS + "- {name: t, team: ml, smoke_test: {}}"), "--json")
+    labels = {"name": "t", "group": None, "team": "ml", "frequency": None}
+    assert json.loads(result.stdout) == [labels | {"min_nodes": 2, "max_nodes": 4, "smoke_test": True}]
+
+
 def test_list_says_when_an_error_kept_tests_out(write):
     result = release("list", write("t.yaml", DEFAULTS + "- {name: t, variations: [{}]}"))
     assert result.exit_code == 1
