@@ -26,7 +26,7 @@ from trialyard.rpc.client import Client
 from trialyard.rpc.records import node_record, summed
 from trialyard.trial.api import CONTEXT_VARIABLE
 
-_GREETING_SECONDS = 4
+_FIRST_ANSWER_SECONDS = 4
 
 _lock = threading.RLock()
 _stack: list["Connection"] = []
@@ -90,6 +90,12 @@ class Connection:
                 f"The cluster at {self.client.address} runs {which} trialyard than this driver. Install the "
                 "same version everywhere, and start the head and the nodes again."
             )
+
+    def use_runtime_env(self, runtime_env: Mapping[str, Any] | None) -> None:
+        """None keeps the present one. Ray takes it only as it attaches, so another one detaches first."""
+        if runtime_env is not None and runtime_env != self.runtime_env:
+            self.detach()
+            self.runtime_env = runtime_env
 
     def detach(self) -> None:
         """Leaves alone an attachment that the user made."""
@@ -219,7 +225,7 @@ def _connect(address: str | None, node: dict[str, Any], runtime_env: Mapping[str
             connection = Connection(local.new_client(), runtime_env)
             connection.cleanup, connection.is_embedded = cleanup.pop_all(), True
     try:
-        _greet(connection.client)
+        _check_reachable(connection.client)
     except BaseException:
         connection.close()
         raise
@@ -229,12 +235,14 @@ def _connect(address: str | None, node: dict[str, Any], runtime_env: Mapping[str
     return connection
 
 
-def _greet(client: Client) -> None:
-    """Long enough for a manager to restart, and short enough for an address that is wrong."""
+def _check_reachable(client: Client) -> None:
+    """Raises unless the manager answers. It waits long enough for one to restart, and no longer, since the
+    address may be wrong.
+    """
     if client.patient:
         client.cluster()
         return
-    with Client(client.address, client.token, _GREETING_SECONDS, patient=True) as brief:
+    with Client(client.address, client.token, _FIRST_ANSWER_SECONDS, patient=True) as brief:
         with suppress(UnreachableError):
             brief.cluster()
             return
@@ -298,9 +306,7 @@ def init(
                 )
             if node:
                 _warn_ignored(node, connection.client)
-            if runtime_env is not None and runtime_env != connection.runtime_env:
-                connection.detach()
-                connection.runtime_env = runtime_env
+            connection.use_runtime_env(runtime_env)
         if connection.has_node:
             connection.attach()
         elif connection.runtime_env:
@@ -328,9 +334,7 @@ def init_for_ray(
         if _stack and node:
             _warn_ignored(node, _stack[-1].client)
         connection = _stack[-1] if _stack else _connect(None, node, runtime_env)
-        if runtime_env is not None and runtime_env != connection.runtime_env:
-            connection.detach()
-            connection.runtime_env = runtime_env
+        connection.use_runtime_env(runtime_env)
         if arguments != connection.ray_arguments:
             connection.detach()
             connection.ray_arguments = arguments
@@ -369,9 +373,7 @@ def cluster_resources() -> dict[str, float]:
 
 
 def available_resources() -> dict[str, float]:
-    """What is neither leased nor used by plain Ray jobs. As in Ray, a resource that is used up is
-    left out.
-    """
+    """What is neither leased nor used by plain Ray jobs. As in Ray, a used-up resource is left out."""
     return plain(summed(node.available for node in current().snapshots.living()))
 
 

@@ -15,6 +15,7 @@ from trialyard.model.errors import InvalidRequestError
 from trialyard.model.quantities import format_bytes
 from trialyard.model.runtime_env import RuntimeEnv
 from trialyard.storage.folder import DATABASE, ORIGIN
+from trialyard.text import counted
 
 IGNORE_FILE = ".trialyardignore"
 _LEFT_OUT_BY_DEFAULT = [".*", "__pycache__/"]
@@ -154,8 +155,7 @@ def _largest_folders(folder: Path, files: Iterable[Path]) -> str:
 
     largest = [name for name in nlargest(_LARGEST_NAMED, sizes, key=share) if share(name) > _NOTABLE_SHARE]
     return ", ".join(
-        f"{name}/ ({format_bytes(sizes[name])}, {counts[name]:,} file{'s' * (counts[name] != 1)})"
-        for name in largest
+        f"{name}/ ({format_bytes(sizes[name])}, {counted(counts[name], 'file')})" for name in largest
     )
 
 

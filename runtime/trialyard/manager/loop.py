@@ -5,6 +5,7 @@ A tick runs without yielding, so whatever else reads the core sees committed sta
 
 import asyncio
 import logging
+import sqlite3
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -24,7 +25,7 @@ from trialyard.rpc.access import SupersededError
 from trialyard.scheduler import events
 from trialyard.scheduler.ledger import Decisions
 from trialyard.scheduler.records import Row, restore, rows_for
-from trialyard.scheduler.state import Job, NodeState
+from trialyard.scheduler.state import Job, Node, NodeState
 from trialyard.text import printable
 from trialyard.web.history import History
 from trialyard.web.metrics import Metrics
@@ -38,14 +39,15 @@ EXEC_SILENCE_SECONDS = 30.0
 _AGENT_RECONNECT_SECONDS = 3.0
 """How long an agent whose stream closed has to open another."""
 _SILENCE_CHECK_SECONDS = 0.5
-_IDLE_TICK = 0.25
-_LULL = 0.004
+_IDLE_TICK_SECONDS = 0.25
+"""Without any event a tick still runs this often, for the scheduler's deadlines."""
+_BATCH_GAP_SECONDS = 0.004
 """Events that are further apart than this are not worth waiting for in order to share a tick."""
-_LONGEST_LOOK = 0.1
-_LONGEST_STEP = 1.0
+_LONGEST_POLL_SECONDS = 0.1
+_LONGEST_CLOCK_STEP_SECONDS = 1.0
 """The most that the manager's clock advances in one tick. While the manager is stalled it reads nobody's
 messages, so that time must not count as their silence."""
-_FORCED = (
+_FORCED_ENDINGS = (
     Ending.KILLED,
     Ending.TIMED_OUT,
     Ending.NODE_LOST,
@@ -107,7 +109,7 @@ class Manager:
         """By `ray_id`."""
         self.enforces_memory = False
         self.ended_unstopped: dict[Job, frozenset[int]] = {}
-        """As in `JobState`."""
+        """For each job, the trials that a user wanted to stop, but which had ended already."""
         self.metrics = Metrics(self)
         self.history = History(self, self.metrics)
         self.dashboard_root = ""
@@ -143,13 +145,18 @@ class Manager:
         self, summarize: Callable[[Iterable[Span]], Result], on_damage: Callable[[], None] = lambda: None
     ) -> Result:
         """`summarize` gets all usage up to this moment, on another thread."""
-        latest, reader = self.meter.spans_so_far(), self.store.reader()
+        latest = self.meter.spans_so_far()
+        return await self.read_store(lambda db: summarize(chain(read_spans(db, on_damage), latest)))
 
-        def read() -> Result:
+    async def read_store(self, read: Callable[[sqlite3.Connection], Result]) -> Result:
+        """`read` runs on another thread, so that ticks go on, and sees the store as it is at this call."""
+        reader = self.store.reader()
+
+        def read_and_close() -> Result:
             with closing(reader):
-                return summarize(chain(read_spans(reader, on_damage), latest))
+                return read(reader)
 
-        return await asyncio.to_thread(read)
+        return await asyncio.to_thread(read_and_close)
 
     def post(
         self, event: Input, done: asyncio.Future[None] | None = None, with_rows: Sequence[Row] = ()
@@ -164,37 +171,35 @@ class Manager:
         await done
 
     async def until(self, condition: Callable[[], object], seconds: float) -> bool:
-        """Waits at most `seconds` for something to hold of the committed state, and returns
-        whether it does.
-        """
-        deadline, pause = time.monotonic() + seconds, _LULL
+        """Waits at most `seconds` for a condition on the committed state, and returns whether it holds."""
+        deadline, pause = time.monotonic() + seconds, _BATCH_GAP_SECONDS
         while not condition() and time.monotonic() < deadline:
-            await asyncio.sleep(pause := min(pause * 1.5, _LONGEST_LOOK))
+            await asyncio.sleep(pause := min(pause * 1.5, _LONGEST_POLL_SECONDS))
         return bool(condition())
 
     async def run(self) -> None:
         """Ends only by raising, when the store cannot be written; a restart then reads the last commit."""
         loop, last = asyncio.get_running_loop(), time.monotonic()
         while True:
-            timer = loop.call_later(_IDLE_TICK, self._arrived.set)
+            timer = loop.call_later(_IDLE_TICK_SECONDS, self._arrived.set)
             await self._arrived.wait()
             timer.cancel()
             self._arrived.clear()
             started = time.monotonic()
-            self.now += min(started - last, _LONGEST_STEP)
+            self.now += min(started - last, _LONGEST_CLOCK_STEP_SECONDS)
             last = started
             decisions = self._tick()
             took = time.monotonic() - started
             self.history.note_tick(decisions, took)
-            await self._gather(min(took, _IDLE_TICK))
+            await self._gather(min(took, _IDLE_TICK_SECONDS))
 
     async def _gather(self, seconds: float) -> None:
         """Lets the streams be read while events keep coming, so that under load one tick handles many."""
         deadline, seen = time.monotonic() + seconds, -1
         await asyncio.sleep(0)
-        while time.monotonic() + _LULL < deadline and (len(self._inbox) > seen or not seen):
+        while time.monotonic() + _BATCH_GAP_SECONDS < deadline and (len(self._inbox) > seen or not seen):
             seen = len(self._inbox)
-            await asyncio.sleep(_LULL)
+            await asyncio.sleep(_BATCH_GAP_SECONDS)
 
     def _tick(self) -> Decisions:
         inbox, self._inbox = self._inbox, []
@@ -301,22 +306,25 @@ class Manager:
                 if agent := self.agents.get(self.core.ledger.nodes[name].spec.ray_id):
                     agent.wake()
         if head := self.head_agent:
-            head.remove_groups([lease.id for lease in leases if lease.ending in _FORCED])
+            head.remove_groups([lease.id for lease in leases if lease.ending in _FORCED_ENDINGS])
         for job in decisions.jobs:
             if driver := self.drivers.get(job):
                 driver.wake()
-        for known in (each for each in decisions.nodes if each not in decisions.forgotten):
-            if known.problem:
-                problem = printable(known.problem)
-                log.warning("node %s is %s, but gets no work: %s", known.spec.name, known.state, problem)
-            else:
-                log.info("node %s is %s", known.spec.name, known.state)
-            for index, problem in known.gpu_problems.items():
-                log.warning(
-                    "GPU %s of node %s %s", known.spec.gpu_id(index), known.spec.name, printable(problem)
-                )
-        for node in [*decisions.nodes, *decisions.forgotten]:
-            if isinstance(node, Job):
-                self.ended_unstopped.pop(node, None)
-            elif node.state == NodeState.DEAD and (agent := self.agents.pop(node.spec.ray_id, None)):
-                agent.close(SupersededError(f"Node {node.spec.name} was declared dead."))
+        for node in decisions.nodes:
+            if node not in decisions.forgotten:
+                _log_state(node)
+        for each in [*decisions.nodes, *decisions.forgotten]:
+            if isinstance(each, Job):
+                self.ended_unstopped.pop(each, None)
+            elif each.state == NodeState.DEAD and (agent := self.agents.pop(each.spec.ray_id, None)):
+                agent.close(SupersededError(f"Node {each.spec.name} was declared dead."))
+
+
+def _log_state(node: Node) -> None:
+    name = node.spec.name
+    if node.problem:
+        log.warning("node %s is %s, but gets no work: %s", name, node.state, printable(node.problem))
+    else:
+        log.info("node %s is %s", name, node.state)
+    for index, problem in node.gpu_problems.items():
+        log.warning("GPU %s of node %s %s", node.spec.gpu_id(index), name, printable(problem))

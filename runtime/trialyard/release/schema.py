@@ -5,11 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
-
-def _not_a_boolean(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, but it is {str(value).lower()}.")
-    return value
+from trialyard.userfiles.mistakes import not_a_boolean
 
 
 def _usable_text(text: str) -> str:
@@ -26,8 +22,8 @@ def _variable(entry: str) -> str:
     return entry
 
 
-Count = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(_not_a_boolean)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_boolean)]
+Count = Annotated[int, Field(ge=0, le=10**12), BeforeValidator(not_a_boolean)]
+Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(not_a_boolean)]
 Text = Annotated[str, AfterValidator(_usable_text)]
 
 

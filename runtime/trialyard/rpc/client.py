@@ -39,9 +39,7 @@ _CHANNEL_OPTIONS = [
 
 
 class Stream(Generic[Sent, Received]):
-    """`send` never blocks. Iterating gives the manager's messages, and raises a `TrialyardError` on a
-    break.
-    """
+    """`send` never blocks. Iterating gives the manager's messages, or a `TrialyardError` on a break."""
 
     def __init__(self, client: "Client", method: Any, first: Sent) -> None:
         self._error_of = client.error_of
@@ -115,7 +113,7 @@ class Client:
         return self._call(self._stub.GetCluster, pb.GetClusterRequest(), pb.Cluster)
 
     def headed_cluster(self) -> pb.Cluster:
-        """Waits for the head's agent, which needs a moment to find a manager that has restarted."""
+        """As `cluster`, but once it has a head node, whose agent needs a moment to find a new manager."""
         deadline = time.monotonic() + self._timeout
         while not (cluster := self.cluster()).head_id:
             if time.monotonic() > deadline:
@@ -184,26 +182,18 @@ class Client:
         return [jobs[number] for number in sorted(jobs)]
 
     def submit(self, uploads: Iterator[pb.Upload]) -> pb.Job:
-        """It has no time limit, since the link may be slow. Keepalive pings end it if the head
-        goes silent.
-        """
-        with self._raising_ours():
-            job: pb.Job = self._stub.Submit(uploads, metadata=self.metadata)
-        return job
+        """It has no time limit, since the link may be slow. Keepalive pings notice a silent head."""
+        return self._long_call(self._stub.Submit, uploads)
 
     def steer(self, id_or_name: str, change: Change) -> pb.Steered:
         return self._call(self._stub.Steer, convert.change_to(id_or_name, change), pb.Steered)
 
     def wait(self, id_or_name: str, timeout: float) -> pb.Job:
-        with self._raising_ours():
-            job: pb.Job = self._stub.Wait(pb.JobName(job=id_or_name), metadata=self.metadata, timeout=timeout)
-        return job
+        return self._long_call(self._stub.Wait, pb.JobName(job=id_or_name), timeout)
 
     def delete(self, id_or_name: str) -> pb.Job:
         """It has no time limit, since a job may have very many files."""
-        with self._raising_ours():
-            job: pb.Job = self._stub.Delete(pb.JobName(job=id_or_name), metadata=self.metadata)
-        return job
+        return self._long_call(self._stub.Delete, pb.JobName(job=id_or_name))
 
     def read_log(self, request: pb.LogRequest) -> Iterator[pb.LogData]:
         return self._answers(self._stub.ReadLog, request)
@@ -224,22 +214,28 @@ class Client:
         return Stream(self, self._stub.RelayExec, pb.ExecFrame(hello=hello))
 
     def _call(self, method: Any, message: object, _: type[Received]) -> Received:
-        with self._raising_ours():
+        with self._translating_errors():
             answer: Received = method(
                 message, metadata=self.metadata, timeout=self._timeout, wait_for_ready=self.patient
             )
         return answer
 
+    def _long_call(self, method: Any, message: object, timeout: float | None = None) -> pb.Job:
+        """Without the client's own time limit. So it is never patient, or it could wait for ever."""
+        with self._translating_errors():
+            job: pb.Job = method(message, metadata=self.metadata, timeout=timeout)
+        return job
+
     def _answers(self, method: Any, message: object) -> Iterator[Any]:
         call = method(message, metadata=self.metadata)
         try:
-            with self._raising_ours():
+            with self._translating_errors():
                 yield from call
         finally:
             call.cancel()
 
     @contextmanager
-    def _raising_ours(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except grpc.RpcError as failure:

@@ -22,25 +22,19 @@ from trialyard.model.runtime_env import checked_runtime_env
 from trialyard.userfiles import arguments
 from trialyard.userfiles.foreign_spaces import OUR_SPACES
 from trialyard.userfiles.job_spaces import Place, names_for_command, read_space, unquoted
-from trialyard.userfiles.mistakes import check, describe
+from trialyard.userfiles.mistakes import check, located, not_a_boolean, place_text
 from trialyard.userfiles.space_review import review
 from trialyard.userfiles.spelling import as_typed
 from trialyard.userfiles.yaml_tree import Node, load
 
-_SLIP = 0.8
-"""`gpus` is a slip for `gpu`, and `tpu` is a custom resource."""
+_TYPO_SIMILARITY = 0.8
+"""How like a known resource a name must be to be refused as a typo: `gpus` is, and `tpu` is not."""
 _TEXT_KEYS = ("name", "metric", "storage_path")
 _SHORTHANDS = {"search": ["tpe"], "early_stopping": ["asha", "median"]}
 
 
-def _not_a_flag(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, but it is {describe(value)}.")
-    return value
-
-
-_Whole = Annotated[int, BeforeValidator(_not_a_flag)]
-_Number = Annotated[float, BeforeValidator(_not_a_flag), Field(allow_inf_nan=False)]
+_Whole = Annotated[int, BeforeValidator(not_a_boolean)]
+_Number = Annotated[float, BeforeValidator(not_a_boolean), Field(allow_inf_nan=False)]
 
 
 class _Keys(BaseModel):
@@ -116,12 +110,8 @@ def load_job(path: Path, options: Mapping[str, Any] | None = None) -> Job:
     else:
         job = reader.job(path, keys, options or {})
     if reader.problems:
-        raise InvalidRequestError("\n".join(_located(path, reader.problems)))
+        raise InvalidRequestError("\n".join(located(path, reader.problems)))
     return job
-
-
-def _located(path: Path, messages: list[tuple[int, str]]) -> list[str]:
-    return [f"{path}:{line}: {text}" for line, text in sorted(messages)]
 
 
 def _with_text_as_typed(root: Node) -> Node:
@@ -167,8 +157,7 @@ class _Reader:
             self.problems.append(self._message(place, str(error)))
 
     def _message(self, place: Place, text: str) -> tuple[int, str]:
-        where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in place)
-        return self.root.line_of(*place), f"{where[1:]}: {text}"
+        return self.root.line_of(*place), f"{place_text(place)}: {text}"
 
     def job(self, path: Path, keys: _Keys, options: Mapping[str, Any]) -> Job:
         self._check_settings(keys)
@@ -190,7 +179,7 @@ class _Reader:
             arguments.check_names(command, names)
         for place, text, is_mistake in review(space, set(arguments.used_names(command))) if command else ():
             (self.problems if is_mistake else self._warnings).append(self._message(place, text))
-        return Job(path, command, given, keys.metrics_from_output, _located(path, self._warnings))
+        return Job(path, command, given, keys.metrics_from_output, located(path, self._warnings))
 
     def _check_patterns(self, keys: _Keys) -> None:
         patterns = keys.metrics_from_output
@@ -269,7 +258,7 @@ class _Reader:
         for name, value in keys.resources.items():
             with self.at(("resources", name)):
                 given[name] = _amounts(name, value)
-                Resources(**resource_arguments({name: given[name]}) | _filler(name))
+                Resources(**resource_arguments({name: given[name]}) | _padding_for(name))
                 if keys.replicas is not None and name.lower().startswith("extra_"):
                     raise InvalidRequestError("replicas have no extra bundle. Remove this, or replicas.")
         if len(self.problems) == before:
@@ -309,7 +298,7 @@ def _amounts(name: str, value: Any) -> Any:
     lowered = name.lower()
     # With a number, a name such as `gpu_mem` is a custom resource, as `gpu_memory` itself is.
     names = [each for each in ARGUMENT_NAMES if each != "gpu_memory" or isinstance(unquoted(value), str)]
-    near = get_close_matches(lowered.removeprefix("num_"), names, 1, _SLIP)
+    near = get_close_matches(lowered.removeprefix("num_"), names, 1, _TYPO_SIMILARITY)
     if near and lowered not in ARGUMENT_NAMES:
         raise InvalidRequestError(
             f"unknown key {name!r}. Did you mean {near[0]!r}? A custom resource of this name goes under "
@@ -320,6 +309,6 @@ def _amounts(name: str, value: Any) -> Any:
     return unquoted(value)
 
 
-def _filler(name: str) -> dict[str, Any]:
-    """`cpu: 0` is checked apart from the keys that keep its bundle from being empty."""
+def _padding_for(name: str) -> dict[str, Any]:
+    """Each key is checked alone, to find its line. `cpu: 0` alone would be refused as an empty request."""
     return {"memory": 1} if name.lower() == "cpu" else {}

@@ -20,8 +20,9 @@ _RANGES: dict[str, Callable[[Any, Any], spaces.Domain]] = {
 }
 _LISTS: dict[str, Callable[[Any], Any]] = {"choice": spaces.choice, spaces.GRID_KEY: spaces.grid_search}
 _KINDS = [*_RANGES, *_LISTS]
-_SLIP = 0.75
-"""Above the usual cutoff, since any other key is a constant of the user's own."""
+_TYPO_SIMILARITY = 0.75
+"""How like a kind of space a key must be to be refused as a typo. It is above difflib's usual cutoff, since
+any other key is a constant of the user's own."""
 
 
 def read_space(value: Any, place: Place, at: Locator) -> Any:
@@ -88,7 +89,11 @@ def _domain(mapping: dict[Any, Any]) -> Any:
             found = f"a list of {len(given)}" if isinstance(given, list) else describe(given)
             raise InvalidRequestError(f"{key} takes [lower, upper], but is given {found}.")
         return _RANGES[key](*map(unquoted, given))
-    near = [spaces.GRID_KEY] if key == "grid" else get_close_matches(str(key).lower(), _KINDS, 1, _SLIP)
+    near = (
+        [spaces.GRID_KEY]
+        if key == "grid"
+        else get_close_matches(str(key).lower(), _KINDS, 1, _TYPO_SIMILARITY)
+    )
     if near and isinstance(given, list):
         raise InvalidRequestError(f"there is no search space {key!r}. Did you mean {near[0]!r}?")
     return mapping

@@ -1,10 +1,11 @@
 """Checks a YAML tree against a pydantic model, and words each mistake for the person who typed it."""
 
 import reprlib
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
+from pathlib import Path
 from types import UnionType
 from typing import Annotated, Any, Literal, TypeGuard, TypeVar, Union, get_args, get_origin
 
@@ -76,6 +77,23 @@ def describe(value: Any) -> str:
     return "empty" if value is None else _short.repr(value)
 
 
+def place_text(path: Iterable[Hashable]) -> str:
+    """Such as `param_space.sizes[0]`."""
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path).removeprefix(".")
+
+
+def located(file: Path, messages: Iterable[tuple[int, str]]) -> list[str]:
+    """Each line number and text as `file:line: text`, in the order of the lines."""
+    return [f"{file}:{line}: {text}" for line, text in sorted(messages)]
+
+
+def not_a_boolean(value: Any) -> Any:
+    """A validator for numbers, since pydantic would take `true` for 1."""
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, but it is {describe(value)}.")
+    return value
+
+
 def _path_in_file(details: ErrorDetails, node: Node) -> tuple[Hashable, ...]:
     """The error's location without the names of union members, which pydantic mixes in."""
     path: list[Hashable] = []
@@ -113,7 +131,7 @@ def _mistake(
     else:
         rule = details["msg"].removeprefix("Input ")
         problem = f"{rule[0].lower()}{rule[1:]}, but it is {describe(details['input'])}."
-    where = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in about).removeprefix(".")
+    where = place_text(about)
     return Mistake(kind, path, root.line_of(*path), f"{where}: {problem}" if where else problem)
 
 

@@ -6,7 +6,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from trialyard.model.errors import InvalidRequestError
-from trialyard.userfiles.mistakes import check
+from trialyard.userfiles.mistakes import check, located
 from trialyard.userfiles.yaml_tree import Node, load
 
 M = TypeVar("M", bound=BaseModel)
@@ -24,4 +24,4 @@ def load_model(path: Path, model: type[M]) -> M:
         problems += [(mistake.line, mistake.message) for mistake in result]
     elif not problems:
         return result
-    raise InvalidRequestError("\n".join(f"{path}:{line}: {message}" for line, message in sorted(problems)))
+    raise InvalidRequestError("\n".join(located(path, problems)))

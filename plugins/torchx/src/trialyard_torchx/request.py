@@ -15,7 +15,7 @@ from trialyard.model.quantities import describe, format_bytes
 from trialyard.model.resources import layout_of
 from trialyard.model.runtime_env import checked_runtime_env
 from trialyard.storage.folder import storage_folder
-from trialyard.text import table_lines
+from trialyard.text import counted, table_lines
 from trialyard_torchx import stored, torchrun, workspace
 from trialyard_torchx.options import ADAPTIVE
 from trialyard_torchx.replica import RANK0_PORT, ROLE_VARIABLE
@@ -78,7 +78,7 @@ def validate(request: Request) -> None:
     if (env := checked_runtime_env(request.runtime_env)).working_dir:
         files = working_dir(env, storage_folder(None), _SHIPPING_ADVICE).files.values()
         size = format_bytes(sum(path.stat().st_size for path in files))
-        ships = f"{env.working_dir} ({len(files):,} file{'s' * (len(files) != 1)}, {size})"
+        ships = f"{env.working_dir} ({counted(len(files), 'file')}, {size})"
     request.summary = [
         ["replicas", f"{asked.gang} to {asked.gang + asked.spare}" if asked.spare else str(asked.gang)],
         ["each needs", describe(dict(asked.bundles[0]))],

@@ -1,9 +1,7 @@
 """The routes about the whole cluster: its state, its past jobs, its usage and its metrics."""
 
-import asyncio
 import math
 import time
-from contextlib import closing
 
 from aiohttp import web
 
@@ -13,7 +11,6 @@ from trialyard.manager.history import read_usage_report
 from trialyard.manager.loop import Manager
 from trialyard.model import limits
 from trialyard.rpc.records import usage_record
-from trialyard.scheduler.state import Job
 from trialyard.web import metrics
 from trialyard.web.view import Record, cluster_view, job_summary
 
@@ -47,13 +44,7 @@ class ClusterRoutes:
                 for job in manager.core.ledger.jobs.values()
                 if job.outcome and past_jobs.matches(search, job.spec.name, job.number, job.user)
             ]
-            reader = manager.store.reader()
-
-            def read() -> tuple[list[Job], int]:
-                with closing(reader):
-                    return past_jobs.latest_ended(reader, search, count)
-
-            stored, total = await asyncio.to_thread(read)
+            stored, total = await manager.read_store(lambda db: past_jobs.latest_ended(db, search, count))
             jobs = sorted(held + stored, key=lambda job: (job.ended_unix, job.number), reverse=True)[:count]
             left_out = total + len(held) - len(jobs)
             return {"jobs": list(map(job_summary, jobs)), "left_out": left_out, "most": MOST_PAST_JOBS}
