@@ -70,7 +70,7 @@ class Authority:
         names = map(_alternative_name, dict.fromkeys([*hosts, "127.0.0.1", "localhost"]))
         uses = [ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]
         return (
-            _draft(_name(node), self._certificate.subject, key)
+            _unsigned(_name(node), self._certificate.subject, key)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
             .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key()), False)
@@ -119,7 +119,7 @@ def _make_authority(key_file: Path, file: Path) -> None:
     key, name = ec.generate_private_key(ec.SECP256R1()), _name(f"trialyard {secrets.token_hex(4)}")
     signs_certificates = x509.KeyUsage(False, False, False, False, False, True, False, False, False)
     certificate = (
-        _draft(name, name, key.public_key())
+        _unsigned(name, name, key.public_key())
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(signs_certificates, critical=True)
         .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
@@ -129,7 +129,9 @@ def _make_authority(key_file: Path, file: Path) -> None:
     write_private(file, certificate.public_bytes(_PEM))
 
 
-def _draft(subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey) -> x509.CertificateBuilder:
+def _unsigned(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey
+) -> x509.CertificateBuilder:
     now = datetime.datetime.now(datetime.UTC)
     return x509.CertificateBuilder(
         issuer, subject, key, x509.random_serial_number(), now - _CLOCK_SKEW, now + _LIFETIME

@@ -24,7 +24,7 @@ Migration = Callable[[sqlite3.Connection], None]
 """It runs inside a transaction, so it must not commit or call `executescript`."""
 
 _BUSY_SECONDS = 10
-_CIRCUMSTANCES = ("BUSY", "CANTOPEN", "FULL", "IOERR", "LOCKED", "PERM", "READONLY")
+_ERRORS_OF_ACCESS = ("BUSY", "CANTOPEN", "FULL", "IOERR", "LOCKED", "PERM", "READONLY")
 """SQLite's errors that come from the disk or from another process, and say nothing about the file."""
 
 
@@ -88,7 +88,7 @@ class Format(NamedTuple):
             yield
         # A damaged length makes SQLite run out of memory, and damaged text cannot be decoded or parsed.
         except (sqlite3.Error, DamageError, MemoryError, ValueError, TypeError) as error:
-            if getattr(error, "sqlite_errorname", "").removeprefix("SQLITE_").startswith(_CIRCUMSTANCES):
+            if getattr(error, "sqlite_errorname", "").removeprefix("SQLITE_").startswith(_ERRORS_OF_ACCESS):
                 raise InvalidRequestError(
                     f"{path} cannot be opened: {error}. Check its permissions, and the room on its disk. "
                     f"If they are fine, it is damaged. {self.remedy}"

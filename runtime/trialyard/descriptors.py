@@ -10,7 +10,7 @@ CHUNK_BYTES = 2**18
 TERMINAL_CHUNK_BYTES = 2**15
 """Smaller, so that little output is still on its way to a slow terminal after Ctrl-C."""
 _GATHER_SECONDS = 0.01
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 def read_chunks(fd: int, is_over: Callable[[], bool] = lambda: False) -> Iterator[bytes]:
@@ -26,7 +26,7 @@ def read_chunks(fd: int, is_over: Callable[[], bool] = lambda: False) -> Iterato
     chunk, due = bytearray(), 0.0
     while True:
         was_over = is_over()
-        wait = 0 if was_over else max(0, due - time.monotonic()) if chunk else _LOOK_SECONDS
+        wait = 0 if was_over else max(0, due - time.monotonic()) if chunk else _POLL_SECONDS
         if readable.poll(wait * 1000):
             if not (data := _read(fd, size - len(chunk), is_terminal)):
                 break

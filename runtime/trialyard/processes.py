@@ -27,8 +27,9 @@ _PAGE_BYTES = resource.getpagesize()
 _RLIMIT_LOCKS = 10
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _LIBC = ctypes.CDLL(None)
-_OURS = 1 << 62
-_TAGS = 2**24 - 1
+_MARKED_BIT = 1 << 62
+"""Tells a mark from an ordinary limit. Below it come 26 bits of family, 24 of lease and 12 of part."""
+_LEASE_TAGS = 2**24 - 1
 
 _variables_at_start: dict[str, str] = {}
 """Set in a zygote's child, for which Linux knows only the zygote's."""
@@ -49,7 +50,7 @@ def new_family() -> int:
 
 
 def lease_tag(lease: int) -> int:
-    return lease % _TAGS + 1
+    return lease % _LEASE_TAGS + 1
 
 
 def mark_of(pid: int = 0) -> Mark | None:
@@ -57,12 +58,16 @@ def mark_of(pid: int = 0) -> Mark | None:
         value = resource.prlimit(pid, _RLIMIT_LOCKS)[0]
     except (ProcessLookupError, PermissionError):
         return None
-    return Mark((value ^ _OURS) >> 36, value >> 12 & _TAGS, value & 0xFFF) if value >= _OURS else None
+    return (
+        Mark((value ^ _MARKED_BIT) >> 36, value >> 12 & _LEASE_TAGS, value & 0xFFF)
+        if value >= _MARKED_BIT
+        else None
+    )
 
 
 def set_mark(mark: Mark, pid: int = 0) -> None:
     """What the process starts from now on inherits it."""
-    value = _OURS | mark.family << 36 | mark.lease << 12 | mark.part
+    value = _MARKED_BIT | mark.family << 36 | mark.lease << 12 | mark.part
     resource.prlimit(pid, _RLIMIT_LOCKS, (value, resource.RLIM_INFINITY))
 
 

@@ -61,7 +61,7 @@ def _fail(error: TrialyardError) -> NoReturn:
 
 
 def _exit(ending: SystemExit | None, script: types.ModuleType) -> NoReturn:
-    """As a trial does. Python itself would spend a second on taking Ray's and torch's modules apart."""
+    """Exits as a trial does. Python itself would spend a second on taking Ray's and torch's modules apart."""
     from trialyard.client.own_code import OwnCode
     from trialyard.worker.exiting import exit_as_python_does
 

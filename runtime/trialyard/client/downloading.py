@@ -22,7 +22,9 @@ from trialyard.trial.scratch import remove_tree
 from trialyard.worker.pieces import write_pieces
 
 DRAFT_PREFIX = ".incoming-"
-_MOST_HELD, _NAMED = 50_000, 3
+_CHECKPOINTS_LISTED = 50_000
+"""A request names at most this many checkpoints that are here already. Any others are sent again."""
+_LINKS_SHOWN = 3
 
 
 def download(
@@ -37,7 +39,7 @@ def download(
     If the connection breaks, it starts again from the beginning.
     """
     held = (str(path.relative_to(target)) for path in target.glob("trial-*/checkpoint_*"))
-    request.have.extend(list(filter(checkpoints.is_checkpoint, held))[:_MOST_HELD])
+    request.have.extend(list(filter(checkpoints.is_checkpoint, held))[:_CHECKPOINTS_LISTED])
     failure = (
         f"The connection to {client.address} broke before the files had arrived. They are still on the "
         "head, so try again."
@@ -68,7 +70,7 @@ def _draft_in(target: Path) -> Iterator[Path]:
     made, draft = [each for each in (target, *target.parents) if not each.exists()], None
     try:
         target.mkdir(parents=True, exist_ok=True)
-        with _clear_of_old_drafts(target):
+        with _locked_without_old_drafts(target):
             yield (draft := Path(tempfile.mkdtemp(prefix=DRAFT_PREFIX, dir=target)))
         made = []
     except (OSError, ValueError) as error:
@@ -85,7 +87,7 @@ def _draft_in(target: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _clear_of_old_drafts(target: Path) -> Iterator[None]:
+def _locked_without_old_drafts(target: Path) -> Iterator[None]:
     """Every download holds a shared lock on its target. So one that finds itself alone can remove the drafts
     there, which killed ones have left.
     """
@@ -105,7 +107,7 @@ def _make_links(draft: Path, links: dict[str, str]) -> None:
         else:
             left_out.append(printable(f"{name} -> {to}"))
     if left_out:
-        named = ", ".join(left_out[:_NAMED]) + ", ..." * (len(left_out) > _NAMED)
+        named = ", ".join(left_out[:_LINKS_SHOWN]) + ", ..." * (len(left_out) > _LINKS_SHOWN)
         warnings.warn(f"Links that lead out of the experiment are not fetched: {named}.", stacklevel=1)
 
 

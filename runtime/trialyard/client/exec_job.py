@@ -38,7 +38,7 @@ def execute(
     """Runs the command with this process's standard streams and signals, so call it in the main thread."""
     spec = JobSpec(uuid.uuid4().hex, limits.check_name(name, "--name"), options, pinned=True, is_exec=True)
     try:
-        with handling(_ENDING_SIGNALS, _leave):
+        with handling(_ENDING_SIGNALS, _raise_signalled):
             # An older head refuses this now, and not after a long wait in line.
             client.start_exec(pb.ExecLease())
             client.validate(request, False, options)
@@ -47,7 +47,7 @@ def execute(
         return pb.ExecExit(status=128 + signalled.number)
 
 
-def _leave(number: int) -> NoReturn:
+def _raise_signalled(number: int) -> NoReturn:
     raise Signalled(number)
 
 
@@ -93,7 +93,7 @@ class _ExecJob:
             slow = Client(self._client.address, self._client.token, 2 * limits.EXEC_START_SECONDS)
             with slow, suppress(UnreachableError):
                 answer = slow.start_exec(lease)
-                if answer.started and self._job.hold(granted.lease, self._lose):
+                if answer.started and self._job.hold(granted.lease, self._abort_for_loss):
                     return lease
 
     def _finish(self, ended: pb.ExecExit) -> None:
@@ -102,7 +102,7 @@ class _ExecJob:
         else:
             self._job.finish("finished")
 
-    def _lose(self, loss: Loss) -> None:
+    def _abort_for_loss(self, loss: Loss) -> None:
         title = f"{self._spec.name} ({self._job.id})"
         match loss:
             case JobEnded(_, "cancelled", reason):

@@ -16,12 +16,12 @@ from trialyard.model.errors import TrialyardError
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.exec_link import CONTROL, STDERR, STDIN, STDOUT, ExecLink, Lane
 
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_FORWARDED_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _WAKE_SECONDS = 0.1
 _KILLED_OUTPUT_SECONDS = 3
 """How long the output of a command that died of our signal waits for its reader. Whoever sent the signal may
 be that reader, waiting for us to exit."""
-_NAMES = {1: "standard output", 2: "standard error"}
+_STREAM_NAMES = {1: "standard output", 2: "standard error"}
 
 
 class Signalled(BaseException):
@@ -49,7 +49,7 @@ class ExecSession:
     def __init__(self) -> None:
         self._inbox: queue.SimpleQueue[pb.ExecExit | BaseException | int] = queue.SimpleQueue()
         """The command's end, an error that ends the session, or a signal to pass on."""
-        self._passed_on: set[int] = set()
+        self._forwarded: set[int] = set()
         self._write_error: TrialyardError | None = None
 
     def abort(self, error: TrialyardError) -> None:
@@ -64,7 +64,7 @@ class ExecSession:
             with ExitStack() as while_running:
                 # With a terminal Ctrl-C is a key, and a shell would ignore SIGTERM, so signals end us.
                 is_interactive = terminal.is_interactive()
-                handled = [signal.SIGWINCH] if is_interactive else _PASSED_ON
+                handled = [signal.SIGWINCH] if is_interactive else _FORWARDED_SIGNALS
                 while_running.enter_context(handling(handled, self._inbox.put))
                 if is_interactive:
                     stack.enter_context(terminal.raw_mode())
@@ -72,12 +72,12 @@ class ExecSession:
                 command.merge_stderr = os.path.sameopenfile(1, 2)
                 link.send(pb.ExecFrame(command=command))
                 outputs = {STDOUT: 1} if command.merge_stderr else {STDOUT: 1, STDERR: 2}
-                writers = [_spawn(self._write_output, link, lane, fd) for lane, fd in outputs.items()]
-                _spawn(self._send_input, link, is_interactive)
-                _spawn(self._receive_exit, link)
+                writers = [_start_thread(self._write_output, link, lane, fd) for lane, fd in outputs.items()]
+                _start_thread(self._send_input, link, is_interactive)
+                _start_thread(self._receive_exit, link)
                 ended = self._await_exit(link)
             on_exit(ended)
-            patience = _KILLED_OUTPUT_SECONDS if ended.status - 128 in self._passed_on else math.inf
+            patience = _KILLED_OUTPUT_SECONDS if ended.status - 128 in self._forwarded else math.inf
             deadline = time.monotonic() + patience
             for writer in writers:
                 while writer.is_alive() and time.monotonic() < deadline:
@@ -101,7 +101,7 @@ class ExecSession:
                 case signal.SIGWINCH:
                     link.send(pb.ExecFrame(resize=_window_size()))
                 case int(number):
-                    self._passed_on.add(number)
+                    self._forwarded.add(number)
                     link.send(pb.ExecFrame(signal=number))
 
     def _receive_exit(self, link: ExecLink) -> None:
@@ -132,12 +132,12 @@ class ExecSession:
                 pass
         except OSError as error:
             self._write_error = TrialyardError(
-                f"The command's {_NAMES[fd]} cannot be written: {error.strerror}."
+                f"The command's {_STREAM_NAMES[fd]} cannot be written: {error.strerror}."
             )
             self.abort(self._write_error)
 
 
-def _spawn(work: Callable[..., None], *arguments: object) -> threading.Thread:
+def _start_thread(work: Callable[..., None], *arguments: object) -> threading.Thread:
     thread = threading.Thread(target=work, args=arguments, name="exec", daemon=True)
     thread.start()
     return thread

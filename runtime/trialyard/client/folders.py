@@ -21,7 +21,9 @@ IGNORE_FILE = ".trialyardignore"
 _LEFT_OUT_BY_DEFAULT = [".*", "__pycache__/"]
 _NOT_SHIPPED_MARKERS = {"pyvenv.cfg", DATABASE, ORIGIN}
 """Files that mark a folder as a Python environment, an experiment, or the copy of a job."""
-_LARGEST_NAMED, _NOTABLE_SHARE, _LOOKED_AT = 3, 0.01, 10_000
+_LARGEST_NAMED, _NOTABLE_SHARE = 3, 0.01
+"""The error for too large a folder names this many of its parts, if they take that share of a limit."""
+_FILES_MEASURED_PAST_LIMIT = 10_000
 _ADVICE = (
     f"In runtime_env, name what trials do not need under `excludes` (or in {IGNORE_FILE}), and data that the "
     "nodes can reach under `links`. What a trial writes under an excluded name is not kept."
@@ -168,7 +170,7 @@ def too_large(
     if len(found) <= limits.SHIPPED_FILES:
         largest = sorted(found, key=size_of, reverse=True)[:_LARGEST_NAMED]
         cause = "it holds " + ", ".join(f"{path} ({format_bytes(size_of(path))})" for path in largest)
-    if subfolders := _largest_folders(folder, chain(found, islice(rest, _LOOKED_AT))):
+    if subfolders := _largest_folders(folder, chain(found, islice(rest, _FILES_MEASURED_PAST_LIMIT))):
         cause += f". Its largest folders are {subfolders}"
     return InvalidRequestError(
         f"{folder} is too large to send to the nodes: the limit is {limits.SHIPPED_FILES:,} files and "

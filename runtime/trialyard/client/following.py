@@ -19,8 +19,11 @@ from trialyard.storage import folder
 from trialyard.storage.output_log import read_log
 from trialyard.text import printable, printable_lines
 
-_CALL_SECONDS, _RETRY_SECONDS, _QUIET_SECONDS = 15, 0.25, 5
+_CALL_SECONDS, _RETRY_SECONDS = 15, 0.25
+_NOTICE_AFTER_SECONDS = 5
+"""A manager that restarts is back within this time, so a shorter outage is not worth a word to the user."""
 _PAST_ANY_END = 2**60
+"""Reading a log from this offset shows whether the head can read it, and transfers nothing."""
 
 
 class WaitTimeoutError(TrialyardError, TimeoutError):
@@ -32,7 +35,7 @@ def title_of(job: pb.Job) -> str:
 
 
 def until_over(client: Client, job: pb.Job, timeout: float | None = None) -> pb.Job:
-    deadline, absence = time.monotonic() + (math.inf if timeout is None else timeout), _Absence(client)
+    deadline, outage = time.monotonic() + (math.inf if timeout is None else timeout), _Outage(client)
     while not job.over:
         if (left := deadline - time.monotonic()) <= 0:
             raise WaitTimeoutError(f"{title_of(job)} is still {job.state} after {timeout:g} s. It goes on.")
@@ -40,9 +43,9 @@ def until_over(client: Client, job: pb.Job, timeout: float | None = None) -> pb.
             latest = client.wait(job.id, min(left, _CALL_SECONDS))
         except UnreachableError:
             if time.monotonic() < deadline:
-                absence.wait()
+                outage.wait()
             continue
-        job, absence = _same_job(latest, job), _Absence(client)
+        job, outage = _same_job(latest, job), _Outage(client)
     return job
 
 
@@ -106,17 +109,17 @@ def log_of(
         yield from read_log(local_experiment(job), trial, follow)
         return
     request = pb.LogRequest(job=job.id, trial=trial, follow=follow, terminal=terminal, offset=offset)
-    absence = _Absence(client)
+    outage = _Outage(client)
     while True:
         try:
             for message in client.read_log(request):
-                request.offset, absence = request.offset + len(message.data), _Absence(client)
+                request.offset, outage = request.offset + len(message.data), _Outage(client)
                 yield message.data
             return
         except UnreachableError:
             if not follow:
                 raise
-            absence.wait()
+            outage.wait()
 
 
 def show_until_over(client: Client, job: pb.Job, offset: int = 0) -> pb.Job:
@@ -140,17 +143,17 @@ def cancel_gracefully(client: Client, job: pb.Job) -> pb.Job:
     return until_over(client, client.cancel(job.id))
 
 
-class _Absence:
-    """Says once that the head is away, unless it is back as soon as a restarted manager is."""
+class _Outage:
+    """While the head does not answer, `wait` pauses before each new try, and tells the user once."""
 
     def __init__(self, client: Client) -> None:
-        self._address, self._say_at = client.address, -math.inf
+        self._address, self._notice_at = client.address, -math.inf
 
     def wait(self) -> None:
-        if self._say_at == -math.inf:
-            self._say_at = time.monotonic() + _QUIET_SECONDS
-        elif time.monotonic() > self._say_at:
-            self._say_at = math.inf
+        if self._notice_at == -math.inf:
+            self._notice_at = time.monotonic() + _NOTICE_AFTER_SECONDS
+        elif time.monotonic() > self._notice_at:
+            self._notice_at = math.inf
             print(
                 f"The head at {self._address} does not answer. Waiting for it.", file=sys.stderr, flush=True
             )

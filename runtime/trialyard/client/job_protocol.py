@@ -41,8 +41,8 @@ class JobProtocol:
 
     def open(self) -> pb.JobReport:
         """The first message of each stream."""
-        # A driver that has not worked its demand out yet must not replace that of its submitted job
-        # with none.
+        # A submitted job has a demand before it has a driver. A driver that has not worked out its own yet
+        # sends no state, since an empty one would replace that demand.
         report = self._report(JobState()) if self._revision else pb.JobReport()
         report.spec.CopyFrom(convert.job_spec_to(self._spec))
         report.heartbeats = True

@@ -36,16 +36,16 @@ def submit_script(
     name = check_name(folder.default_name(script.stem, "script") if name is None else name, "--name")
     spec = JobSpec(uuid.uuid4().hex, name, resolve_options(options), given_options=tuple(options))
     found = folders.working_dir(RuntimeEnv(working_dir=str(base)), base / folder.DEFAULT_STORAGE, _ADVICE)
-    # Trials must not be shipped what the script was not, so the patterns travel although their file is
-    # hidden.
+    # The ignore file is sent although it is hidden, since the script's sweeps need its patterns on the head.
     always = {each.name: each for each in (script, base / folders.IGNORE_FILE) if each.is_file()}
     files: dict[str, Path | bytes] = {f"{job_folder.WORK}/{k}": v for k, v in (found.files | always).items()}
     start: dict[str, Any] = {
         "arguments": [script.name, *arguments],
         "links": found.links,
         "empty": found.empty,
+        "tune": tune,
+        "adaptive": adaptive,
     }
-    start |= {"tune": tune, "adaptive": adaptive}
     # It is written last, so that its time tells the files that the script writes from those that were sent.
     files[job_folder.SCRIPT] = json.dumps(start).encode()
     client.cluster()  # A wrong address should fail at once, and not be tried again as a broken upload is.

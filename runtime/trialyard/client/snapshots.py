@@ -15,7 +15,8 @@ _SECONDS_A_NODE = 0.005
 """A large snapshot is read less often, since each read costs the manager in proportion."""
 
 _Kind = pb.WaitCause.Kind
-_NEVER_ITS_NODES = (_Kind.KIND_TOO_SMALL, _Kind.KIND_LABEL)
+_UNSUITABLE_NODES = (_Kind.KIND_TOO_SMALL, _Kind.KIND_LABEL)
+"""Such nodes could never run the job, so they do not count as standing in its way."""
 
 
 class Wait(NamedTuple):
@@ -77,7 +78,7 @@ class Snapshots:
             text = "The manager does not answer. What runs goes on, and nothing new is granted meanwhile."
             return Wait(text, frozenset([UnreachableError]))
         causes = frozenset((each.kind, *each.holders, each.outside) for each in job.wait_causes)
-        relevant = [each for each in job.wait_causes if each.kind not in _NEVER_ITS_NODES]
+        relevant = [each for each in job.wait_causes if each.kind not in _UNSUITABLE_NODES]
         is_for_itself = bool(relevant) and all(_is_own(each, job_id) for each in relevant)
         return Wait(job.waiting_reason, causes, is_for_itself)
 

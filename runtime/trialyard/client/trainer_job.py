@@ -17,7 +17,7 @@ from trialyard.model.specs import JobSpec
 from trialyard.model.training import Standing
 from trialyard.rpc.client import Client
 
-_LOOK_SECONDS = 0.2
+_POLL_SECONDS = 0.2
 
 
 class TrainerJob:
@@ -59,7 +59,7 @@ class TrainerJob:
         while not self.lease:
             meanwhile()
             notice.print_if_due(self.id)
-            self.follow(_LOOK_SECONDS)
+            self.follow(_POLL_SECONDS)
         return self.lease
 
     def note_running(self) -> None:

@@ -42,9 +42,10 @@ def _upload_once(client: Client, header: pb.SubmitHeader, files: Files) -> pb.Jo
     except UnreachableError:
         raise
     except TrialyardError:
-        for error in unreadable:
-            raise InvalidRequestError(f"{error.filename} cannot be read: {error.strerror}.") from None
-        raise
+        if not unreadable:
+            raise
+        error = unreadable[0]
+        raise InvalidRequestError(f"{error.filename} cannot be read: {error.strerror}.") from None
 
 
 def _check_size(files: Files) -> None:

@@ -17,7 +17,7 @@ _OF_THIS_MACHINE = re.compile(
 """They describe a machine or a login, so a node keeps its own. docs/code-and-files.md lists them."""
 _SET_BY_LIBRARIES = re.compile("KMP_|TORCHINDUCTOR_|TF2_|PYTEST_|PYDEVD_")
 """A trial that imports the library gets these again."""
-_WORTH_A_WARNING = {
+_ADVICE_IF_WITHHELD = {
     "CUDA_VISIBLE_DEVICES": "Each gets the GPUs that {request} asks for.",
     **dict.fromkeys(
         ["PATH", "TMPDIR", "NCCL_SOCKET_IFNAME", "GLOO_SOCKET_IFNAME"],
@@ -52,7 +52,7 @@ def adopt(env_vars: Mapping[str, str]) -> None:
 
 def withheld(env_vars: Mapping[str, str], for_trainer: bool = False) -> list[str]:
     """Warnings for what the script has set in vain."""
-    names = sorted(_changed_names() & _WORTH_A_WARNING.keys() - env_vars.keys())
+    names = sorted(_changed_names() & _ADVICE_IF_WITHHELD.keys() - env_vars.keys())
     whom, request, option = (
         ("the trainer's workers", "ScalingConfig", "RunConfig's worker_runtime_env")
         if for_trainer
@@ -60,7 +60,7 @@ def withheld(env_vars: Mapping[str, str], for_trainer: bool = False) -> list[str
     )
     return [
         f"The script has set {name}, but {whom} do not get it. "
-        + _WORTH_A_WARNING[name].format(request=request, option=option)
+        + _ADVICE_IF_WITHHELD[name].format(request=request, option=option)
         for name in names
     ]
 

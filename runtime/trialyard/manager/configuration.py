@@ -33,8 +33,10 @@ log = logging.getLogger(__name__)
 
 
 def present_config(store: Store, settings: Mapping[str, Any]) -> Record:
-    """The keys of the cluster's file, and `config_path`. A manager that is started again goes on with what
-    was last reloaded. A head that is, which has a new family, takes what it is given.
+    """The keys of the cluster's file, and `config_path`.
+
+    If only the manager was restarted, it goes on with what was last reloaded. If the whole head was, it takes
+    the settings that it is given. The two differ in `family`, the number that marks one head's processes.
     """
     stored = store.record(_RECORD)
     if stored and stored["family"] == settings["family"]:

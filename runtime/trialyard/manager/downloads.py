@@ -59,14 +59,11 @@ class Downloads:
             await _relay(top, message, context)
 
     async def _log_of(self, job: Job, message: pb.LogRequest) -> tuple[Path, Path]:
-        """The log, and the folder that it must be inside."""
-        trial, total = (
-            message.trial if message.HasField("trial") else None,
-            job.trials,
-        )
+        """The folder that the log must be inside, and the log."""
+        trial = message.trial if message.HasField("trial") else None
         if trial is None and job.hosting and (job.is_script or message.terminal):
             return (own := Path(job.hosting.submission.folder)), own / job_folder.TERMINAL
-        if trial is not None and (job.is_script or 0 < total <= trial):
+        if trial is not None and (job.is_script or 0 < job.trials <= trial):
             raise InvalidRequestError(f"{job.title} has no {trial_id(trial)}.")
         return (experiment := await experiment_of(job)), log_path(experiment, trial)
 

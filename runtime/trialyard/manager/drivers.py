@@ -23,9 +23,10 @@ from trialyard.text import printable
 
 DRIVER_PART = 1
 """In a driver's mark. A script that it runs has the next number."""
-_LOOK_SECONDS, _QUICK_LOOK_SECONDS = 0.2, 0.02
+_POLL_SECONDS, _QUICK_POLL_SECONDS = 0.2, 0.02
 _TAIL_BYTES = 1000
-_OF_THE_DAEMONS = ("GRPC_ENABLE_FORK_SUPPORT",)
+_DAEMON_VARIABLES = ("GRPC_ENABLE_FORK_SUPPORT",)
+"""They are set for our daemons alone. A driver runs users' code, so it does not inherit them."""
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Drivers:
                 self._watch(job, self._run(job))
 
     def _watch(self, job: Job, until_exit: Coroutine[None, None, tuple[str, bool]]) -> None:
+        """`until_exit` returns how the driver ended, in words, and whether it ended with the head."""
         assert job.hosting
         number = job.hosting.drivers
 
@@ -89,7 +91,7 @@ class Drivers:
             "controls": asdict(job.controls),
             "folder": job.hosting.submission.folder,
         }
-        env = {name: value for name, value in os.environ.items() if name not in _OF_THE_DAEMONS}
+        env = {name: value for name, value in os.environ.items() if name not in _DAEMON_VARIABLES}
         with output.open("ab") as file:
             offset, child = file.tell(), Child(module, settings, env | {"PYTHONUNBUFFERED": "1"}, file)
         with suppress(ProcessLookupError):
@@ -102,7 +104,7 @@ class Drivers:
         while is_running():
             if hosting.driver == DriverState.KILLED:
                 await self._kill(job)
-            await asyncio.sleep(_QUICK_LOOK_SECONDS if hosting.is_dismissed else _LOOK_SECONDS)
+            await asyncio.sleep(_QUICK_POLL_SECONDS if hosting.is_dismissed else _POLL_SECONDS)
 
     async def _kill(self, job: Job) -> None:
         """All that the job's driver has started, too."""

@@ -29,7 +29,7 @@ BYTES_A_SECOND = 100 * 10**6
 _UNPACED_BYTES = 4096
 """A frame up to this size, such as a key or a prompt, does not wait for other commands' bulk data."""
 _BURST_SECONDS = 0.02
-_LOOK_SECONDS = 0.25
+_POLL_SECONDS = 0.25
 _STARTING_AT_ONCE = 8
 """Each start loads Ray in a new process on the head, which takes a core for about a second."""
 
@@ -150,7 +150,7 @@ class ExecService:
                 reason = lost if is_client else "its client went away"
                 await self._manager.apply(events.JobEnded(lease.job.number, "failed", reason))
             with suppress(TimeoutError):
-                await asyncio.wait_for(pair.complete.wait(), _LOOK_SECONDS)
+                await asyncio.wait_for(pair.complete.wait(), _POLL_SECONDS)
 
 
 def _start_driver(lease: Lease, settings: Message) -> Message:

@@ -22,8 +22,11 @@ from trialyard.scheduler.core import Core
 from trialyard.scheduler.state import Job, Lease, Node
 
 _BACKLOG = 10_000
+"""The most leases that are remembered as unsent for one peer."""
 _AHEAD_BYTES, _AHEAD_MESSAGES = 2**16, 64
+"""How much of one peer's stream may be read before a tick has applied it."""
 _QUIET_PERCENT = 5
+"""A GPU that is less busy than this counts as idle."""
 
 
 class WaitReason(NamedTuple):

@@ -86,7 +86,7 @@ class Caller(NamedTuple):
             raise ForbiddenError(f"A node needs the cluster's own token, and this one is {self.user}'s.")
 
     def check_not_removed(self) -> None:
-        """Or a script that submits itself would go on for good."""
+        """Without this, a removed user's script could submit itself again and again, and so run for good."""
         if self.is_removed:
             raise ForbiddenError(f"{self.user} has been removed, so their jobs can submit no more.")
 

@@ -52,9 +52,7 @@ Handler = Callable[[Any, Caller, Context], Awaitable[Any]]
 async def bound_server(
     parts: Sequence[object], manager: Manager, host: str, port: int, tls: TlsFiles | None = None
 ) -> tuple[grpc.aio.Server, int]:
-    """Returns the server, yet to be started, and its port. Each of `parts` has some of the
-    service's methods.
-    """
+    """Returns the server, yet to be started, and its port. Each of `parts` has some of the gRPC methods."""
     server = grpc.aio.server(interceptors=[_TokenCheck(manager.users)], options=_OPTIONS)
     handlers = {
         method.name: _handler(getattr(part, method.name), method, manager)

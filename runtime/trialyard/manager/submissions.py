@@ -36,10 +36,8 @@ class Submissions:
     async def Submit(self, uploads: AsyncIterator[pb.Upload], caller: Caller, context: Context) -> pb.Job:
         caller.check_not_removed()
         first = await anext(uploads, pb.Upload())
-        job = await (self._resume if first.header.HasField("resume") else self._submit)(
-            first, uploads, caller
-        )
-        return views.full_job_view(self._manager, job)
+        handle = self._resume if first.header.HasField("resume") else self._submit
+        return views.full_job_view(self._manager, await handle(first, uploads, caller))
 
     async def Delete(self, message: pb.JobName, caller: Caller, context: Context) -> pb.Job:
         job = await self._manager.unarchive(self._manager.jobs.find(message.job, caller))

@@ -18,6 +18,7 @@ class _Tier(NamedTuple):
     seconds: int
     keeps_jobs: bool
     most_rows: int = 0
+    """The last tier has no limit."""
 
 
 _TIERS = (

@@ -16,7 +16,9 @@ from trialyard.scheduler.state import Job, Node, NodeState
 _NO_REASON = WaitReason()
 _NODES_WALKED = 5000
 """A full explanation walks every node, so in a list of jobs only the first get one."""
-_EXPLAINING_SHARE, _CREDIT_SECONDS, _FIRST_CREDIT_SECONDS = 0.1, 1.0, 10.0
+_EXPLAINING_SHARE = 0.1
+"""Of the manager's time, in the long run."""
+_CREDIT_SECONDS, _FIRST_CREDIT_SECONDS = 1.0, 10.0
 
 
 def node_view(node: Node, usage: pb.Usage | None = None) -> pb.Node:
@@ -126,18 +128,21 @@ class Reasons:
 
     def __init__(self, manager: Manager) -> None:
         self._manager = manager
-        self._paid_at = 0.0
+        self._within_share_at = 0.0
+        """When the time that explaining has taken so far will be within its share again."""
 
     def of(self, job: Job) -> WaitReason:
         started, driver = time.monotonic(), self._manager.drivers.get(job)
         queued = any(ask.unmet for ask in job.asks.values())
-        debt = self._paid_at - started
-        if driver and driver.last_reason and queued and debt > _CREDIT_SECONDS:
+        excess = self._within_share_at - started
+        if driver and driver.last_reason and queued and excess > _CREDIT_SECONDS:
             return driver.last_reason
-        cpu, detailed = time.thread_time(), debt < _FIRST_CREDIT_SECONDS
+        cpu, detailed = time.thread_time(), excess < _FIRST_CREDIT_SECONDS
         wait = self._manager.core.explainer().explain(job, detailed)
         reason = WaitReason(wait_text(job.spec, wait), wait_causes(wait))
-        self._paid_at = max(self._paid_at, started) + (time.thread_time() - cpu) / _EXPLAINING_SHARE
+        self._within_share_at = (
+            max(self._within_share_at, started) + (time.thread_time() - cpu) / _EXPLAINING_SHARE
+        )
         if driver:
             driver.last_reason = reason if queued and detailed else None
         return reason

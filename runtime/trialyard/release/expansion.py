@@ -100,7 +100,7 @@ class _Expander:
     def _combinations(self, test: Node) -> Iterator[dict[str, str]]:
         matrix = test.child("matrix")
         if matrix is None or matrix.value is None:
-            self._charge(tests=1)
+            self._count(tests=1)
             yield {}
             return
         if not self._is_valid(WithMatrix, test, "matrix"):
@@ -109,7 +109,7 @@ class _Expander:
         adjustments = matrix.value["adjustments"].value if "adjustments" in matrix.value else []
         axes = [[value.text for value in axis.value] for axis in setup.values()]
         count = (math.prod(map(len, axes)) if axes else 0) + len(adjustments)
-        self._charge(tests=count)
+        self._count(tests=count)
         if count == 0:
             self._report(test, "invalid-value", matrix.line, "the matrix gives no tests. Add values to it.")
         for values in itertools.product(*axes) if axes else ():
@@ -123,7 +123,7 @@ class _Expander:
                 yield {name: value.text for name, value in given.value.items()}
 
     def _substitute(self, node: Node, combination: dict[str, str]) -> Node:
-        self._charge(values=1, characters=len(node.text or ""))
+        self._count(values=1, characters=len(node.text or ""))
         if isinstance(node.value, dict):
             children = {key: self._substitute(child, combination) for key, child in node.value.items()}
             return Node(children, node.line)
@@ -134,14 +134,14 @@ class _Expander:
 
         def replacement(placeholder: re.Match[str]) -> str:
             value = combination.get(placeholder[1], placeholder[0])
-            self._charge(characters=len(value))
+            self._count(characters=len(value))
             return value
 
         text = _PLACEHOLDER.sub(replacement, node.value)
         return Node(text, node.line, text)
 
     def _is_valid(self, model: type[BaseModel], test: Node, key: str) -> bool:
-        # Charged, since one section in DEFAULTS is checked again for each entry.
+        # It counts towards the limits, since one section in DEFAULTS is checked again for each entry.
         section = self._substitute(test.value[key], {})
         mistakes = check(model, Node({key: section}, test.line))
         if not isinstance(mistakes, list):
@@ -150,7 +150,7 @@ class _Expander:
             self._report(test, mistake.kind, mistake.line, mistake.message)
         return False
 
-    def _charge(self, tests: int = 0, values: int = 0, characters: int = 0) -> None:
+    def _count(self, tests: int = 0, values: int = 0, characters: int = 0) -> None:
         self._tests += tests
         self._values += values
         self._characters += characters

@@ -49,7 +49,7 @@ def run_test(form: Form, open_cluster: OpenCluster, folder: Path, *, smoke_test:
         for number in range(1, definition.run.num_retries + 2):
             output_path.unlink(missing_ok=True)
             _note(log, f"attempt {number} of {definition.run.num_retries + 1}")
-            attempt = _Try(form, output_path, log, smoke_test).run(open_cluster)
+            attempt = _AttemptRunner(form, output_path, log, smoke_test).run(open_cluster)
             _note(log, f"{attempt.status}: {attempt.message}".removesuffix(": "))
             attempts.append(attempt)
             if attempt.status in ("passed", "refused", "interrupted"):
@@ -73,7 +73,7 @@ def run_test(form: Form, open_cluster: OpenCluster, folder: Path, *, smoke_test:
     )
 
 
-class _Try:
+class _AttemptRunner:
     def __init__(self, form: Form, output_path: Path, log: TextIO, smoke_test: bool) -> None:
         self._form = form
         self._run = form.definition.run

@@ -91,9 +91,10 @@ def error_of(failure: grpc.RpcError, address: str, has_tls: bool) -> TrialyardEr
             f"What answers at {address} is not the head that this token is for, so the token was not sent. "
             "Check the address. If the head has a new authority or no longer uses TLS, you need a new token."
         )
-    is_mute = code == grpc.StatusCode.UNAVAILABLE and "refused" not in details
+    # The port is open, but what listens there does not speak our protocol, as with TLS on one side only.
+    is_open = code == grpc.StatusCode.UNAVAILABLE and "refused" not in details
     hint = " A head that uses TLS answers only to tokens that start with `tls~`."
     return UnreachableError(
         f"No trialyard head answers at {address} ({code.name}). Check the address, or start one with "
-        f"`trialyard start --head`.{hint * (is_mute and not has_tls)}"
+        f"`trialyard start --head`.{hint * (is_open and not has_tls)}"
     )

@@ -15,6 +15,7 @@ from trialyard.model.specs import JobSpec, NodeSpec
 from trialyard.rpc import manager_pb2 as pb
 
 _HUGE = 1e100
+"""Measured seconds and rates stay below this, so that fitting a curve to them cannot overflow."""
 
 
 def amounts_from(amounts: Mapping[str, int]) -> dict[str, int]:

@@ -30,7 +30,7 @@ _KINDS: dict[type, pb.WaitCause.Kind.ValueType] = {
     waits.NoFit: pb.WaitCause.KIND_NO_FIT,
     waits.Held: pb.WaitCause.KIND_HELD,
 }
-_WHOLE_NOTES = {
+_NOTES_WITHOUT_PRIORITY = {
     HolderStatus.ITSELF: "this job",
     HolderStatus.PINNED: "a reservation, held until its block ends",
     HolderStatus.EXEC: "a command, held until it exits",
@@ -148,10 +148,12 @@ def _cause_lines(causes: Mapping[waits.Cause, int]) -> list[str]:
         # A problem needs someone's attention, so it is not hidden among the nodes that are merely busy.
         problems = [_cause_text(cause) for cause in causes if isinstance(cause, waits.HasProblem)]
         unlisted = [text for text in problems if text not in dict(listed)]
-        if sick := sum(counts[text] for text in unlisted):
-            lines.append(f"{sick} of {living} nodes: {unlisted[0]}{' (and others)' * (len(unlisted) > 1)}")
-        if rest > sick:
-            lines.append(f"{rest - sick} of {living} nodes: held by other jobs")
+        if with_problem := sum(counts[text] for text in unlisted):
+            lines.append(
+                f"{with_problem} of {living} nodes: {unlisted[0]}{' (and others)' * (len(unlisted) > 1)}"
+            )
+        if rest > with_problem:
+            lines.append(f"{rest - with_problem} of {living} nodes: held by other jobs")
     return lines
 
 
@@ -219,8 +221,8 @@ def _holders_text(holders: waits.Holders) -> str:
 def _holder_text(holder: waits.Holder) -> str:
     user = f"user {holder.other_user}, " * bool(holder.other_user)
     limit = f"; max_trial_time is {format_duration(holder.time_limit)}" if holder.time_limit else ""
-    if holder.status in _WHOLE_NOTES:
-        return f"{holder.name} ({user}{_WHOLE_NOTES[holder.status]}{limit})"
+    if holder.status in _NOTES_WITHOUT_PRIORITY:
+        return f"{holder.name} ({user}{_NOTES_WITHOUT_PRIORITY[holder.status]}{limit})"
     queue = f"queue {holder.other_queue}, " if holder.other_queue else ""
     adaptive, note = "adaptive" if holder.adaptive else "not adaptive", _STATUS_NOTES[holder.status]
     return f"{holder.name} ({user}{queue}priority {holder.priority}, {adaptive}{note}{limit})"

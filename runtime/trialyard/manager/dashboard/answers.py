@@ -10,15 +10,15 @@ from aiohttp import web
 
 from trialyard.model.errors import InvalidRequestError
 
-_SHARE = 0.02
+_TIME_SHARE = 0.02
 """The most of the manager's time that one answer may take, however many read it."""
 _LONGEST_LIFETIME_SECONDS = 10
 """An answer may have been slow only because the whole manager was stalled."""
 
 
 def _lifetime_within_share(seconds: float) -> float:
-    """How long to keep an answer that took the manager so long, so that building it stays within `_SHARE`."""
-    return min(seconds * (1 / _SHARE - 1), _LONGEST_LIFETIME_SECONDS)
+    """How long to keep an answer that took these seconds, so that building it stays within its share."""
+    return min(seconds * (1 / _TIME_SHARE - 1), _LONGEST_LIFETIME_SECONDS)
 
 
 class SharedAnswers:
