@@ -118,7 +118,7 @@ class Format(NamedTuple):
 def _connect(path: Path | None, mode: str) -> sqlite3.Connection:
     """Without a path, to a temporary file that goes with the connection."""
     uri = f"{path.absolute().as_uri() if path else 'file:'}?mode={mode}"
-    db = sqlite3.connect(uri, _BUSY_SECONDS, check_same_thread=False, uri=True)
+    db = sqlite3.connect(uri, timeout=_BUSY_SECONDS, check_same_thread=False, uri=True)
     pack = msgpack.Packer().pack
     db.create_function("checksum", -1, lambda *row: zlib.crc32(pack(row)))
     return db
