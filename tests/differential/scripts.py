@@ -1,5 +1,6 @@
 """Small scripts, each with a `main`, that must do the same as a trial as they do under `python`."""
 
+import sys
 from dataclasses import dataclass, field
 
 
@@ -193,6 +194,29 @@ SCRIPTS = {
     "pool by fork": _pool("fork"),
     "pool by spawn": _pool("spawn"),
     "pool by forkserver": _pool("forkserver"),
+    # That is `fork` up to Python 3.13, and `forkserver` from 3.14 on.
+    "children by the default start method": Script(
+        """
+        import concurrent.futures, multiprocessing, os, sys, helper
+        FACTOR = 3
+        def work(x): return x * FACTOR + helper.OFFSET, os.environ["SET_IN_MAIN"]
+        def child(queue, shared):
+            open("by-child", "w").write("x"); print("child", sys.argv[1:])
+            shared["k"] = 1; queue.put(work(1))
+        def main():
+            os.environ["SET_IN_MAIN"] = "yes"
+            with multiprocessing.Pool(1) as pool: print(pool.map(work, [1, 2]))
+            with concurrent.futures.ProcessPoolExecutor(1) as pool: print(pool.submit(work, 3).result())
+            with multiprocessing.Manager() as manager:
+                queue, shared = multiprocessing.Queue(), manager.dict()
+                process = multiprocessing.Process(target=child, args=[queue, shared]); process.start()
+                process.join(); print(queue.get(), dict(shared), process.exitcode)
+            print(multiprocessing.get_start_method())
+        """,
+        {"helper.py": "OFFSET = 1"},
+        ("--flag",),
+        is_quick=True,
+    ),
     "start method set by the script": Script("""
         import concurrent.futures, multiprocessing
         if __name__ == "__main__": multiprocessing.set_start_method("spawn")
@@ -257,6 +281,9 @@ SCRIPTS = {
             "p.add_argument('--epochs'); ARGS = p.parse_args()"
         },
         ("--epochs", "7"),
+    ),
+    "name of the program": Script(
+        "import argparse\ndef main(): argparse.ArgumentParser().print_usage()", is_quick=True
     ),
     "files that are never closed": Script(
         """
@@ -390,4 +417,47 @@ SCRIPTS = {
         def build(config: "Config"): return Config
         def main(): print(inspect.getsource(build), inspect.getsource(Config), typing.get_type_hints(build))
         """),
+    "annotations of classes": Script(
+        """
+        import dataclasses, typing, pydantic
+        class Plain: width: int
+        @dataclasses.dataclass
+        class Config: lr: float = 0.1; inner: list[Plain] | None = None
+        class Row(typing.TypedDict): name: str
+        class Point(typing.NamedTuple): x: int
+        def main():
+            print([typing.get_type_hints(each) for each in (Plain, Config, Row, Point)])
+            print(pydantic.TypeAdapter(Point).validate_python(["1"]))
+        """,
+        is_quick=True,
+    ),
 }
+
+if sys.version_info >= (3, 14):
+    # Annotations are evaluated only when they are asked for, so they may name what is never imported.
+    SCRIPTS["annotations that cannot be evaluated"] = Script(
+        """
+        import abc, annotationlib, dataclasses, functools, threading, typing
+        UNUSED = threading.Lock()
+        if typing.TYPE_CHECKING: from torch import Tensor
+        class Base(abc.ABC):
+            weights: Tensor
+            def step(self, batch: Tensor) -> Base: return self
+        @dataclasses.dataclass
+        class Config:
+            data: Tensor = None
+            size: int = 2
+            parent: Config | None = None
+        @functools.cache
+        def cached(output: Tensor): return output
+        def loss(output: Tensor, scale: int = 2) -> list[Tensor] | None: return cached(output) * scale
+        def known(config: Config, size: int) -> Config: return config
+        def main():
+            print(loss(2), Config(), dataclasses.asdict(Config(1)), type(Base().step(1)).__name__)
+            print(typing.get_type_hints(known))
+            for each in (loss, Base, Base.step, Config):
+                found = annotationlib.get_annotations(each, format=annotationlib.Format.FORWARDREF)
+                print({name: kind is int for name, kind in found.items()})
+        """,
+        is_quick=True,
+    )

@@ -17,6 +17,7 @@ from typing import Any
 import cloudpickle
 
 from trialyard import pickles
+from trialyard.engine.annotations import reduce_with_annotations
 from trialyard.model.errors import InvalidRequestError
 from trialyard.model.script import SCRIPT_NAMES
 
@@ -153,7 +154,7 @@ def _pickled(
                 found.modules[each.__name__] = None
             elif isinstance(each, type | FunctionType | BuiltinFunctionType):
                 found.modules[str(each.__module__)] = None
-            reduced = super().reducer_override(each)
+            reduced = reduce_with_annotations(each, super().reducer_override)
             if type(each) is FunctionType and reduced is not NotImplemented:
                 # cloudpickle has made this dict of the globals that the function refers to.
                 found.globals.update(names := reduced[2][1]["__globals__"])
