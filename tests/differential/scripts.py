@@ -417,6 +417,18 @@ SCRIPTS = {
         def build(config: "Config"): return Config
         def main(): print(inspect.getsource(build), inspect.getsource(Config), typing.get_type_hints(build))
         """),
+    "fields of a dataclass": Script(
+        """
+        import dataclasses
+        @dataclasses.dataclass
+        class Config: name: str; lr: float = 0.1
+        def main():
+            print([each.name for each in dataclasses.fields(Config) if each.default is dataclasses.MISSING])
+            @dataclasses.dataclass
+            class Longer(Config): epochs: int = 1
+            print(Longer("a"))
+        """
+    ),
     "annotations of classes": Script(
         """
         import dataclasses, typing, pydantic

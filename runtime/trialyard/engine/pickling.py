@@ -24,6 +24,8 @@ from trialyard.model.script import SCRIPT_NAMES
 _GLOBAL_GENERATORS = ("random:_inst", "numpy.random.mtrand:_rand", "torch:default_generator")
 """As after `from random import random`, a script may hold one of these without knowing. A copy of it would
 give every trial the same numbers, so the pickle names the trial's own."""
+_SENTINELS = ("dataclasses:MISSING",)
+"""They are compared with `is`, so a copy would make each field of a dataclass seem to have a default."""
 _GENERATOR_TYPES = ("random:Random", "numpy.random:Generator", "numpy.random:RandomState", "torch:Generator")
 _REFERENCE_TYPES = ("ray:ObjectRef", "ray.actor:ActorHandle")
 _LOOKUPS = frozenset(["globals", "eval"])
@@ -131,7 +133,7 @@ def _pickled(
     replaced = {
         id(each.arguments[-1]) for each in stand_ins.values() if each.function is pickles.modules_value
     }
-    shared = {id(generator): name for name, generator in _loaded(_GLOBAL_GENERATORS).items()}
+    shared = {id(each): name for name, each in _loaded(_GLOBAL_GENERATORS + _SENTINELS).items()}
 
     class Pickler(library.CloudPickler):  # type: ignore[misc]
         def reducer_override(self, each: object) -> Any:
