@@ -13,7 +13,7 @@ CLI = ("-m", "torchx.cli.main")
 
 def env_of(version):
     """The installed plugin gives the entry points, and its source the code as it is now."""
-    folder = ROOT / ".venv-torchx" / version
+    folder = ROOT / f"{os.environ.get('TRIALYARD_VENV', '.venv')}-torchx" / version
     assert folder.is_dir(), "Run scripts/torchx-versions."
     paths = [PLUGIN / "src", folder, os.environ.get("PYTHONPATH")]
     return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
