@@ -3,6 +3,7 @@
 import builtins
 import logging
 import multiprocessing
+import os
 import sys
 import warnings
 from contextlib import suppress
@@ -39,6 +40,12 @@ def apply_before_imports(settings: dict[str, Any]) -> None:
         # Python's own filters, which the driver has too, must keep their place behind the others.
         if message or module or category not in ("DeprecationWarning", "PendingDeprecationWarning"):
             warnings.filterwarnings("ignore", message, getattr(builtins, category), module)
+    if sys.version_info >= (3, 12) and len(os.listdir("/proc/self/task")) > 1:
+        # Python warns of each fork in a process that has threads. Those that are here before the user's code
+        # are Ray's, in an actor, so a plain run of the script would get no such warning.
+        warnings.filterwarnings(
+            "ignore", r"This process .* is multi-threaded, use of fork", DeprecationWarning
+        )
     sys.setrecursionlimit(max(sys.getrecursionlimit(), settings.get("recursion_limit", 0)))
     if method := settings.get("start_method"):
         # As the default, and not with `set_start_method`, after which the trial's own call of it would raise.

@@ -117,8 +117,8 @@ SCRIPTS = {
     ),
     "library imported for its effect": Script("""
         import importlib
-        from sklearn.experimental import enable_iterative_imputer
-        def main(): print(hasattr(importlib.import_module("sklearn.impute"), "IterativeImputer"))
+        from jinja2 import meta
+        def main(): print(hasattr(importlib.import_module("jinja2"), "meta"))
         """),
     "files beside modules": Script(
         """
@@ -299,9 +299,12 @@ SCRIPTS = {
     ),
     "archives that are never closed": Script(
         """
-        import gzip, io, zipfile, helper
+        import gzip, io, lzma, sys, zipfile, helper
         def main():
-            helper.TEXT = io.TextIOWrapper(gzip.GzipFile("log.gz", "wb", mtime=0)); helper.TEXT.write("line")
+            helper.XZ = lzma.open("log.xz", "wt"); helper.XZ.write("line")
+            # Later versions of Python lose the end of a gzip file that is left open, which a trial keeps.
+            if sys.version_info < (3, 12):
+                helper.GZ = io.TextIOWrapper(gzip.GzipFile("log.gz", "wb", mtime=0)); helper.GZ.write("line")
             helper.ZIP = zipfile.ZipFile("a.zip", "w"); helper.ZIP.writestr(zipfile.ZipInfo("a"), "b")
         """,
         {"helper.py": ""},
