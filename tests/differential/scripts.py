@@ -217,6 +217,18 @@ SCRIPTS = {
         ("--flag",),
         is_quick=True,
     ),
+    "children do not each import the script's modules": Script(
+        """
+        import multiprocessing, helper
+        def work(number): print("child", number, helper.OFFSET)
+        def main():
+            for number in range(3):
+                child = multiprocessing.Process(target=work, args=[number]); child.start(); child.join()
+        """,
+        {"helper.py": "OFFSET = 1; print('imported')"},
+        needs_import=True,
+        is_quick=True,
+    ),
     "start method set by the script": Script("""
         import concurrent.futures, multiprocessing
         if __name__ == "__main__": multiprocessing.set_start_method("spawn")

@@ -7,6 +7,7 @@ in, so that plain `pickle` finds them by name, in the trial and in its child pro
 import builtins
 import importlib
 import importlib.util
+import multiprocessing
 import os
 import sys
 from collections import Counter
@@ -27,6 +28,7 @@ from trialyard.worker.package import Package
 
 SCRATCH_VARIABLE = "TRIALYARD_SLOT"
 _MAIN_OF_CHILDREN = "trialyard.worker.child_main"
+_PRELOAD_OF_CHILDREN = "trialyard.worker.child_preload"
 
 Loaded = tuple[Callable[[dict[str, Any]], object], ParamSpace]
 
@@ -120,6 +122,8 @@ class ScriptLoader:
         sys.modules["__main__"] = sys.modules["__mp_main__"] = main
         # A child that multiprocessing spawns runs the module of this name, where it would run the script.
         main.__spec__ = ModuleSpec(_MAIN_OF_CHILDREN, None)
+        if sys.version_info >= (3, 14):
+            multiprocessing.set_forkserver_preload([_PRELOAD_OF_CHILDREN])
         os.environ[SCRATCH_VARIABLE] = str(self._scratch.path)
         vars(main).update(__name__="__main__", __builtins__=builtins, __getattr__=self._definition)
         if self._script.file:
