@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -145,6 +146,8 @@ def nodes(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[LanguageModel(), Regressor(), HydraApp()], ids=lambda each: each.name)
 def program(request):
+    if isinstance(request.param, HydraApp) and sys.version_info >= (3, 14) and version("hydra-core") < "1.4":
+        pytest.skip("Hydra 1.3 fails in argparse under Python 3.14, also in a plain run.")
     return request.param
 
 
