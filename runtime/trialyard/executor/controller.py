@@ -290,14 +290,18 @@ class Controller:
 
     def _update_job(self, demands: dict[int, tuple[Request, int]], now: float) -> None:
         trials, slots, sent = self.trials, self.slots.open, self.job_state
-        views = {lease: slot.view() for lease, slot in slots.items()}
-        activities = [{lease: view.activity for lease, view in each.items()} for each in (views, sent.slots)]
-        is_urgent = demands != sent.demands or activities[0] != activities[1] or self._is_shutting_down
+        is_urgent = (
+            demands != sent.demands
+            or self._is_shutting_down
+            or slots.keys() != sent.slots.keys()
+            or any(slots[lease].activity != view.activity for lease, view in sent.slots.items())
+        )
         applied, unstopped = self.steering.applied, self.steering.ended_unstopped
         if is_urgent or applied != sent.applied or now >= self._job_state_at + _PROGRESS_SECONDS:
             # A trial that has been stopped counts as done, though its code may still unwind in its slot.
             running = sum(any(t.trial in trials.unfinished for t in slot.tasks) for slot in slots.values())
             pending = max(0, trials.total - trials.done - running)
+            views = {lease: slot.view() for lease, slot in slots.items()}
             self.job_state = JobState(demands, views, running, pending, trials.progress(), applied, unstopped)
             self._job_state_at = now
             if self.job_state != sent:

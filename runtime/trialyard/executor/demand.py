@@ -45,7 +45,7 @@ def demands(
 def depth(slot: Slot, slots_of_shape: int) -> int:
     """How many tasks the slot should have. Short ones are sent ahead, so that it never waits between two."""
     shape = slot.shape
-    if shape.seconds is None or len(slot.places) > 1:
+    if shape.seconds is None or shape.seconds >= _AHEAD_SECONDS or len(slot.places) > 1:
         return 1
     share = (len(shape.queue) + len(slot.tasks)) // slots_of_shape
     return max(1, min(_AHEAD_TRIALS, share, int(_AHEAD_SECONDS / max(shape.seconds, 1e-6))))

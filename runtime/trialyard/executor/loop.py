@@ -1,10 +1,12 @@
 """The driver's main loop: it gathers events from the other threads, and runs a tick on each batch."""
 
+import math
 import queue
 import threading
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 
 from trialyard.client.connection import Connection
 from trialyard.client.job_stream import JobStream
@@ -29,6 +31,9 @@ from trialyard.storage.store import Store
 
 _TICK_SECONDS = 0.25
 """The longest pause between two ticks."""
+_SLOT_MESSAGES_A_TICK = 100
+"""No slot gets its next trial before the tick is over. So when hundreds of trials end at once, several short
+ticks keep the slots busier than one long one, and leave their next trials ending at different times."""
 _REQUESTS_ADVISED = 3
 
 
@@ -137,7 +142,7 @@ class Executor:
             if end:
                 return
             self.display.update(self.controller, self._watch.wait)
-            batch, errors = self._gather(_TICK_SECONDS)
+            batch, errors = self._gather(_TICK_SECONDS, _SLOT_MESSAGES_A_TICK)
 
     def _shut_down(self, shell: Shell) -> None:
         # If storing is what failed, it fails again here, and the first error is the one to show.
@@ -155,19 +160,24 @@ class Executor:
             wanted = (events.SlotRemoved, events.SlotMessages)
             shell.tick([each for each in late if isinstance(each, wanted)], self._now())
 
-    def _gather(self, timeout: float) -> tuple[list[events.Event], list[BaseException]]:
+    def _gather(
+        self, timeout: float, most_from_slots: float = math.inf
+    ) -> tuple[list[events.Event], list[BaseException]]:
         batch, errors = list[events.Event](), list[BaseException]()
         try:
             first = self._inbox.get(timeout=timeout)
         except queue.Empty:
             return batch, errors
-        for item, taken in [first, *(self._inbox.get() for _ in range(self._inbox.qsize()))]:
+        for item, taken in chain([first], (self._inbox.get() for _ in range(self._inbox.qsize()))):
             if isinstance(item, BaseException):
                 errors.append(item)
             else:
                 batch.append(item)
             if taken:
                 taken.release()
+            most_from_slots -= isinstance(item, events.SlotMessages)
+            if not most_from_slots:
+                break
         return batch, errors
 
     def post(self, item: events.Event | BaseException, taken: threading.Semaphore | None = None) -> None:

@@ -93,10 +93,14 @@ class Slot:
     def world_size(self) -> int:
         return len(self.places) if self.layout.replicated else 1
 
+    @property
+    def activity(self) -> SlotActivity:
+        if self.tasks:
+            return SlotActivity.RUNNING
+        return SlotActivity.IDLE if self.ranks else SlotActivity.STARTING
+
     def view(self) -> SlotView:
-        idle = SlotActivity.IDLE if self.ranks else SlotActivity.STARTING
-        speed = self.meter.speed if self.meter else None
-        return SlotView(SlotActivity.RUNNING if self.tasks else idle, self.runs, self.last_trial, speed)
+        return SlotView(self.activity, self.runs, self.last_trial, self.meter.speed if self.meter else None)
 
     @property
     def why_it_gave_way(self) -> str:
