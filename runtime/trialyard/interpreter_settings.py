@@ -4,10 +4,18 @@ import builtins
 import logging
 import multiprocessing
 import os
+import re
 import sys
 import warnings
 from contextlib import suppress
 from typing import Any
+
+READ_AT_START = re.compile(
+    r"(LD_|LC_|LANG|MALLOC_|MIMALLOC_|GLIBC_|OPENSSL_|COVERAGE_|COV_CORE_|SETUPTOOLS_).*"
+    r"|PYTHON(?!PATH$|BREAKPOINT|UNBUFFERED).*|TZ|TZDIR|HOME|LOCPATH|GCONV_PATH"
+)
+"""The variables that cannot be changed once Python runs, since the linker, the C library, Python itself or
+the `.pth` file of a well-known package has read them. A trial's path and streams are set up anew anyway."""
 
 _STYLES = {logging.StrFormatStyle: "{", logging.StringTemplateStyle: "$"}
 

@@ -60,13 +60,32 @@ def test_one_jobs_variables_and_keys_do_not_reach_the_next(cluster, either_path)
     assert first["path"] == second["path"]
 
 
-def test_variables_that_python_reads_as_it_starts_take_effect(cluster, tmp_path):
+def test_variables_that_python_reads_as_it_starts_take_effect(cluster, either_path, tmp_path):
     def train(config):
         return {"random": sys.flags.hash_randomization, "zone": time.tzname[0], "tmp": tempfile.gettempdir()}
 
     assert result_of(train, PYTHONHASHSEED="0")["random"] == 0
     assert result_of(train, TZ="XYZ3")["zone"] == "XYZ"
     assert result_of(train, TMPDIR=str(tmp_path))["tmp"] == str(tmp_path)
+
+
+def test_the_other_thread_variables_give_way_to_the_jobs_omp_num_threads(cluster, either_path):
+    def train(config):
+        return {"set": {name: value for name, value in os.environ.items() if name.endswith("_NUM_THREADS")}}
+
+    chosen = {"OMP_NUM_THREADS": "2", "MKL_NUM_THREADS": "3"}
+    assert result_of(train, **chosen)["set"] == chosen
+
+
+@pytest.mark.slow
+def test_an_own_module_that_rays_imports_hide_in_an_actor_gets_a_warning(cluster, drivers, tmp_path):
+    (tmp_path / "tqdm.py").write_text("def tqdm(): ...")
+    source = """
+        import sys, tqdm, trialyard as ty
+
+        ty.run(lambda config: {"file": tqdm.__file__}, resources={"cpu": 1, "extra_cpu": 1})
+    """
+    assert "Your module tqdm is not imported in this trial" in drivers.start(cluster.env, source).finish()
 
 
 def test_what_a_trial_inherits_does_not_count_as_set_by_it(cluster, monkeypatch):

@@ -38,13 +38,18 @@ def published() -> Variables | None:
     return Variables(*json.loads(data))
 
 
-def adopt(defaults: Collection[str]) -> None:
-    """In a worker. What its own runtime environment names stays, but for `defaults`, which are our doing."""
+def adopt(thread_defaults: Collection[str]) -> None:
+    """In a worker. What its own runtime environment names stays, but for the defaults that we set."""
     if not (variables := published()):
         return
     # Ray crashes if it is asked for the runtime environment this early. A worker's parent, which is the
     # raylet or the zygote, has the node's variables.
     nodes = psutil.Process(os.getppid()).environ()
-    declared = {name for name, value in os.environ.items() if nodes.get(name) != value} - set(defaults)
+    declared = {name for name, value in os.environ.items() if nodes.get(name) != value} - set(thread_defaults)
     changed = {name: value for name, value in variables.set_by_script.items() if name not in declared}
-    os.environ.update({**variables.inherited, **os.environ, **changed, **variables.env_vars})
+    of_job = changed | variables.env_vars
+    if "OMP_NUM_THREADS" in of_job:
+        # MKL and OpenBLAS follow it, as the job expects, only where their own variables are not set.
+        for name in thread_defaults:
+            os.environ.pop(name, None)
+    os.environ.update({**variables.inherited, **os.environ, **of_job})

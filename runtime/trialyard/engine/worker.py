@@ -16,6 +16,7 @@ import ray
 from trialyard import processes
 from trialyard.engine import inside, ray_private, spare, undelivered, worker_setup
 from trialyard.engine.group import Group
+from trialyard.interpreter_settings import READ_AT_START
 from trialyard.model.messages import Command, Message, Ready, Setup
 from trialyard.trial.scratch import ScratchError, ScratchFolder
 from trialyard.worker.imports import after_import
@@ -27,7 +28,6 @@ from trialyard.worker.runner import Runner
 from trialyard.worker.supervisor import Supervisor
 
 _EXIT_SECONDS = 2
-_READ_AT_START = ("LD_LIBRARY_PATH", "LD_PRELOAD", "PYTHONHASHSEED", "PYTHONWARNINGS", "PYTHONUTF8")
 _SPARES_CHILDREN = {"RAY_kill_child_processes_on_worker_exit": "false"}
 """A trial's processes are ended by their marks, which gives their resource trackers the time to empty
 /dev/shm. Ray would kill those together with the actor."""
@@ -147,7 +147,8 @@ class _ActorLauncher:
 
     def launch(self) -> None:
         # The actor takes up the driver's variables once it runs, which is too late for these.
-        env = {name: os.environ[name] for name in _READ_AT_START if name in os.environ}
+        of_job = os.environ.items() - processes.variables_at_start().items()
+        env = {name: value for name, value in of_job if READ_AT_START.fullmatch(name)}
         actor = self._group.start(Trial, (), {}, self._rank, env | self._env, part=self._rank + 1)
         self._serving: Any = actor.serve.remote(str(self._scratch.path))
 

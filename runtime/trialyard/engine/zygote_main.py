@@ -6,20 +6,15 @@ They are two since a trial that does not import Ray should not pay for its pages
 import re
 import sys
 
+from trialyard.interpreter_settings import READ_AT_START
 from trialyard.worker.zygote import Zygote
 from trialyard.worker.zygote_client import RAY_WORKERS
 
 _SET_FOR_EACH_WORKER = re.compile(
     r"TRIALYARD_\w+|\w+_NUM_THREADS|SPT_NOENV|__RAY_WORKER_PROCESS_SETUP_HOOK_ENV_VAR"
-    r"|RAY_(JOB_ID|RAYLET_PID|LD_PRELOAD_ON_WORKERS|kill_child_processes_on_worker_exit)"
+    r"|RAY_(ADDRESS|JOB_ID|RAYLET_PID|LD_PRELOAD_ON_WORKERS|kill_child_processes_on_worker_exit)"
 )
 """By the raylet and by us. Ray and the libraries that it imports might have read any other variable."""
-_READ_AS_PYTHON_STARTS = re.compile(
-    r"(LD_|LC_|LANG|MALLOC_|MIMALLOC_|GLIBC_|OPENSSL_|COVERAGE_|COV_CORE_|SETUPTOOLS_).*"
-    r"|PYTHON(?!BREAKPOINT|UNBUFFERED).*|TZ|TZDIR|HOME|LOCPATH|GCONV_PATH"
-)
-"""By the linker, the C library, Python and the `.pth` files of well-known packages. A fork server opens
-its streams anew, so PYTHONUNBUFFERED means nothing to it."""
 
 
 def _serve_ray_workers(zygote: Zygote) -> None:
@@ -34,7 +29,7 @@ def _serve_ray_workers(zygote: Zygote) -> None:
 def _serve_fork_servers(zygote: Zygote) -> None:
     from trialyard.engine import fork_server_main
 
-    zygote.serve(lambda name: not _READ_AS_PYTHON_STARTS.fullmatch(name))
+    zygote.serve(lambda name: not READ_AT_START.fullmatch(name))
     fork_server_main.main()
 
 

@@ -91,6 +91,11 @@ class ScriptLoader:
 
     def load(self, warn: Callable[[str], None] = lambda _: None) -> None:
         """Imports the user's own modules, and then sets `loaded`."""
+        for name in filter(self._is_taken, self._script.imports):
+            warn(
+                f"Your module {name} is not imported in this trial, since Ray has imported another of that "
+                "name into its process. Rename yours."
+            )
         failures = self._import_own_modules()
         loaded = self._unpickle(self._scratch.trainable), self._unpickle(self._scratch.space)
         if self._script.uses_globals and self.package:
@@ -129,6 +134,10 @@ class ScriptLoader:
         if self._script.file:
             main.__file__ = self._script.file
         sys.argv = list(self._script.argv or sys.argv[:1])
+
+    def _is_taken(self, own_module: str) -> bool:
+        found = sys.modules.get(own_module)
+        return bool(found and self.package and str(self.package.path) not in str(vars(found).get("__file__")))
 
     def _import_own_modules(self) -> dict[str, str]:
         """Returns the errors. The script may import a module for its own use, which a node cannot import."""
