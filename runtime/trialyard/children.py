@@ -17,6 +17,11 @@ Message = dict[str, Any]
 _CHECK_SECONDS = 0.5
 
 
+def error_in(message: Message) -> TrialyardError:
+    """For a child's message that has an `error`."""
+    return (InvalidRequestError if message["bad_input"] else TrialyardError)(message["error"])
+
+
 class Child:
     """Runs `python -m module` in a session of its own, so that the terminal's Ctrl-C does not reach it."""
 
@@ -55,7 +60,7 @@ class Child:
         if message is None:
             raise TrialyardError(f"{what} ended with status {self.process.wait()} before it was ready.")
         if "error" in message:
-            raise (InvalidRequestError if message["bad_input"] else TrialyardError)(message["error"])
+            raise error_in(message)
         return message
 
     def stop(self, patience: float = 0) -> None:

@@ -31,6 +31,7 @@ def look():
         return {
             "worker": worker.pid,
             "server": server.pid,
+            "group": os.getpgid(server.pid),
             "parents": [each.parent().cmdline()[-1] for each in (worker, server)],
             "zygotes": [worker.ppid(), server.ppid()],
             "niceness": [worker.nice(), server.nice()],
@@ -44,6 +45,7 @@ def look():
 def test_a_slot_starts_from_the_zygotes_and_ends_with_its_lease(cluster, look):
     seen = result_of(look)
     assert seen["parents"] == ["workers", "forks"]
+    assert seen["group"] == seen["worker"], "Ray would not end the trial when its driver is killed"
     assert seen["niceness"][0] == seen["niceness"][1]
     assert not seen["worker_has_numpy"] and not seen["has_ray"]
     wait_until(lambda: not any(map(psutil.pid_exists, (seen["worker"], seen["server"]))), "both to be reaped")

@@ -3,6 +3,7 @@
 They are two since a trial that does not import Ray should not pay for its pages at each fork.
 """
 
+import os
 import re
 import sys
 
@@ -23,6 +24,8 @@ def _serve_ray_workers(zygote: Zygote) -> None:
 
     serve_as_worker = ray_private.load_worker_script()
     zygote.serve(_SET_FOR_EACH_WORKER.fullmatch)
+    # When a worker ends, as it does with its driver, Ray kills its process group, but only if it led that.
+    os.setpgid(0, 0)
     serve_as_worker()
 
 

@@ -5,6 +5,7 @@ from trialyard.executor.slots import SlotTable
 from trialyard.executor.states import TrialState
 from trialyard.executor.trials import Trials
 from trialyard.storage.records import FAILED
+from trialyard.text import counted
 
 _STORE_SECONDS = 1
 """A driver that is killed forgets at most this much of the time that it has used."""
@@ -50,7 +51,7 @@ class Bounds:
         failed = trials.ended[FAILED] - trials.sweep.failed_before
         if settings.max_failed_trials and failed >= settings.max_failed_trials:
             return (
-                f"The sweep ended early: {failed:,} trial{'s' * (failed != 1)} failed "
+                f"The sweep ended early: {counted(failed, 'trial')} failed "
                 f"(max_failed_trials={settings.max_failed_trials})."
             )
         return ""

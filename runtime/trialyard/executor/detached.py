@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from trialyard.children import Child, Parent
+from trialyard.children import Child, Parent, error_in
 from trialyard.executor.job_files import named, run_job, storage_of
 from trialyard.model.errors import InfeasibleError, InvalidRequestError, TrialyardError
 from trialyard.rpc import manager_pb2 as pb
@@ -40,7 +40,7 @@ def detach(job: Job, options: Mapping[str, Any], client: Client) -> pb.Job:
                     raise TrialyardError(
                         f"The driver ended with status {driver.process.wait()} as it started."
                     )
-                raise (InvalidRequestError if end["bad_input"] else TrialyardError)(end["error"])
+                raise error_in(end)
     except BaseException:
         driver.stop(patience=5)
         raise

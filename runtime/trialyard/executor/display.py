@@ -26,7 +26,16 @@ from trialyard.model.settings import BEST, UNLIMITED, Settings
 from trialyard.storage import folder
 from trialyard.storage.configs import config_from
 from trialyard.storage.records import FAILED, PRUNED
-from trialyard.text import brief, duration, error_line, pairs, printable, printable_lines, stopped_early
+from trialyard.text import (
+    brief,
+    counted,
+    duration,
+    error_line,
+    pairs,
+    printable,
+    printable_lines,
+    stopped_early,
+)
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -87,8 +96,8 @@ class Display:
                 case act.ShowStopping(running, seconds):
                     again = "Interrupt the kernel again" if _is_in_notebook() else "Press Ctrl-C again"
                     self.warn(
-                        f"Stopping: waiting up to {seconds:g} s for {running:,} running "
-                        f"trial{'s' * (running != 1)} to checkpoint or end. {again} to stop now."
+                        f"Stopping: waiting up to {seconds:g} s for {counted(running, 'running trial')} "
+                        f"to checkpoint or end. {again} to stop now."
                     )
                 case act.ShowPaused(is_paused):
                     text = "paused; no trial starts until the job is resumed" if is_paused else "carries on"

@@ -25,7 +25,7 @@ from trialyard.model.settings import Settings, checked_settings
 from trialyard.search.policy import RandomPolicy
 from trialyard.storage import folder
 from trialyard.storage.results import Results
-from trialyard.text import printable, table_lines
+from trialyard.text import counted, printable, table_lines
 from trialyard.userfiles.arguments import check_names, filled
 from trialyard.userfiles.job_file import Job
 from trialyard.userfiles.job_spaces import names_for_command
@@ -138,7 +138,7 @@ def dry_run(job: Job) -> list[str]:
         ["for example", shlex.join(example)],
         [
             "ships",
-            f"{given['runtime_env']['working_dir']} ({len(files):,} file{'s' * (len(files) != 1)}, {size})",
+            f"{given['runtime_env']['working_dir']} ({counted(len(files), 'file')}, {size})",
         ],
         ["results in", str(storage_of(job))],
     ]

@@ -122,7 +122,7 @@ def _inherit_from(pid: int) -> None:
     """What a child of that process would have. Its mark is one of the limits."""
     for limit in range(_RLIMITS):
         resource.setrlimit(limit, resource.prlimit(pid, limit))
-    os.setpgid(0, os.getpgid(pid))  # Ray kills a worker's whole group when the worker ends.
+    os.setpgid(0, os.getpgid(pid))
     os.setpriority(os.PRIO_PROCESS, 0, os.getpriority(os.PRIO_PROCESS, pid))
     os.chdir(f"/proc/{pid}/cwd")
     Path("/proc/self/oom_score_adj").write_bytes(Path(f"/proc/{pid}/oom_score_adj").read_bytes())
