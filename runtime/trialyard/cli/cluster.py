@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from trialyard.cli import flags
+from trialyard.cli.pairs import read_pairs
 from trialyard.cli.shared import refuse_inside_users_job, warn
 
 if TYPE_CHECKING:
@@ -93,8 +94,8 @@ def start(
 
         given |= read_config(config) | {"config_path": str(config.absolute())}
     node = NodeSettings(
-        resources=starting.read_pairs(resources, "--resources", numbers=True),
-        labels=starting.read_pairs(labels, "--labels", numbers=False),
+        resources=read_pairs(resources, "--resources", numbers=True),
+        labels=read_pairs(labels, "--labels", numbers=False),
         **given,
     )
     home = Home()

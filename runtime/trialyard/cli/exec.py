@@ -57,7 +57,7 @@ def exec_command(
 
     custom = None
     if resources:
-        from trialyard.node.starting import read_pairs
+        from trialyard.cli.pairs import read_pairs
 
         custom = read_pairs(resources, "--resources", numbers=True)
     cpu, gpu = 1 if num_cpus is None else num_cpus, num_gpus or 0

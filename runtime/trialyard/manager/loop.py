@@ -14,6 +14,8 @@ from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from trialyard.manager import usage_meter, users
+from trialyard.manager.dashboard.history import History
+from trialyard.manager.dashboard.metrics import Metrics
 from trialyard.manager.job_lookup import JobLookup
 from trialyard.manager.peers import AgentPeer, JobPeer
 from trialyard.manager.store import STOPPED, Store
@@ -27,8 +29,6 @@ from trialyard.scheduler.ledger import Decisions
 from trialyard.scheduler.records import Row, restore, rows_for
 from trialyard.scheduler.state import Job, Node, NodeState
 from trialyard.text import printable
-from trialyard.web.history import History
-from trialyard.web.metrics import Metrics
 
 NODE_SILENCE_SECONDS = 10.0
 """A node whose agent has sent nothing for this long is dead."""

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from trialyard.manager.loop import Manager
 from trialyard.manager.peers import WaitReason
+from trialyard.manager.trial_sizes import trial_sizes
 from trialyard.model.specs import uid_of
 from trialyard.rpc import convert
 from trialyard.rpc import manager_pb2 as pb
 from trialyard.rpc.records import ATTACHED, EXEC, SCRIPT, SWEEP
-from trialyard.rpc.sizes import trial_sizes
 from trialyard.rpc.waits import wait_causes, wait_text
 from trialyard.scheduler.state import Job, Node, NodeState
 

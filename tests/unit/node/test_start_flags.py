@@ -6,12 +6,12 @@ import pytest
 from click.testing import CliRunner
 
 from trialyard.cli import cluster as commands
+from trialyard.cli.pairs import read_pairs
 from trialyard.manager.store import STOPPED, Store
 from trialyard.model.errors import InvalidRequestError
 from trialyard.node.home import HEAD_CLAIM, Home
 from trialyard.node.lifecycle import stop_nodes
 from trialyard.node.settings import parse_address
-from trialyard.node.starting import read_pairs
 from trialyard.userfiles.cluster_file import read_config
 
 

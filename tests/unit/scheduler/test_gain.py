@@ -3,11 +3,11 @@
 import pytest
 
 from support.core import FakeCluster, node
+from trialyard.manager.trial_sizes import trial_sizes
 from trialyard.model.job_updates import Speed
 from trialyard.model.resources import Learners, Replicas
 from trialyard.model.slots import Ending, Order
 from trialyard.rpc.records import measured_rates
-from trialyard.rpc.sizes import trial_sizes
 from trialyard.scheduler.events import JobSuspended, NodeDrained, SlotReport
 from trialyard.scheduler.speedup import Curve
 

@@ -2,10 +2,10 @@ from itertools import pairwise
 from types import SimpleNamespace
 
 from support.core import FakeCluster, node
+from trialyard.manager.dashboard import history
+from trialyard.manager.dashboard.metrics import Metrics
+from trialyard.manager.dashboard.view import cluster_view
 from trialyard.scheduler import events
-from trialyard.web import history
-from trialyard.web.metrics import Metrics
-from trialyard.web.view import cluster_view
 
 
 class WatchedCluster(FakeCluster):

@@ -2,8 +2,8 @@ import math
 
 from support.cluster import wait_until
 from support.manager import LiveManager, StandInDriver, scrape
+from trialyard.manager.dashboard import view
 from trialyard.rpc import manager_pb2 as pb
-from trialyard.web import view
 
 GIB = 2**30
 

@@ -6,13 +6,13 @@ import time
 from aiohttp import web
 
 from trialyard.manager import past_jobs
+from trialyard.manager.dashboard import metrics
 from trialyard.manager.dashboard.answers import SharedAnswers, number_in
+from trialyard.manager.dashboard.view import Record, cluster_view, job_summary
 from trialyard.manager.history import read_usage_report
 from trialyard.manager.loop import Manager
 from trialyard.model import limits
 from trialyard.rpc.records import usage_record
-from trialyard.web import metrics
-from trialyard.web.view import Record, cluster_view, job_summary
 
 PAST_JOBS, MOST_PAST_JOBS, USAGE_ROWS = 20, 1000, 50
 

@@ -6,15 +6,15 @@ from aiohttp import web
 
 from trialyard.manager.dashboard.access import JOB, VIEWER, Right, body_of
 from trialyard.manager.dashboard.answers import SharedAnswers, trial_in
+from trialyard.manager.dashboard.view import Record, job_summary
 from trialyard.manager.loop import Manager
 from trialyard.manager.service import Service
+from trialyard.manager.trial_sizes import trial_sizes
 from trialyard.manager.views import kind_of
 from trialyard.model.job_updates import Change
 from trialyard.model.options import resolve_options
 from trialyard.rpc.records import size_record
-from trialyard.rpc.sizes import trial_sizes
 from trialyard.rpc.waits import wait_text
-from trialyard.web.view import Record, job_summary
 
 SWEEPS = 200
 

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from trialyard.manager.dashboard.history import History
+from trialyard.manager.dashboard.source import MeasuredNode, Source, Totals
 from trialyard.model.quantities import CPU, GPU, GPU_MEMORY, MEMORY, STEP, describe, from_units
 from trialyard.rpc.waits import wait_text
 from trialyard.scheduler.state import Job, Node, Queue
-from trialyard.web.history import History
-from trialyard.web.source import MeasuredNode, Source, Totals
 
 IDLE_SECONDS = 10
 """How long a GPU must be both reserved and quiet to count as idle."""

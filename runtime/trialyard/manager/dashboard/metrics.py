@@ -7,10 +7,10 @@ from prometheus_client import CollectorRegistry, Histogram, ProcessCollector, ge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from trialyard.manager.dashboard.source import Source, Totals
 from trialyard.model.quantities import STEP
 from trialyard.model.slots import Ending
 from trialyard.scheduler.state import Job, NodeState
-from trialyard.web.source import Source, Totals
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _TICK_BUCKETS = (0.0001, 0.0005, 0.001, 0.005, 0.01, 0.05, 0.1, 0.5, 1, 5)

@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import NamedTuple
 
+from trialyard.manager.dashboard.metrics import Metrics
+from trialyard.manager.dashboard.source import Source
 from trialyard.model.messages import trial_id
 from trialyard.model.slots import Ending
 from trialyard.scheduler.ledger import Decisions
 from trialyard.scheduler.state import Job, Lease
-from trialyard.web.metrics import Metrics
-from trialyard.web.source import Source
 
 POINTS = 200
 INTERRUPTIONS = 500
