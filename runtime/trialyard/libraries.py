@@ -25,15 +25,24 @@ class Libraries:
         real = set(map(os.path.realpath, folders))
         real |= set(map(os.path.realpath, added)) - set(map(os.path.realpath, own))
         self._prefixes = tuple(os.path.join(each, "") for each in real)
-        self._known: dict[str, bool] = {}
+        self._real: dict[str, str] = {}
 
     def hold(self, file: str | Path) -> bool:
         return self.is_folder(os.path.dirname(file))
 
     def is_folder(self, folder: str | Path) -> bool:
-        if (text := os.fspath(folder)) not in self._known:
-            self._known[text] = os.path.join(os.path.realpath(text), "").startswith(self._prefixes)
-        return self._known[text]
+        return self._real_folder(os.fspath(folder)).startswith(self._prefixes)
+
+    def _real_folder(self, folder: str) -> str:
+        """With a slash at its end. `realpath` alone would look at each parent again for each of the hundreds
+        of folders that a script's libraries have.
+        """
+        if folder not in self._real:
+            parent, name = os.path.split(folder)
+            is_plain = name not in ("", ".", "..") and not os.path.islink(folder)
+            real = self._real_folder(parent) + name if is_plain else os.path.realpath(folder)
+            self._real[folder] = os.path.join(real, "")
+        return self._real[folder]
 
 
 def search_path() -> str:

@@ -6,6 +6,7 @@ They are two since a trial that does not import Ray should not pay for its pages
 import os
 import re
 import sys
+import sysconfig
 
 from trialyard.interpreter_settings import READ_AT_START
 from trialyard.worker.zygote import Zygote
@@ -30,8 +31,11 @@ def _serve_ray_workers(zygote: Zygote) -> None:
 
 
 def _serve_fork_servers(zygote: Zygote) -> None:
+    import cloudpickle  # noqa: F401
+
     from trialyard.engine import fork_server_main
 
+    sysconfig.get_paths()  # The first call loads Python's build settings, which every fork server needs.
     zygote.serve(lambda name: not READ_AT_START.fullmatch(name))
     fork_server_main.main()
 
