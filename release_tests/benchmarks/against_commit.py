@@ -1,10 +1,12 @@
-"""This checkout against an earlier commit, on trialyard's side of the rows of against_tune.py.
+"""This checkout against an earlier commit, on trialyard's side of the rows of against_tune.py, and on the
+time from a victim's checkpoint to the urgent trial's start.
 
 Each version has a cluster of its own, and they take turns, so that a machine whose speed drifts slows both.
 """
 
 import argparse
 import compileall
+import json
 import os
 import shutil
 import statistics
@@ -21,11 +23,22 @@ import trialyard as ty
 ROOT = Path(__file__).parents[2]
 
 
+def rows_of(cluster):
+    return cases(1) | {"preemption": {"trialyard": lambda: preemption(cluster)}}
+
+
+def preemption(cluster):
+    """The median of the workload's ten rounds."""
+    command = [sys.executable, ROOT / "release_tests/workloads/preemption.py"]
+    figures = json.loads(subprocess.check_output(command, env=os.environ | cluster.env))
+    return figures["checkpoint_to_urgent_start_seconds"]["median"]
+
+
 def serve():
     """Times each row that is named on standard input. It runs with one of the two versions."""
     assert Path(ty.__file__).is_relative_to(os.environ["PYTHONPATH"]), f"{ty.__file__} is the wrong version"
-    rows = cases(1)
-    with ty.LocalCluster([{"num_cpus": CPUS}]):
+    with ty.LocalCluster([{"num_cpus": CPUS}]) as cluster:
+        rows = rows_of(cluster)
         for line in sys.stdin:
             name, side = line.split()
             seconds = rows[name][side]()
@@ -67,9 +80,11 @@ def compare(before, after, name, side, repeats):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("commit")
-    parser.add_argument("names", nargs="*", help="one, fresh, reused, pool, reports, fits; all by default")
+    parser.add_argument(
+        "names", nargs="*", help="one, fresh, reused, pool, reports, fits, preemption; all by default"
+    )
     parser.add_argument("--repeats", type=int, default=7)
-    arguments, rows = parser.parse_args(), cases(1)
+    arguments, rows = parser.parse_args(), rows_of(None)
     if unknown := set(arguments.names) - set(rows):
         parser.error(f"there is no row {min(unknown)}")
     with tempfile.TemporaryDirectory() as folder, ExitStack() as servers:
