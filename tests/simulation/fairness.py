@@ -24,8 +24,9 @@ class Fairness:
         self._seen, self._checked_at = seen, 0.0
         self._unfair_since: float | None = None
 
-    def restarted(self) -> None:
-        self._unfair_since = None
+    def restarted(self, now: float) -> None:
+        """The new manager starts from `past_use` as it is, so the outage must not be added to it later."""
+        self._unfair_since, self._checked_at = None, now
 
     def check(self, core: Core, now: float) -> None:
         """While a user is owed a slot that another holds, something must be under way."""

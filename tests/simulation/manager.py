@@ -119,7 +119,7 @@ class Manager:
         self.seen["manager restarts"] += 1
         require(_durable(self.core) == self._stored_state, "a restart changed what was stored")
         self._auditor.check_restart(self.core)
-        self._fairness.restarted()
+        self._fairness.restarted(self._world.now)
         self.timing.restarted()
         self.configure(self.configured)
         if self._was_stopped:

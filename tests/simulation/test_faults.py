@@ -27,6 +27,14 @@ from trialyard.scheduler.state import Ask, Lease, Use
 from trialyard.scheduler.time_limits import TimeLimits
 
 
+@pytest.mark.parametrize("seed", [1311, 2927, 5375])
+def test_the_invariants_hold_in_rare_cases_that_later_seeds_reach(seed):
+    """In turn: a lease stops being idle just before another job comes to wait; a trial moves to a queue that
+    gets a time limit only later; the manager is away for long, with a half-life set.
+    """
+    assert Simulation(seed).run()
+
+
 @pytest.mark.parametrize("seeds", [range(75), pytest.param(range(75, 600), marks=pytest.mark.slow)], ids=str)
 def test_the_invariants_hold_through_every_fault_and_all_feasible_work_ends(seeds, capsys):
     assert main([str(len(seeds)), "--seed", str(seeds.start)]) == 0

@@ -33,7 +33,7 @@ class Timing:
 
     def hear(self, ledger: Ledger, event: events.Event, restored: set[int], now: float) -> None:
         """After the event. `restored` has the leases on which nobody had reported before it."""
-        if isinstance(event, events.Configured):
+        if isinstance(event, events.Configured | events.JobSteered):
             for number, run in self._runs.items():
                 if run.limit and (lease := ledger.leases.get(number)) and not lease.ending:
                     run.limit = max(run.limit, _limit(lease))

@@ -24,6 +24,10 @@ class IdleGpus:
     def note_quiet(self, node: Node, gpu_ids: Collection[str], now: float) -> None:
         quiet = node.by_index(dict.fromkeys(gpu_ids, now))
         node.quiet_since = {index: node.quiet_since.get(index, now) for index in quiet}
+        # Until the next check, a pass could otherwise ask for a lease that is at work again.
+        idle = self._ledger.with_idle_gpus
+        if idle and any(lease in idle and not self._is_idle(lease, now) for lease in node.leases.values()):
+            self._check_at = now
 
     def update(self, now: float) -> bool:
         """Returns whether a pass is needed."""

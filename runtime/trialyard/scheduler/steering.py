@@ -117,5 +117,7 @@ def _set_options(ledger: Ledger, job: Job, change: Change) -> None:
                 ledger.excess(job.queue, job.user, job.spec.adaptive, amounts_of(lease.pieces))
             )
             lease.charged_unix = ledger.unix_time
+            # As after a reload, its trial keeps the longer limit, whatever becomes of this queue's later.
+            lease.limit_at_start = lease.time_limit
             ledger.decisions.leases[lease] = None
         ledger.enter(lease)
