@@ -32,7 +32,7 @@ _MARKED_BIT = 1 << 62
 _LEASE_TAGS = 2**24 - 1
 
 _variables_at_start: dict[str, str] = {}
-"""Set in a zygote's child, for which Linux knows only the zygote's."""
+"""Set in a fork of a zygote, where /proc/self/environ has the zygote's variables and not the fork's."""
 
 
 class Mark(NamedTuple):

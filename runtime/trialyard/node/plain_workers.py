@@ -30,7 +30,9 @@ def workers_among(pids: Iterable[int]) -> Iterator[Candidate]:
 
 
 def _has_rays_name(process: psutil.Process) -> bool:
-    """A worker has, and so has each process that it forks. Its own parent is the raylet or the zygote."""
+    """Ray names each worker so, and the processes that a worker forks inherit the name. The worker itself is
+    the one whose parent, the raylet or the zygote, does not have it.
+    """
     return process.name().startswith("ray::")
 
 

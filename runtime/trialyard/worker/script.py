@@ -91,7 +91,7 @@ class ScriptLoader:
 
     def load(self, warn: Callable[[str], None] = lambda _: None) -> None:
         """Imports the user's own modules, and then sets `loaded`."""
-        for name in filter(self._is_taken, self._script.imports):
+        for name in filter(self._is_hidden_by_library, self._script.imports):
             warn(
                 f"Your module {name} is not imported in this trial, since Ray has imported another of that "
                 "name into its process. Rename yours."
@@ -135,7 +135,7 @@ class ScriptLoader:
             main.__file__ = self._script.file
         sys.argv = list(self._script.argv or sys.argv[:1])
 
-    def _is_taken(self, own_module: str) -> bool:
+    def _is_hidden_by_library(self, own_module: str) -> bool:
         found = sys.modules.get(own_module)
         return bool(found and self.package and str(self.package.path) not in str(vars(found).get("__file__")))
 

@@ -119,7 +119,9 @@ def _modification_times(folders: list[str]) -> dict[str, int]:
 
 
 def _inherit_from(pid: int) -> None:
-    """What a child of that process would have. Its mark is one of the limits."""
+    """Takes what a child of that process would inherit. The limits include the mark by which the agent finds
+    a lease's processes (see processes.py).
+    """
     for limit in range(_RLIMITS):
         resource.setrlimit(limit, resource.prlimit(pid, limit))
     os.setpgid(0, os.getpgid(pid))
