@@ -15,7 +15,7 @@ from trialyard.executor.slots import SlotTable
 from trialyard.executor.states import SlotState, TrialState
 from trialyard.executor.trials import Trials
 from trialyard.model.slots import Ending
-from trialyard.scheduler import planner, records
+from trialyard.scheduler import planner, recalls, records
 from trialyard.scheduler.hosting import HostedJobs
 from trialyard.scheduler.job_table import JobTable
 from trialyard.scheduler.lease_table import LeaseTable
@@ -130,7 +130,7 @@ def ignores_the_user_limit(patch):
 
 
 def starts_trials_above_a_lowered_limit(patch):
-    patch.setattr(planner.Pass, "_recall_beyond_limits", lambda _: None)
+    patch.setattr(recalls.Recalls, "_recall_beyond_limits", lambda _: None)
 
 
 def refuses_what_a_reload_has_squeezed_out(patch):

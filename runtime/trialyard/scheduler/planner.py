@@ -1,4 +1,4 @@
-"""One scheduling pass: clear nodes that take no work, serve the pending queue, then grow elastic leases.
+"""One scheduling pass: recall the leases that must go, serve the pending queue, then grow elastic leases.
 
 A request that fits is granted. One that does not may be nominated: the pass finds the leases that must give
 way to it, orders them to, and reserves what they will leave. A later pass makes the grant, once they are
@@ -23,10 +23,11 @@ from trialyard.scheduler.pending import SchedulingClass, class_of
 from trialyard.scheduler.placement import Placement, place
 from trialyard.scheduler.preemption import Plan, PreemptionSearch, commit
 from trialyard.scheduler.projection import PlannedOrder, ProjectedState, Reservation
-from trialyard.scheduler.quota import add_use, exceeded, within_guarantee
+from trialyard.scheduler.quota import within_guarantee
+from trialyard.scheduler.recalls import Recalls
 from trialyard.scheduler.rights import MIN_LEASE_SECONDS, Cost, PreemptionRight, Victim
 from trialyard.scheduler.sampler import VictimSampler
-from trialyard.scheduler.state import Ask, Job, Lease, Queue, Use, amounts_of
+from trialyard.scheduler.state import Ask, Job, Lease, Queue
 
 # Bounds on the work of one pass. Later passes take up the rest, as earlier nominations are granted.
 _NOMINATIONS = 256
@@ -86,13 +87,7 @@ class Pass:
         """The submitted jobs without a driver that this pass has granted, or nominated for, a lease."""
 
     def run(self) -> Carryover:
-        self._clear_draining_nodes()
-        self._recall_from_steered_jobs()
-        for lease in self._ledger.overdue:
-            self._recall(lease, "its queue's max_trial_time")
-        if self._ledger.has_quotas:
-            self._recall_beyond_limits()
-        self._clear_nodes_with_problems()
+        Recalls(self._ledger, self._projected).run()
         self._serve_pending()
         if self._ledger.elastic:
             growth = Growth(self._ledger, self._projected, self._fresh, self._now)
@@ -103,56 +98,6 @@ class Pass:
         self._next.reservations = self._projected.reservations
         self._wake_at(self._sampler.wake_at)
         return self._next
-
-    def _clear_draining_nodes(self) -> None:
-        for node in self._ledger.draining:
-            for lease in node.leases.values():
-                self._recall(lease, f"the drain of node {node.spec.name}")
-
-    def _recall_from_steered_jobs(self) -> None:
-        for job in list(self._ledger.to_recall):
-            leases = [each for each in job.leases.values() if job.controls.paused or each.over_quota]
-            for lease in leases:
-                self._recall(
-                    lease, "a pause of its job" if job.controls.paused else "a move to another queue"
-                )
-            if not leases:
-                del self._ledger.to_recall[job]
-
-    def _recall(self, lease: Lease, cause: str) -> None:
-        """An adaptive trial checkpoints and leaves, and any other finishes."""
-        if not lease.ending and not lease.job.spec.pinned:
-            evict = PlannedOrder(Order.EVICT, True, preempted_by=cause)
-            self._projected.plan_order(
-                lease, evict if lease.job.spec.adaptive else PlannedOrder(Order.RETURN)
-            )
-
-    def _recall_beyond_limits(self) -> None:
-        """While a queue or a user holds more than a limit that was lowered, no slot of theirs starts a trial.
-
-        Those that finish first are handed back, and the rest carry on once the limit holds. Leases that have
-        moved in with their job are recalled by themselves, and must not hold up the others.
-        """
-        for queue in self._ledger.queues.values():
-            if _exceeded_limits(queue, queue.charged):
-                leases = [x for x in self._ledger.leases.values() if x.job.queue is queue and not x.ending]
-                staying = Use()
-                for lease in (x for x in leases if not x.over_quota):
-                    add_use(staying, lease.job, amounts_of(lease.pieces), 1)
-                beyond = _exceeded_limits(queue, staying)
-                for lease in (x for x in leases if not x.job.spec.pinned):
-                    if not beyond.get(lease.job.user, set()).isdisjoint(lease.ask.amounts):
-                        self._projected.plan_order(lease, PlannedOrder(Order.RETURN))
-
-    def _clear_nodes_with_problems(self) -> None:
-        """No trial is interrupted: the problem may pass, and the node may be unable to store a checkpoint."""
-        for node in self._ledger.with_problem:
-            unwell = {(node.spec.name, index) for index in node.gpu_problems}
-            for lease in node.leases.values():
-                if (node.problem or unwell.intersection(lease.gpus)) and not (
-                    lease.ending or lease.job.spec.pinned
-                ):
-                    self._projected.plan_order(lease, PlannedOrder(Order.RETURN))
 
     def _serve_pending(self) -> None:
         """Serves asks in order, one lease at a time, until none can be granted or nominated."""
@@ -458,12 +403,3 @@ class Pass:
     def _wake_at(self, time: float) -> None:
         if time > self._now:
             self._next.wake_at = min(self._next.wake_at, time)
-
-
-def _exceeded_limits(queue: Queue, use: Use) -> dict[str, set[str]]:
-    """By user, the resources of which they or the whole queue hold too much. Others are left out."""
-    config = queue.config
-    if not ((by_all := exceeded(use.total, config.limit)) or config.user_limit):
-        return {}
-    by_user = {user: by_all | exceeded(held, config.user_limit) for user, held in use.by_user.items()}
-    return {user: names for user, names in by_user.items() if names}
